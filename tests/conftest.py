@@ -1,0 +1,84 @@
+import os
+import re
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.hosts import ClaudeCode, Codex, Omp, OpenCode, Pi
+from support.model_server import ModelServer
+from support.sandbox import Sandbox
+
+settings.register_profile(
+    "quick",
+    max_examples=50,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=2_000)
+settings.load_profile("quick")
+
+HOSTS = {"claude_code": ClaudeCode, "pi": Pi, "omp": Omp, "opencode": OpenCode, "codex": Codex}
+OUTSIDE_SETTINGS = re.compile(
+    r"^(CLAUDE|ANTHROPIC_|OPENAI_|GEMINI_|CODEX_|OPENCODE|PI_|OMP_|XDG_|AWS_|TMUX|BETTER_COMPACT_(?!REQUIRE_HOSTS))"
+    r"|_(API_KEY|TOKEN|SECRET|PROXY)$",
+    re.IGNORECASE,
+)
+
+
+@pytest.fixture(autouse=True)
+def throwaway_home(tmp_path_factory):
+    """Keeps every test away from the real home, its agents' folders and their keys."""
+    home = tmp_path_factory.mktemp("home")
+    # Not the monkeypatch fixture, which a test could undo.
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(filter(OUTSIDE_SETTINGS.search, os.environ)):
+            patch.delenv(name)
+        patch.setenv("HOME", str(home))
+        patch.setenv("USERPROFILE", str(home))
+        patch.setenv("BETTER_COMPACT_HOME", str(home / ".better-compact"))
+        yield home
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def sandbox():
+    with Sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(params=HOSTS)
+def host(request, server, sandbox):
+    """Each host in turn. Narrow it with `parametrize("host", [...], indirect=True)`."""
+    return HOSTS[request.param](sandbox, server)
+
+
+@pytest.fixture
+def claude_code(server, sandbox):
+    return ClaudeCode(sandbox, server)
+
+
+@pytest.fixture
+def pi(server, sandbox):
+    return Pi(sandbox, server)
+
+
+@pytest.fixture
+def omp(server, sandbox):
+    return Omp(sandbox, server)
+
+
+@pytest.fixture
+def opencode(server, sandbox):
+    return OpenCode(sandbox, server)
+
+
+@pytest.fixture
+def codex(server, sandbox):
+    return Codex(sandbox, server)
