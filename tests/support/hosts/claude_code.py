@@ -31,6 +31,9 @@ class ClaudeCode(Host):
             "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_MODEL": model,
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            # A suggestion request looks like an agent request, and would use up a scripted reply.
+            "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
+            # Below 100,000 the host does not follow this, and compacts when the server refuses.
             "CLAUDE_CODE_AUTO_COMPACT_WINDOW": str(window),
         }
         permissions = {"allow": ["Read", "Bash", "Edit", "Write"], "defaultMode": "default"}

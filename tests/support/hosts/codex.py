@@ -39,6 +39,8 @@ class Codex(Host):
             # The daemon would outlive the test, and plugins are fetched from the network.
             "features.daemon_auto_start = false",
             "features.plugins = false",
+            # Answers the terminal UI's offer of a newer model.
+            'notice.model_migrations."gpt-5.5" = "gpt-6-sol"',
             "tools.update_plan.enabled = true",
             f'projects.{json.dumps(str(self.sandbox.project))}.trust_level = "trusted"',
             settings,

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from .openai_chat import openai_error
 from .reply import Reply, ToolCall, Usage, new_id, pieces
-from .request import Block, Json, Refusal, Request, as_parts, content_block, result_block, tool_block
+from .request import Block, Json, Refusal, Request, as_parts, content_block, digest, result_block, tool_block
 
 _ENCRYPTED = "scripted"
 
@@ -41,7 +41,7 @@ class OpenAIResponses:
             if block.kind != "thinking":
                 continue
             encrypted = block.raw.get("encrypted_content") or ""
-            if encrypted.startswith(_ENCRYPTED) and len(encrypted) != len(new_id(_ENCRYPTED)):
+            if encrypted.startswith(_ENCRYPTED) and encrypted != _sealed(encrypted.partition(":")[0]):
                 raise Refusal(
                     "modified_thinking", "Encrypted content could not be verified.", "invalid_encrypted_content"
                 )
@@ -72,7 +72,7 @@ class OpenAIResponses:
     def response(self, request: Request, reply: Reply, usage: Usage) -> Json:
         output: list[Json] = []
         if reply.thinking is not None:
-            encrypted = new_id(_ENCRYPTED)
+            encrypted = _sealed(new_id(_ENCRYPTED))
             self._calls_of_reasoning[encrypted] = [call.id for call in reply.calls]
             summary = [{"type": "summary_text", "text": reply.thinking}]
             output.append({"type": "reasoning", "id": new_id("rs"), "summary": summary, "encrypted_content": encrypted})
@@ -108,6 +108,10 @@ class OpenAIResponses:
         for number, (kind, fields) in enumerate(events):
             data = {"type": f"response.{kind}", "sequence_number": number, **fields}
             yield f"event: response.{kind}\ndata: {json.dumps(data)}\n\n"
+
+
+def _sealed(content: str) -> str:
+    return f"{content}:{digest(content)}"
 
 
 def _call_item(call: ToolCall) -> Json:

@@ -21,7 +21,9 @@ IMAGE_TOKENS = 1_500
 _SUMMARY_ORDER = re.compile(
     r"<summary> block|CONTEXT CHECKPOINT COMPACTION|context checkpoint summary|anchored summary|handoff document", re.I
 )
-_SUMMARIZER_ROLE = re.compile(r"context summarization (assistant|agent)", re.I)
+_SUMMARIZER_ROLE = re.compile(
+    r"context summarization (assistant|agent)|Summarize user.AI coding-assistant conversations", re.I
+)
 
 
 @lru_cache(maxsize=8192)
@@ -146,7 +148,7 @@ class Request:
     @property
     def is_summary(self) -> bool:
         """Whether this is a host's own compaction asking for a summary."""
-        if re.search(r'"request_kind":\s*"compact', self.headers.get("x-codex-turn-metadata", "")):
+        if self._codex_turn.get("request_kind", "").startswith("compact"):
             return True
         if any(block.raw.get("type") == "compaction_trigger" for block in self.blocks):
             return True
@@ -158,12 +160,17 @@ class Request:
 
     @property
     def is_side(self) -> bool:
-        """Whether this is a title or side-model request, known by its having no tools."""
-        return not self.tool_names and not self.is_summary
+        """Whether this is a title or side-model request. Except for Codex's titles, those have no tools."""
+        is_codex_title = self._codex_turn.get("thread_source") == "thread_title"
+        return (is_codex_title or not self.tool_names) and not self.is_summary
 
     @property
     def is_agent(self) -> bool:
-        return bool(self.tool_names) and not self.is_summary
+        return not self.is_side and not self.is_summary
+
+    @property
+    def _codex_turn(self) -> Json:
+        return json.loads(self.headers.get("x-codex-turn-metadata", "{}"))
 
 
 def prefix_hashes(blocks: Iterable[Block]) -> list[str]:
