@@ -1,0 +1,127 @@
+"""A running session: replay the plan on every request, and make a new one only when that pays."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from better_compact.engine.calibration import Calibration
+from better_compact.engine.models import binds_reasoning
+from better_compact.engine.one_shot import Outcome
+from better_compact.engine.plan_keeper import PlanKeeper
+from better_compact.engine.planning import Planning
+from better_compact.engine.policy import Policy, Reason
+from better_compact.errors import BetterCompactError, StoreError
+from better_compact.formats.base import Format
+from better_compact.formats.conversation import Conversation
+from better_compact.plan.model import Plan
+from better_compact.store import Store
+from better_compact.store.sessions import Pulse
+
+_LEAST_WARM_GAIN = 0.1
+"""Breaking a warm cache rewrites the whole context, so it must free at least this share of it."""
+
+
+class LiveSession:
+    """Update `conversation`, then call `prepare`. One caller at a time."""
+
+    def __init__(
+        self, store: Store, session: str, format: Format, *, project: str | None = None, source: str = ""
+    ) -> None:
+        self.store = store
+        self.id = session
+        self.conversation = Conversation(format)
+        self._keeper = PlanKeeper(store, session, format.name, project, source)
+        self._told: set[str] = set()
+        self._warnings: list[str] = []
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._keeper.plan
+
+    def prepare(
+        self,
+        policy: Policy,
+        *,
+        now: float,
+        usage: int | None = None,
+        reason: Reason | None = None,
+        sending: bool = True,
+    ) -> Outcome:
+        """The patches for the next request. Raises DoesNotFit; survives any other failure with the last valid plan.
+
+        `usage` is the provider's whole input count, cached tokens too, for the last request that we prepared.
+        `reason` asks for a compaction. Without `sending` no request follows, so the cache's clock is left alone
+        and a failure to compact is raised.
+        """
+        pulse = self.store.sessions.pulse(self.id)
+        calibration = self._calibration(pulse, usage, policy)
+        plan_was_lost = False
+        with self._surviving(sending):
+            plan_was_lost = self._keeper.refresh(self.conversation.history, policy.window)
+        previous = self.plan if self.plan and self.plan.fits(self.conversation.history) else None
+        planning = Planning(self.store, self._keeper.record, self.conversation, policy, calibration)
+
+        reason = reason or _reason_to_plan(planning, previous, pulse, now, plan_was_lost)
+        plan = previous
+        if reason:
+            with self._surviving(sending):
+                plan = self._replan(planning, reason, previous)
+        if sending:
+            with self._surviving(sending):
+                self.store.sessions.put_pulse(
+                    self.id, Pulse(now, policy.model or "", planning.estimate(plan), calibration)
+                )
+        warnings, self._warnings = self._warnings, []
+        return Outcome(self.conversation.patches(plan), plan, planning.report(previous, plan, reason, *warnings))
+
+    def _replan(self, planning: Planning, reason: Reason, previous: Plan | None) -> Plan | None:
+        proposal = planning.propose(reason, previous)
+        window = planning.policy.window
+        best = proposal.plan if proposal else previous
+        if planning.tokens(best) > window:
+            raise planning.does_not_fit(best, window)
+        if proposal is None:
+            return previous
+        before = planning.tokens(previous)
+        if reason is Reason.TRIGGER and before <= window and planning.tokens(best) > before * (1 - _LEAST_WARM_GAIN):
+            return previous
+        planning.archive(proposal)
+        self._keeper.keep(proposal.plan)
+        return proposal.plan
+
+    def _calibration(self, pulse: Pulse | None, usage: int | None, policy: Policy) -> Calibration:
+        if pulse is None or pulse.model != (policy.model or ""):
+            return Calibration()
+        calibration = Calibration(*pulse.calibration)
+        return calibration.observe(pulse.sent, usage) if usage else calibration
+
+    @contextmanager
+    def _surviving(self, sending: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            is_store_error = isinstance(error, StoreError)
+            if not sending or (isinstance(error, BetterCompactError) and not is_store_error):
+                raise
+            cause = str(error) if is_store_error else f"Compaction failed ({error!r}). Please report this."
+            if (kind := type(error).__name__) not in self._told:
+                self._told.add(kind)
+                self._warnings.append(f"{cause} Requests go out with the last valid plan, or unchanged.")
+
+
+def _reason_to_plan(
+    planning: Planning, plan: Plan | None, pulse: Pulse | None, now: float, plan_was_lost: bool
+) -> Reason | None:
+    policy, tokens = planning.policy, planning.tokens(plan)
+    if binds_reasoning(policy.model):
+        if plan_was_lost:
+            return Reason.HISTORY_CHANGE
+        if plan and not plan.voids_reasoning and pulse and pulse.model != policy.model:
+            return Reason.MODEL_CHANGE
+    if not policy.automatic:
+        return None
+    if plan and policy.window < plan.window and tokens > policy.target():
+        return Reason.MODEL_CHANGE
+    expired = pulse is not None and policy.cache_ttl is not None and now - pulse.at > policy.cache_ttl
+    if expired and tokens > policy.target(Reason.COLD_CACHE):
+        return Reason.COLD_CACHE
+    return Reason.TRIGGER if tokens > policy.trigger else None

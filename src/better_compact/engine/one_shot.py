@@ -1,0 +1,43 @@
+"""Compaction whose result becomes the history itself: a closed file, or a host that stores what we return."""
+
+from dataclasses import dataclass
+
+from better_compact.engine.calibration import Calibration
+from better_compact.engine.planning import Planning, new_record
+from better_compact.engine.policy import Policy, Reason
+from better_compact.engine.report import Report
+from better_compact.formats.base import Patches
+from better_compact.formats.conversation import Conversation
+from better_compact.plan.model import Plan
+from better_compact.store import Store
+
+
+@dataclass(frozen=True)
+class Outcome:
+    patches: Patches
+    plan: Plan | None
+    report: Report
+
+
+def compact_once(
+    store: Store,
+    conversation: Conversation,
+    policy: Policy,
+    *,
+    session: str,
+    project: str | None = None,
+    source: str = "",
+    reason: Reason = Reason.MANUAL,
+    calibration: Calibration = Calibration(),  # noqa: B008
+    dry_run: bool = False,
+) -> Outcome:
+    """Unless `dry_run`, all that the patches remove is durably archived when this returns. No plan is stored."""
+    record = store.sessions.get(session) or new_record(session, project, source)
+    planning = Planning(store, record, conversation, policy, calibration)
+    proposal = planning.propose(reason)
+    if proposal is None:
+        return Outcome({}, None, planning.report(None, None, reason))
+    if not dry_run:
+        planning.archive(proposal)
+        store.sessions.put(record._replace(source=source or record.source))
+    return Outcome(conversation.patches(proposal.plan), proposal.plan, planning.report(None, proposal.plan, reason))

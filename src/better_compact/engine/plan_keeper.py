@@ -1,0 +1,67 @@
+"""Finds the stored plan that fits a history, across restarts, forks and wound-back conversations."""
+
+from pathlib import Path
+
+from better_compact.engine.planning import new_record
+from better_compact.history.items import History
+from better_compact.plan.model import Plan
+from better_compact.store import Store
+
+
+class PlanKeeper:
+    def __init__(self, store: Store, session: str, format: str, project: str | None, source: str) -> None:
+        self._store = store
+        self._format = format
+        self._loaded: dict[str, Plan | None] = {}
+        self.record = new_record(session, project, source)
+        self.plan: Plan | None = None
+        """The plan in force."""
+        self._sought_parent = False
+
+    def refresh(self, history: History, window: int) -> bool:
+        """Settle on a plan for `history`. True if the one that was in force no longer fits."""
+        stored = self._store.sessions.get(self.record.id)
+        if stored is None and not self._sought_parent:
+            self._sought_parent = True
+            self._inherit(history, window)
+        # Another process may have planned since.
+        self.record = stored or self.record
+        self._loaded = {
+            name: self._loaded[name] if name in self._loaded else self._load(name) for name in self.record.plans
+        }
+        active = self._loaded.get(self.record.active)
+        if active and active.fits(history):
+            self.plan = active
+            return False
+        fitting = {name: plan for name, plan in self._loaded.items() if plan and plan.fits(history)}
+        name = max(fitting, key=lambda name: fitting[name].stop, default="")
+        self.plan = fitting.get(name)
+        if name == self.record.active:
+            return False
+        self.record = self._store.sessions.put(self.record._replace(active=name))
+        return True
+
+    def keep(self, plan: Plan) -> None:
+        self.record = self._store.sessions.put(self.record, plan)
+        self._loaded[self.record.active] = self.plan = plan
+
+    def _inherit(self, history: History, window: int) -> None:
+        if self._store.sessions.pulse(self.record.id):
+            return
+        plans = self._store.sessions.plans_for(history.digests())
+        fitting = [plan for plan in plans if plan.window == window and plan.fits(history)]
+        parents = max(fitting, key=lambda plan: (plan.stop, plan.tokens_saved), default=None)
+        if parents and self._is_usable(parents):
+            self.record = self.record._replace(transcript=Path(parents.transcript).stem)
+            self.keep(parents)
+
+    def _load(self, name: str) -> Plan | None:
+        plan = self._store.sessions.plan(name)
+        return plan if plan and self._is_usable(plan) else None
+
+    def _is_usable(self, plan: Plan) -> bool:
+        """A plan whose archive has been erased would hand out dead refs."""
+        refs = [*(edit.ref for edit in plan.edits), *(fold.ref for fold in plan.folds), plan.removed_ref]
+        return plan.format == self._format and self._store.archive.holds_all(
+            Path(plan.transcript).stem, filter(None, refs)
+        )

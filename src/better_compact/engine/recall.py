@@ -1,0 +1,123 @@
+"""Getting archived content back: whole, in part, or by searching. Every host's recall tool is built on this."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from better_compact.errors import BetterCompactError, InvalidInput
+from better_compact.history.parts import Attachment
+from better_compact.history.text import REF
+from better_compact.store import Store
+from better_compact.store.disk import store_errors
+from better_compact.store.search import Hit, search
+
+PAGE_CHARACTERS = 16_000
+
+TOOL_NAME = "recall"
+TOOL_DESCRIPTION = (
+    "Get back content that was archived from this conversation. Give `ref` (bc: and digits) for the exact text, "
+    "optionally with a line range, or `query` to search the archive by words or an exact string."
+)
+TOOL_PARAMETERS: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "ref": {"type": "string", "description": "A ref from a stub or an archive record"},
+        "query": {"type": "string", "description": "Words or an exact string. With `ref`, shows its matching lines"},
+        "start_line": {"type": "integer", "description": "First line of `ref` to show, counting from 1"},
+        "end_line": {"type": "integer", "description": "Last line of `ref` to show"},
+        "page": {"type": "integer", "description": "Which page of a long answer, counting from 1"},
+    },
+}
+
+
+def line_range(text: str, start: int | None, end: int | None) -> str:
+    """Lines `start` to `end`, both included and counted from 1."""
+    if start is None and end is None:
+        return text
+    lines = text.split("\n")
+    start = 1 if start is None else start
+    if not 1 <= start <= len(lines) or (end is not None and end < start):
+        raise InvalidInput(f"That line range is empty. The text has lines 1 to {len(lines)}.")
+    return "\n".join(lines[start - 1 : end])
+
+
+def search_archive(
+    store: Store, query: str, *, project: str | None = None, session: str | None = None, limit: int = 10
+) -> list[Hit]:
+    """Search everything, or only one session's transcript and those of a project's sessions, where either is given."""
+    if project is None and session is None:
+        paths = set(store.archive.folder.glob("*.txt"))
+    else:
+        records = (
+            r for r in store.sessions.all() if r.id == session or (project and _same_project(r.project, project))
+        )
+        paths = {store.archive.transcript_path(record.transcript) for record in records}
+    with store_errors(store.home):
+        return search(sorted(filter(Path.exists, paths), key=os.path.getmtime), query, limit)
+
+
+def answer_tool_call(
+    store: Store, arguments: dict[str, Any], *, project: str | None = None, session: str | None = None
+) -> tuple[str, list[Attachment]]:
+    """One page of text for the model, with the pictures that it mentions. A mistake is answered, not raised."""
+    try:
+        ref, query = str(arguments.get("ref") or "").strip(), str(arguments.get("query") or "")
+        start, end, page = (_whole_number(arguments, key) for key in ("start_line", "end_line", "page"))
+        if not ref:
+            hits = search_archive(store, query, project=project, session=session)
+            return "\n".join(map(format_hit, hits)) or f"Nothing archived matches {query!r}.", []
+        content = store.archive.fetch(ref)
+        if isinstance(content, Attachment):
+            return f"[{content.media_type} {ref}]", _pictures([content])
+        text = line_range(content, start, end)
+        if query:
+            numbered = enumerate(text.split("\n"), start or 1)
+            text = (
+                "\n".join(f"{n}: {line}" for n, line in numbered if query.lower() in line.lower()) or "No line matches."
+            )
+        text = _page(text, page or 1)
+        return text or "(empty)", _pictures(attachments_in(store, text))
+    except BetterCompactError as error:
+        return str(error), []
+
+
+def attachments_in(store: Store, text: str) -> list[Attachment]:
+    """The attachments that stood where `text` has their marks."""
+    found = []
+    for line in text.split("\n"):
+        if line.startswith("[") and line.endswith("]") and (ref := REF.fullmatch(line[:-1].rpartition(" ")[2])):
+            try:
+                content = store.archive.fetch(ref[0])
+            except BetterCompactError:
+                continue
+            if isinstance(content, Attachment):
+                found.append(content)
+    return found
+
+
+def format_hit(hit: Hit) -> str:
+    return f"{hit.ref} line {hit.line} ({hit.source})\n  {hit.snippet}"
+
+
+def _pictures(attachments: list[Attachment]) -> list[Attachment]:
+    return [attachment for attachment in attachments if attachment.media_type.startswith("image/")]
+
+
+def _page(text: str, page: int) -> str:
+    pages = max(1, -(-len(text) // PAGE_CHARACTERS))
+    if not 1 <= page <= pages:
+        raise InvalidInput(f"There is no page {page}. The answer has {pages}.")
+    shown = text[(page - 1) * PAGE_CHARACTERS : page * PAGE_CHARACTERS]
+    return shown if page == pages else f"{shown}\n[Page {page} of {pages}. Ask for page {page + 1}, or a line range.]"
+
+
+def _whole_number(arguments: dict[str, Any], key: str) -> int | None:
+    """Hosts that make every argument required lead models to send 0 or "" for none."""
+    try:
+        return int(arguments.get(key) or 0) or None
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidInput(f"{key} must be a whole number.") from None
+
+
+def _same_project(recorded: str, folder: str) -> bool:
+    return Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(recorded))

@@ -1,0 +1,94 @@
+"""The `messages` of OpenAI's chat completions, and of the servers that imitate it."""
+
+from collections.abc import Sequence
+
+from better_compact.formats import blocks
+from better_compact.formats.anthropic import edit_block
+from better_compact.formats.base import Format, Message, Patches, without
+from better_compact.formats.openai_common import RAW_INPUT, arguments_without, content_parts, parse_arguments
+from better_compact.formats.tools import looks_failed
+from better_compact.history.parts import Kind, Part
+from better_compact.history.text import readable
+from better_compact.plan.layout import Answer, Change, Note
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+
+
+class OpenAIChatFormat(Format):
+    name = "openai-chat"
+    repairs = True
+
+    def parts(self, message: Message) -> Sequence[Part]:
+        if message["role"] == "tool":
+            text, attachments = blocks.flatten(message.get("content"))
+            call_id = blocks.text_of(message, "tool_call_id")
+            return [Part(Kind.RESULT, None, text, attachments, call_id, failed=looks_failed(text))]
+        if message["role"] == "function":
+            return [Part(Kind.SYSTEM, None, readable(message))]
+        calls = [_call_part(call, position) for position, call in enumerate(message.get("tool_calls") or ())]
+        # Beside calls, an empty string is how many clients say "no text".
+        content = [] if calls and message.get("content") == "" else content_parts(message)
+        others = [
+            Part(Kind.SPEECH, key, readable({key: message[key]}), pinned=key != "refusal")
+            for key in ("refusal", "function_call", "audio")
+            if message.get(key)
+        ]
+        if not (calls or others or any(part.kind is not Kind.BLANK for part in content)):
+            return content or [Part(Kind.BLANK)]
+        return [*_reasoning_parts(message, beside_calls=bool(calls)), *content, *others, *calls]
+
+    def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
+        if message["role"] == "tool":
+            ((_, change),) = changes
+            result = {**message, "tool_call_id": change.call_id or message["tool_call_id"]}
+            if change.text is not None:
+                result["content"] = blocks.replaced_content(message.get("content"), change.text)
+            return result
+        rewritten = without(message, [part.slot for part, _ in changes if part.kind is Kind.REASONING])
+        if in_content := [(part, change) for part, change in changes if isinstance(part.slot, int)]:
+            rewritten["content"] = blocks.rewrite_blocks(message["content"], in_content, edit_block) or None
+        if in_calls := {part.slot[1]: change for part, change in changes if part.kind is Kind.CALL}:
+            calls = enumerate(message["tool_calls"])
+            rewritten["tool_calls"] = [_edit_call(call, in_calls[at]) if at in in_calls else call for at, call in calls]
+        return rewritten
+
+    def note(self, note: Note, beside: Message) -> Message:
+        return {"role": "user", "content": note.text}
+
+    def answer(self, answer: Answer, call: Message) -> Message:
+        return {"role": "tool", "tool_call_id": answer.call_id, "content": answer.text}
+
+    def finish(self, messages: Sequence[Message], patches: Patches) -> None:
+        blocks.carry_cache_markers(messages, patches)
+
+
+def _reasoning_parts(message: Message, *, beside_calls: bool) -> list[Part]:
+    # DeepSeek and Kimi refuse a call without its reasoning, and Gemini's signature can sit in the details.
+    return [
+        Part(Kind.REASONING, key, readable({key: message[key]}), bound=beside_calls and key != "thinking_blocks")
+        for key in _REASONING_FIELDS
+        if message.get(key)
+    ]
+
+
+def _call_part(call: Message, position: int) -> Part:
+    custom = "custom" in call
+    body = call["custom" if custom else "function"]
+    arguments = {RAW_INPUT: body["input"]} if custom else parse_arguments(body.get("arguments"))
+    call_id, name = blocks.text_of(call, "id"), blocks.text_of(body, "name")
+    return Part(Kind.CALL, ("tool_calls", position), call_id=call_id, name=name, arguments=arguments)
+
+
+def _edit_call(call: Message, change: Change) -> Message:
+    edited = {**call, "id": change.call_id or call["id"]}
+    if change.omit and "custom" in call:
+        edited["custom"] = {**call["custom"], "input": ""}
+    elif change.omit:
+        edited["function"] = {
+            **call["function"],
+            "arguments": arguments_without(call["function"]["arguments"], change.omit),
+        }
+    return edited
+
+
+FORMAT = OpenAIChatFormat()

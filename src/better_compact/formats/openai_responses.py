@@ -1,0 +1,90 @@
+"""The `input` items of OpenAI's Responses API."""
+
+from collections.abc import Sequence
+
+from better_compact.formats import blocks
+from better_compact.formats.anthropic import sealed_reasoning
+from better_compact.formats.base import Format, Message, Patches
+from better_compact.formats.blocks import text_of
+from better_compact.formats.openai_common import RAW_INPUT, arguments_without, content_parts, parse_arguments
+from better_compact.formats.tools import looks_failed
+from better_compact.history.parts import Kind, Part
+from better_compact.plan.layout import Answer, Change, Note
+
+_OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
+_SERVER_TOOL_ITEMS = frozenset({"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"})
+
+
+class OpenAIResponsesFormat(Format):
+    name = "openai-responses"
+    joins_replies = True
+    unique_call_ids = True
+    repairs = True
+
+    def parts(self, message: Message) -> Sequence[Part]:
+        kind = message.get("type") or "message"
+        if kind == "message":
+            if "tool_calls" in message:
+                raise ValueError("it has chat-style tool_calls")
+            parts = content_parts(message)
+            # A reasoning item needs the message that follows it, even one that says nothing.
+            if message["role"] == "assistant" and "id" in message and all(p.kind is Kind.BLANK for p in parts):
+                return [Part(Kind.SPEECH)]
+            return parts or [Part(Kind.BLANK)]
+        if kind == "reasoning":
+            text, _ = blocks.flatten(
+                [{**block, "type": "text"} for key in ("summary", "content") for block in message.get(key) or ()]
+            )
+            sealed = (
+                (sealed_reasoning(text_of(message, "encrypted_content")),) if message.get("encrypted_content") else ()
+            )
+            return [Part(Kind.REASONING, None, text, sealed, bound=True)]
+        if kind in ("function_call", "custom_tool_call"):
+            custom = kind == "custom_tool_call"
+            arguments = {RAW_INPUT: message["input"]} if custom else parse_arguments(message["arguments"])
+            return [
+                Part(Kind.CALL, call_id=text_of(message, "call_id"), name=text_of(message, "name"), arguments=arguments)
+            ]
+        if kind in _OUTPUT_TYPES:
+            text, attachments = blocks.flatten(message["output"])
+            return [Part(Kind.RESULT, None, text, attachments, text_of(message, "call_id"), failed=looks_failed(text))]
+        return [_opaque_part(kind, message)]
+
+    def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
+        part, change = changes[0]
+        if part.kind not in (Kind.CALL, Kind.RESULT):
+            return {**message, "content": blocks.rewrite_blocks(message["content"], changes, _edit_block)}
+        item = {**message, "call_id": change.call_id or message["call_id"]}
+        if change.text is not None:
+            item["output"] = blocks.replaced_content(message["output"], change.text, "input_text")
+        if change.omit and message["type"] == "custom_tool_call":
+            item["input"] = ""
+        elif change.omit:
+            item["arguments"] = arguments_without(message["arguments"], change.omit)
+        return item
+
+    def note(self, note: Note, beside: Message) -> Message:
+        return {"type": "message", "role": "user", "content": [{"type": "input_text", "text": note.text}]}
+
+    def answer(self, answer: Answer, call: Message) -> Message:
+        return {"type": f"{call['type']}_output", "call_id": answer.call_id, "output": answer.text}
+
+    def finish(self, messages: Sequence[Message], patches: Patches) -> None:
+        blocks.carry_cache_markers(messages, patches, "input_text")
+
+
+def _opaque_part(kind: str, item: Message) -> Part:
+    if sealed := item.get("encrypted_content"):
+        return Part(Kind.SYSTEM, attachments=(sealed_reasoning(sealed),))
+    text = blocks.unknown_text(item)
+    if kind.endswith(("_call", "_request")):
+        # Its output, if it has one, is not understood and stays, so the call stays too.
+        return Part(Kind.SPEECH, None, text, pinned=kind not in _SERVER_TOOL_ITEMS)
+    return Part(Kind.SYSTEM, None, text)
+
+
+def _edit_block(block: blocks.Block, change: Change) -> blocks.Block:
+    return block if change.text is None else blocks.replaced_text(block, change.text, "input_text")
+
+
+FORMAT = OpenAIResponsesFormat()

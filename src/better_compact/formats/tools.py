@@ -1,0 +1,109 @@
+"""What the usual coding tools mean. Wire formats carry any host's tools, so names are matched loosely."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from better_compact.formats import shell
+from better_compact.history.actions import WHOLE_FILE, Action, Read, Verb
+from better_compact.history.parts import Part
+
+_READERS = {"read", "readfile", "view", "viewfile", "open", "cat"}
+_EDITORS = {"edit", "multiedit", "write", "writefile", "editfile", "create", "strreplace", "notebookedit", "insert"}
+_PATCHERS = {"applypatch", "patch"}
+_MULTI_TOOLS = {"strreplaceeditor", "strreplacebasededittool"}
+_SEARCHERS = {"grep", "glob", "find", "ls", "list", "search", "searchdir", "searchfile", "findfile", "listdir"}
+_SHELLS = {"bash", "shell", "execcommand", "shellcommand", "runcommand", "terminal", "powershell", "run", "execute"}
+_TODO_LISTS = {"todowrite", "updateplan", "todo", "writetodos"}
+_TASK_TOOLS = {"taskcreate", "taskupdate"}
+
+_PATH_KEYS = ("file_path", "filePath", "path", "notebook_path", "target_file", "filename", "file")
+_REPLACED_TEXT_KEYS = ("old_string", "oldString", "oldText", "old_str", "old_text")
+_SUBJECT_KEYS = ("description", "query", "url", "pattern", "name", "skill", "prompt")
+
+_NUMBERED_LINE = re.compile(r"^ *(\d+)(?:→|\t|: ?|\| ?)", re.MULTILINE)
+_NOT_SHOWN = re.compile(r"unchanged since|<persisted-output>|\[Superseded|\[archived", re.IGNORECASE)
+_CUT_SHORT = re.compile(r"truncated|showing lines|more lines|lines? omitted|use offset", re.IGNORECASE)
+_PATCHED_FILE = re.compile(r"^\*\*\* (?:Update|Add|Delete) File: (.+)$", re.MULTILINE)
+_TASK_NUMBER = re.compile(r"#(\w+)")
+_FAILURE = re.compile(
+    r"\A(?:Error\b|error:|Traceback |apply_patch verification failed)"
+    r'|(?:^Exit code:? |exited with code |"exit_code": ?)-?[1-9]',
+    re.MULTILINE,
+)
+_EDGE = 300
+_USUAL_PAGE = 2_000
+
+
+def looks_failed(text: str) -> bool:
+    """For formats with no error flag: hosts put the exit status at one end of the output."""
+    return bool(_FAILURE.search(_edges(text)))
+
+
+def interpret(call: Part, result: Part | None) -> Action:
+    name = call.name.rpartition("__")[2].lower().replace("_", "").replace("-", "")
+    arguments = call.arguments
+    output = result.text if result and not result.failed else None
+    path = _first_text(arguments, _PATH_KEYS)
+    if name in _MULTI_TOOLS:
+        name = "view" if arguments.get("command") == "view" else "edit"
+    if name in _READERS and path:
+        return Action(Verb.READ, path, reads=() if output is None else _read(path, arguments, output))
+    if name in _EDITORS and path:
+        return Action(Verb.EDIT, path, changes=(path,), spent=tuple(k for k in _REPLACED_TEXT_KEYS if k in arguments))
+    if name in _PATCHERS:
+        paths = tuple(_PATCHED_FILE.findall(_first_text(arguments, ("input", "patchText", "patch"))))
+        return Action(Verb.EDIT, ", ".join(paths), changes=paths)
+    if name in _SHELLS:
+        whole_output = (
+            output is not None and not _CUT_SHORT.search(_edges(output)) and not _NOT_SHOWN.search(output, 0, _EDGE)
+        )
+        folder = _first_text(arguments, ("workdir", "cwd"))
+        return shell.interpret(_command(arguments), folder, output_is_whole=whole_output)
+    if name in _SEARCHERS:
+        return Action(Verb.SEARCH, _first_text(arguments, ("pattern", "query")) or path)
+    if name in _TODO_LISTS:
+        return Action(Verb.TODO)
+    if name in _TASK_TOOLS:
+        created = _TASK_NUMBER.search(output or "")
+        task = arguments.get("taskId") or (created[1] if created else _first_text(arguments, ("subject",)))
+        return Action(Verb.TODO, f"task {task}", closes=arguments.get("status") in ("completed", "deleted"))
+    return Action(Verb.SKILL if name == "skill" else Verb.OTHER, path or _first_text(arguments, _SUBJECT_KEYS))
+
+
+def _first_text(arguments: Mapping[str, Any], keys: tuple[str, ...]) -> str:
+    return next((value for key in keys if isinstance(value := arguments.get(key), str)), "")
+
+
+def _command(arguments: Mapping[str, Any]) -> str:
+    command = arguments.get("command") or arguments.get("cmd") or ""
+    if isinstance(command, list):
+        words = [str(word) for word in command]
+        return words[-1] if len(words) == 3 and words[1] in ("-c", "-lc") else " ".join(words)
+    return str(command)
+
+
+def _edges(text: str) -> str:
+    return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]}\n{text[-_EDGE:]}"
+
+
+def _read(path: str, arguments: Mapping[str, Any], output: str) -> tuple[Read, ...]:
+    """The lines that came back. Only a read that asked for everything and was not cut covers the whole file."""
+    if _NOT_SHOWN.search(output, 0, _EDGE):
+        return ()
+    ranged = any(value is not None for key, value in arguments.items() if key not in (*_PATH_KEYS, "command"))
+    cut = bool(_CUT_SHORT.search(_edges(output)))
+    first = _NUMBERED_LINE.search(output, 0, _EDGE)
+    last = _NUMBERED_LINE.findall(output, max(0, len(output) - 10 * _EDGE))
+    offset = arguments.get("offset", 1)
+    if first and last and len(first[1]) + len(last[-1]) < 20:
+        lines = range(int(first[1]), int(last[-1]) + 1)
+    elif (
+        isinstance(offset, int) and not (cut and not ranged) and (not ranged or arguments.keys() & {"offset", "limit"})
+    ):
+        # A note on how to read further takes the last two lines.
+        lines = range(offset, offset + output.count("\n") + (-1 if cut else 1))
+    else:
+        return (Read(path, None),)
+    whole = not ranged and not cut and lines.start <= 1 and len(lines) != _USUAL_PAGE
+    return (Read(path, WHOLE_FILE if whole else lines or None),)

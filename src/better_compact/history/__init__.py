@@ -1,0 +1,1 @@
+"""A conversation as immutable items, whatever format it came in."""

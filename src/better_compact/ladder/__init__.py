@@ -1,0 +1,1 @@
+"""Decides what to remove. Pure: it knows no format, host, disk, clock or network."""

@@ -1,0 +1,112 @@
+"""A plan in the making. It starts from the previous plan and only ever takes more away."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+
+from better_compact.history.actions import Verb
+from better_compact.history.items import History
+from better_compact.history.parts import Kind
+from better_compact.history.text import ref_of, to_bytes
+from better_compact.ladder.goal import Goal
+from better_compact.plan.model import Edit, Fold, Plan, Stage
+
+
+class Draft:
+    def __init__(self, history: History, goal: Goal, previous: Plan | None) -> None:
+        self.history = history
+        self.items = history.items
+        self.goal = goal
+        self.edits = {edit.item: edit for edit in previous.edits} if previous else {}
+        self.folds = list(previous.folds) if previous else []
+        self.folded = {index for fold in self.folds for index in fold.items}
+        self.sizes = [item.tokens for item in self.items]
+        for index, edit in self.edits.items():
+            self.sizes[index] = edit.tokens
+        for index in self.folded:
+            self.sizes[index] = 0
+        self.tokens = sum(self.sizes) + sum(fold.tokens for fold in self.folds)
+        self.tail = max(self._find_tail(), previous.tail if previous else 0)
+        self.target = goal.target
+        """What the stages aim at. The planner lowers it by what the notice will take."""
+        self.freed = Counter[Stage]()
+        self.listings: dict[str, str] = {}
+        """Lists of refs that the plan's records point to. They are archived with the items."""
+
+    @property
+    def excess(self) -> int:
+        return self.tokens - self.target
+
+    def old(self, *kinds: Kind) -> Iterator[int]:
+        """Items of these kinds, before the tail, that are still in view and may be changed. Oldest first."""
+        for index in range(self.tail):
+            if self.sizes[index] and self.items[index].kind in kinds and index not in self.protected:
+                yield index
+
+    def shows_content(self, index: int) -> bool:
+        return index not in self.folded and (index not in self.edits or self.edits[index].partial)
+
+    def apply(self, edit: Edit, stage: Stage) -> bool:
+        """Take the edit, unless it would free nothing."""
+        saved = self.sizes[edit.item] - edit.tokens
+        if saved <= 0:
+            return False
+        self.edits[edit.item] = edit
+        self.sizes[edit.item] = edit.tokens
+        self._free(saved, stage)
+        return True
+
+    def remove(self, index: int, stage: Stage) -> None:
+        self.apply(Edit(index, self.items[index].ref, None, (), 0), stage)
+
+    def fold(self, fold: Fold, absorbed: list[Fold], listing: str, stage: Stage) -> bool:
+        """Put `fold` in the place of its items and of the folds that it absorbs, unless that would free nothing."""
+        saved = sum(self.sizes[index] for index in fold.items) + sum(old.tokens for old in absorbed) - fold.tokens
+        if saved <= 0:
+            return False
+        for index in fold.items:
+            self.sizes[index] = 0
+            self.edits.pop(index, None)
+        self.folded.update(fold.items)
+        gone = {old.items[0] for old in absorbed}
+        self.folds = sorted([*(old for old in self.folds if old.items[0] not in gone), fold])
+        self.archive(listing)
+        self._free(saved, stage)
+        return True
+
+    def archive(self, listing: str) -> str:
+        ref = ref_of(to_bytes(listing))
+        self.listings[ref] = listing
+        return ref
+
+    @cached_property
+    def protected(self) -> frozenset[int]:
+        """Items that no stage may touch: the pinned ones, and the latest todo state."""
+        kept = set()
+        todos: dict[str, list[int]] = {}
+        for index, item in enumerate(self.items):
+            if not self.sizes[index]:
+                continue
+            if item.part.pinned or item.body.pinned:
+                kept.add(index)
+            elif item.action.verb is Verb.TODO and not item.failed:
+                task = item.action.subject
+                todos[task] = [] if item.action.closes else [*todos.get(task, ()), index] if task else [index]
+        return frozenset(kept.union(*todos.values()))
+
+    def _free(self, saved: int, stage: Stage) -> None:
+        self.tokens -= saved
+        self.freed[stage] += saved
+
+    def _find_tail(self) -> int:
+        """The oldest step from which everything fits the tail's budget. The newest step always counts."""
+        steps = list(self.history.steps)
+        if not steps:
+            return next((at for at, item in enumerate(self.items) if item.kind is not Kind.SYSTEM), 0)
+        tail, size, stop = steps[-1], 0, len(self.items)
+        for start in reversed(steps):
+            size += sum(self.sizes[start:stop])
+            if size > self.goal.tail:
+                break
+            tail = stop = start
+        return tail

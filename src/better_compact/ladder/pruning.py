@@ -1,0 +1,96 @@
+"""Stages 1 to 5. They change single items, so every step stays."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from better_compact.history.actions import Read, Verb
+from better_compact.history.parts import NOTICE_TOPIC, Kind
+from better_compact.ladder import stubs
+from better_compact.ladder.draft import Draft
+from better_compact.plan.model import Edit, Stage
+
+_STALE_AFTER_STEPS = 4
+
+
+def take(draft: Draft, edits: Iterable[Edit], stage: Stage) -> None:
+    """Apply proposed edits in order, only as far as the target."""
+    if draft.excess > 0:
+        for edit in edits:
+            draft.apply(edit, stage)
+            if draft.excess <= 0:
+                return
+
+
+def skills_and_reminders(draft: Draft) -> Iterator[Edit]:
+    newest = {item.part.name or item.ref: at for at, item in enumerate(draft.items) if item.kind is Kind.REMINDER}
+    for index in draft.old(Kind.REMINDER, Kind.SKILL, Kind.CALL):
+        item = draft.items[index]
+        if item.kind is Kind.REMINDER:
+            if newest[item.part.name or item.ref] != index:
+                yield Edit(index, item.ref, None, (), 0)
+        elif index not in draft.edits and (item.kind is Kind.SKILL or (item.action.verb is Verb.SKILL and item.result)):
+            yield stubs.stub(index, item, remark="skill text")
+
+
+def remove_old_notices(draft: Draft) -> None:
+    """A file can hold the notice of an earlier compaction. The new one supersedes it."""
+    for index, item in enumerate(draft.items):
+        if item.kind is Kind.REMINDER and item.part.name == NOTICE_TOPIC:
+            draft.remove(index, Stage.SKILLS)
+
+
+def superseded(draft: Draft) -> Iterator[Edit]:
+    stale_before = list(draft.history.steps)[-_STALE_AFTER_STEPS:][:1] or [0]
+    covered = _covered_reads(draft)
+    for index in draft.old(Kind.CALL):
+        item = draft.items[index]
+        if not draft.shows_content(index):
+            continue
+        if index in covered:
+            yield stubs.stub(index, item, remark="superseded by a later read")
+        elif item.failed and index < stale_before[0] and stubs.bulky_arguments(item):
+            yield stubs.stub(index, item)
+
+
+def _covered_reads(draft: Draft) -> set[int]:
+    later: defaultdict[str, set[Read]] = defaultdict(set)
+    covered = set()
+    for index in reversed(range(len(draft.items))):
+        item = draft.items[index]
+        if not draft.shows_content(index) or item.failed or not (reads := item.action.reads):
+            continue
+        only_reads = item.action.verb is Verb.READ
+        if only_reads and all(any(newer.covers(read) for newer in later[read.path]) for read in reads):
+            covered.add(index)
+        elif index not in draft.edits:
+            for read in reads:
+                later[read.path].add(read)
+    return covered
+
+
+def tool_traffic(draft: Draft, ranked: Sequence[int]) -> Iterator[Edit]:
+    for index in ranked:
+        if draft.shows_content(index):
+            yield stubs.stub(index, draft.items[index])
+
+
+def bare_stubs(draft: Draft) -> Iterator[Edit]:
+    """Where every step must stay, stubs add up, so the oldest give up their details."""
+    for index in draft.old(Kind.CALL, Kind.EVENT):
+        item = draft.items[index]
+        if item.result or item.kind is Kind.EVENT:
+            earlier = draft.edits.get(index)
+            yield stubs.stub(index, item, bare=True, omitted=earlier.omitted if earlier else ())
+
+
+def reasoning(draft: Draft) -> Iterator[Edit]:
+    for index in draft.old(Kind.REASONING):
+        if not draft.items[index].part.bound:
+            yield Edit(index, draft.items[index].ref, None, (), 0)
+
+
+def void_reasoning(draft: Draft) -> None:
+    """An edit invalidates all later reasoning on a model that binds it to its prefix, the tail's too."""
+    for index, item in enumerate(draft.items):
+        if item.kind is Kind.REASONING and not item.part.bound:
+            draft.remove(index, Stage.REASONING)

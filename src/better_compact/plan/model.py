@@ -1,0 +1,103 @@
+"""What a plan holds, and its stored form."""
+
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from better_compact.history.items import History
+
+PLAN_VERSION = 1
+
+
+class Stage(StrEnum):
+    SKILLS = "skills and reminders"
+    SUPERSEDED = "superseded reads"
+    OLD_TOOLS = "old tool traffic"
+    REASONING = "reasoning"
+    REMAINING_TOOLS = "remaining tool traffic"
+    RUNS = "collapsed runs"
+    ROLLING = "rolling summary"
+    OVERSIZED = "oversized content"
+
+
+class Edit(NamedTuple):
+    """A change to one item."""
+
+    item: int
+    ref: str
+    text: str | None
+    """What stands in for the item's text, or for a call's result. None removes the item."""
+    omitted: tuple[str, ...]
+    """Arguments of the call that are left out."""
+    tokens: int
+    """The size of the item afterwards."""
+    partial: bool = False
+    """Whether the item still shows some of its content, so that a later stage can take more."""
+
+
+class Fold(NamedTuple):
+    """Whole steps, replaced by one user-role record."""
+
+    items: tuple[int, ...]
+    ref: str
+    """Lists the refs of all that the fold holds. It is a hash of that content."""
+    text: str
+    tokens: int
+    rolling: bool = False
+    """Stage 7's record, which stands after the last of its items and not in place of the first."""
+    summary: str = ""
+    """A side model's words within `text`. Empty where `text` is a digest."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    format: str
+    stop: int
+    """The plan concerns the items before this index."""
+    digest: str
+    """The content hash of those items."""
+    tail: int
+    """The first item of the raw tail. The notice stands before it."""
+    edits: tuple[Edit, ...]
+    folds: tuple[Fold, ...]
+    notice: str
+    notice_tokens: int
+    removed_ref: str
+    """Lists what left with no stub of its own, such as reasoning. Empty if nothing did."""
+    stages: tuple[tuple[str, int], ...]
+    """The tokens that each stage freed when this plan was made."""
+    tokens_before: int
+    tokens_after: int
+    tokens_saved: int
+    """How much smaller than the raw history a request is under this plan."""
+    window: int
+    voids_reasoning: bool
+    """Whether all reasoning older than the plan is gone, as models that bind it to its prefix require."""
+    transcript: str
+
+    def fits(self, history: History) -> bool:
+        """Whether `history` still starts with the content that the plan was made for."""
+        return len(history.items) > self.tail and history.digest(self.stop) == self.digest
+
+    @cached_property
+    def serialized(self) -> bytes:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return json.dumps({"version": PLAN_VERSION, **fields}, separators=(",", ":")).encode()
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Raises ValueError for anything but a plan of a known version."""
+        try:
+            fields = json.loads(data)
+            if fields.pop("version") != PLAN_VERSION:
+                raise ValueError("the plan was written by a later release")
+            fields["edits"] = tuple(
+                Edit(at, ref, text, tuple(keys), *rest) for at, ref, text, keys, *rest in fields["edits"]
+            )
+            fields["folds"] = tuple(Fold(tuple(items), *rest) for items, *rest in fields["folds"])
+            fields["stages"] = tuple((name, freed) for name, freed in fields["stages"])
+            return cls(**fields)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"not a plan: {error}") from error

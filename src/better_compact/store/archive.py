@@ -1,0 +1,154 @@
+"""Content-addressed, append-only transcripts."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from better_compact.errors import StoreError, UnknownRef
+from better_compact.history.items import Item
+from better_compact.history.parts import Attachment
+from better_compact.history.text import from_bytes, ref_of, to_bytes
+from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_folder
+from better_compact.store.index import Index, read_index, update_index
+from better_compact.store.transcript import OPENING, Record, spans
+
+_OUR_REF = re.compile(r"bc:[0-9]{18}")
+_TEXT, _ATTACHMENTS = ".txt", ".attachments"
+LISTING = "list"
+
+
+class Archive:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self.folder = home / "transcripts"
+        self._index = home / "index-1.sqlite"
+
+    def transcript_path(self, name: str) -> Path:
+        return self.folder / f"{name}{_TEXT}"
+
+    def files_of(self, name: str) -> tuple[Path, Path]:
+        """The transcript, and its attachments, which are kept apart so that it can be grepped."""
+        return self.transcript_path(name), self.folder / f"{name}{_ATTACHMENTS}"
+
+    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = ()) -> None:
+        """Durably append whatever the transcript does not hold yet."""
+        items, listings = list(items), list(listings)
+        attachments = [held for item in items for held in item.body.attachments]
+        text_file, attachment_file = self.files_of(name)
+
+        def append_both(index: Index) -> None:
+            if attachments:
+                self._catch_up(index, attachment_file)
+                records = (Record("attachment", held.ref, f"{held.media_type};{held.data}") for held in attachments)
+                self._append(
+                    index, attachment_file, (r for r in records if not index.holds(attachment_file.name, r.ref))
+                )
+            self._catch_up(index, text_file)
+            records = (_record_of(item) for item in items if not index.holds(text_file.name, item.ref))
+            lists = (Record(LISTING, ref_of(to_bytes(listing)), listing) for listing in listings)
+            self._append(index, text_file, [*records, *(r for r in lists if not index.holds(text_file.name, r.ref))])
+
+        with store_errors(self._home):
+            update_index(self._index, append_both)
+
+    def holds_all(self, name: str, refs: Iterable[str]) -> bool:
+        """Whether the transcript still has these refs. It may have been erased or cut short."""
+        path, wanted = self.transcript_path(name), list(refs)
+
+        def check(index: Index) -> bool:
+            self._catch_up(index, path)
+            return all(index.holds(path.name, ref) for ref in wanted)
+
+        def check_if_current(index: Index) -> bool:
+            return index.size(path.name) == _size(path) and check(index)
+
+        with store_errors(self._home):
+            return read_index(self._index, check_if_current) or update_index(self._index, check)
+
+    def text(self, ref: str) -> str:
+        """The exact text. An attachment comes as a data URL."""
+        content = self.fetch(ref)
+        return content if isinstance(content, str) else f"data:{content.media_type};base64,{content.data}"
+
+    def fetch(self, ref: str) -> str | Attachment:
+        """Exactly what was archived under `ref`."""
+        if _OUR_REF.fullmatch(ref) and self.folder.is_dir():
+            with store_errors(self._home):
+                copies = read_index(self._index, lambda index: index.locate(ref))
+                found = self._first_intact(ref, copies or [])
+                if found is None:
+                    copies = update_index(self._index, lambda index: self._locate_afresh(index, ref))
+                    found = self._first_intact(ref, copies)
+            if found is not None:
+                return found
+            if copies:
+                raise StoreError(f"The copy of {ref} in {self.folder / copies[0][0]} is damaged. Read it there.")
+        raise UnknownRef(f"Nothing is archived under {ref!r} in {self._home}. Check the ref, or search for its words.")
+
+    def _first_intact(self, ref: str, copies: list[tuple[str, int, int]]) -> str | Attachment | None:
+        for name, start, size in copies:
+            if (self.folder / name).exists():
+                data = _read(self.folder / name, start, size)
+                if ref_of(data) == ref:
+                    text = from_bytes(data)
+                    return _attachment_of(text) if name.endswith(_ATTACHMENTS) else text
+        return None
+
+    def _locate_afresh(self, index: Index, ref: str) -> list[tuple[str, int, int]]:
+        for name in {*index.sizes(), *(path.name for path in self._files())}:
+            self._catch_up(index, self.folder / name)
+        return index.locate(ref)
+
+    def _files(self) -> Iterator[Path]:
+        return (path for path in self.folder.iterdir() if path.suffix in (_TEXT, _ATTACHMENTS))
+
+    def _catch_up(self, index: Index, path: Path) -> None:
+        """Index what a killed writer left, or everything again if the file has shrunk."""
+        indexed, size = index.size(path.name), _size(path)
+        if size < indexed:
+            index.forget(path.name)
+            indexed = 0
+        if size > indexed:
+            index.add(path.name, spans(_read(path, indexed, size - indexed)), offset=indexed, size=size)
+            # The writer may have died before its own fsync, and these records now count as archived.
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def _append(self, index: Index, path: Path, records: Iterable[Record]) -> None:
+        data = b"".join(record.encode() for record in {record.ref: record for record in records}.values())
+        if not data:
+            return
+        make_private_folder(self.folder)
+        with open(path, "ab", opener=open_private) as file:
+            is_new = file.tell() == 0
+            if is_new:
+                file.write(OPENING)
+            offset = file.tell()
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if is_new:
+            sync_folder(self.folder)
+        index.add(path.name, spans(data, verify=False), offset=offset, size=offset + len(data))
+
+
+def _record_of(item: Item) -> Record:
+    if item.result:
+        return Record(item.kind, item.ref, item.content, item.result.ref, item.result.content)
+    return Record(item.kind, item.ref, item.content)
+
+
+def _attachment_of(text: str) -> Attachment:
+    media_type, _, data = text.rpartition(";")
+    return Attachment(media_type, data)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _read(path: Path, start: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(size)

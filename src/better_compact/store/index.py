@@ -1,0 +1,104 @@
+"""Finds a ref's bytes. It holds nothing that the transcripts do not, so a damaged index is simply rebuilt."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from better_compact.store.disk import make_private_folder
+from better_compact.store.transcript import Span
+
+T = TypeVar("T")
+
+_LOCK_WAIT_SECONDS = 60
+_SCHEMA = (
+    "CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY, name TEXT UNIQUE, size INTEGER)",
+    "CREATE TABLE IF NOT EXISTS refs (ref INTEGER, file INTEGER, start INTEGER, size INTEGER,"
+    " PRIMARY KEY (ref, file)) WITHOUT ROWID",
+)
+_CREATING = threading.Lock()
+
+
+class Index:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def locate(self, ref: str) -> list[tuple[str, int, int]]:
+        """The file, start and size of each copy."""
+        query = "SELECT name, start, refs.size FROM refs JOIN files ON file = id WHERE ref = ?"
+        return self._db.execute(query, (_number(ref),)).fetchall()
+
+    def holds(self, name: str, ref: str) -> bool:
+        query = "SELECT 1 FROM refs JOIN files ON file = id WHERE ref = ? AND name = ?"
+        return self._db.execute(query, (_number(ref), name)).fetchone() is not None
+
+    def sizes(self) -> dict[str, int]:
+        return dict(self._db.execute("SELECT name, size FROM files"))
+
+    def size(self, name: str) -> int:
+        """How much of the file has been indexed."""
+        row = self._db.execute("SELECT size FROM files WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else 0
+
+    def add(self, name: str, spans: Iterable[Span], *, offset: int, size: int) -> None:
+        upsert = "INSERT INTO files (name, size) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET size = excluded.size"
+        self._db.execute(upsert, (name, size))
+        (file,) = self._db.execute("SELECT id FROM files WHERE name = ?", (name,)).fetchone()
+        rows = (
+            (_number(ref), file, offset + start, span.stop - start)
+            for span in spans
+            for ref, start in ((span.ref, span.start), (span.result_ref, span.result_start))
+            if ref
+        )
+        self._db.executemany("INSERT OR REPLACE INTO refs VALUES (?, ?, ?, ?)", rows)
+
+    def forget(self, name: str) -> None:
+        self._db.execute("DELETE FROM refs WHERE file IN (SELECT id FROM files WHERE name = ?)", (name,))
+        self._db.execute("DELETE FROM files WHERE name = ?", (name,))
+
+
+def read_index(path: Path, read: Callable[[Index], T]) -> T | None:
+    """None where the index is missing or damaged."""
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=_LOCK_WAIT_SECONDS)) as connection:
+            return read(Index(connection))
+    except sqlite3.DatabaseError:
+        return None
+
+
+def update_index(path: Path, update: Callable[[Index], T]) -> T:
+    """Run `update` in a transaction. That is also the lock under which transcripts are appended to."""
+    try:
+        try:
+            return _transact(path, update)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise
+            path.unlink(missing_ok=True)
+            return _transact(path, update)
+    except sqlite3.DatabaseError as error:
+        raise OSError(str(error)) from error
+
+
+def _transact(path: Path, update: Callable[[Index], T]) -> T:
+    with _CREATING:
+        # Closing any descriptor of a file drops this process's locks on it, so only ever open it to create it.
+        if not path.exists():
+            make_private_folder(path.parent)
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)) as connection:
+        connection.execute("PRAGMA synchronous = OFF")
+        connection.execute("PRAGMA page_size = 1024")
+        connection.execute("BEGIN IMMEDIATE")
+        for statement in _SCHEMA:
+            connection.execute(statement)
+        result = update(Index(connection))
+        connection.execute("COMMIT")
+        return result
+
+
+def _number(ref: str) -> int:
+    return int(ref.removeprefix("bc:"))
