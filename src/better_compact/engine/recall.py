@@ -12,6 +12,7 @@ from better_compact.store.disk import store_errors
 from better_compact.store.search import Hit, search
 
 PAGE_CHARACTERS = 16_000
+PAGE_HITS = 10
 
 TOOL_NAME = "recall"
 TOOL_DESCRIPTION = (
@@ -61,24 +62,28 @@ def answer_tool_call(
 ) -> tuple[str, list[Attachment]]:
     """One page of text for the model, with the pictures that it mentions. A mistake is answered, not raised."""
     try:
-        ref, query = str(arguments.get("ref") or "").strip(), str(arguments.get("query") or "")
-        start, end, page = (_whole_number(arguments, key) for key in ("start_line", "end_line", "page"))
-        if not ref:
-            hits = search_archive(store, query, project=project, session=session)
-            return "\n".join(map(format_hit, hits)) or f"Nothing archived matches {query!r}.", []
-        content = store.archive.fetch(ref)
-        if isinstance(content, Attachment):
-            return f"[{content.media_type} {ref}]", _pictures([content])
-        text = line_range(content, start, end)
-        if query:
-            numbered = enumerate(text.split("\n"), start or 1)
-            text = (
-                "\n".join(f"{n}: {line}" for n, line in numbered if query.lower() in line.lower()) or "No line matches."
-            )
-        text = _page(text, page or 1)
-        return text or "(empty)", _pictures(attachments_in(store, text))
+        return run_tool_call(store, arguments, project=project, session=session)
     except BetterCompactError as error:
         return str(error), []
+
+
+def run_tool_call(
+    store: Store, arguments: dict[str, Any], *, project: str | None = None, session: str | None = None
+) -> tuple[str, list[Attachment]]:
+    """The same, for a host that flags mistakes: they are raised."""
+    ref, query = str(arguments.get("ref") or "").strip(), str(arguments.get("query") or "")
+    start, end, page = (_whole_number(arguments, key) for key in ("start_line", "end_line", "page"))
+    if not ref:
+        return _page_of_hits(store, query, page or 1, project, session), []
+    content = store.archive.fetch(ref)
+    if isinstance(content, Attachment):
+        return f"[{content.media_type} {ref}]", _pictures([content])
+    text = line_range(content, start, end)
+    if query:
+        numbered = enumerate(text.split("\n"), start or 1)
+        text = "\n".join(f"{n}: {line}" for n, line in numbered if query.lower() in line.lower()) or "No line matches."
+    text = _page(text, page or 1)
+    return text or "(empty)", _pictures(attachments_in(store, text))
 
 
 def attachments_in(store: Store, text: str) -> list[Attachment]:
@@ -97,6 +102,16 @@ def attachments_in(store: Store, text: str) -> list[Attachment]:
 
 def format_hit(hit: Hit) -> str:
     return f"{hit.ref} line {hit.line} ({hit.source})\n  {hit.snippet}"
+
+
+def _page_of_hits(store: Store, query: str, page: int, project: str | None, session: str | None) -> str:
+    hits = search_archive(store, query, project=project, session=session, limit=max(page, 1) * PAGE_HITS + 1)
+    if not hits:
+        return f"Nothing archived matches {query!r}."
+    if page < 1 or not (shown := hits[(page - 1) * PAGE_HITS : page * PAGE_HITS]):
+        raise InvalidInput(f"There is no page {page} of matches. Start from page 1.")
+    more = f"\n[More matches on page {page + 1}.]" if len(hits) > page * PAGE_HITS else ""
+    return "\n".join(map(format_hit, shown)) + more
 
 
 def _pictures(attachments: list[Attachment]) -> list[Attachment]:
