@@ -1,0 +1,97 @@
+"""Every setting, with its default, its rule and the sentence that explains it."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+from better_compact.engine.policy import Policy
+from better_compact.ladder.presets import PRESETS, Preset
+from better_compact.settings.rules import Choice, Flag, Number, Rule, Text
+
+T = TypeVar("T")
+_LIGHT = PRESETS["light"]
+
+
+def _setting(default: T, rule: Rule, about: str) -> T:
+    return field(default=default, metadata={"rule": rule, "about": about})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    enabled: bool = _setting(True, Flag(), "When false, requests go out as they would without Better Compact.")
+    debug: bool = _setting(False, Flag(), "Write each decision to the host's log.")
+    automatic: bool = _setting(True, Flag(), "Compact without being asked. When false, only a command compacts.")
+    preset: str = _setting("light", Choice(*PRESETS, "custom"), "When to compact, and how deeply.")
+
+    trigger_percent: float = _setting(
+        _LIGHT.trigger_percent, Number(1, 100), "The custom preset compacts at this share of the window."
+    )
+    target_percent: float = _setting(
+        _LIGHT.target_percent, Number(1, 99), "The custom preset aims at this share, which must be below the trigger."
+    )
+    recent_tool_tokens: int = _setting(
+        _LIGHT.recent_tool_tokens,
+        Number(0, 10_000_000, whole=True),
+        "Tokens of recent tool traffic that the custom preset prunes last.",
+    )
+    summarizer_concurrency: int = _setting(
+        _LIGHT.summarizer_concurrency, Number(1, 64, whole=True), "Summaries that the custom preset runs at once."
+    )
+
+    summary_effort: Literal["inherit", "low", "medium", "high", "max"] = _setting(
+        "inherit", Choice("inherit", "low", "medium", "high", "max"), "How hard the model thinks about a summary."
+    )
+    relevance_filtering: bool = _setting(
+        False, Flag(), "Leave what does not bear on the present task out of a summary's input."
+    )
+    relevance_threshold: float = _setting(0.5, Number(0, 1), "Relevance filtering leaves out what scores below this.")
+
+    idle_enabled: bool = _setting(True, Flag(), "Compact when the prompt cache has expired.")
+    cache_ttl: float | None = _setting(
+        None, Number(1, 604_800), "Seconds that the prompt cache lasts, for a model whose lifetime is not known."
+    )
+
+    side_provider: Literal["anthropic", "openai"] | None = _setting(
+        None, Choice("anthropic", "openai"), "The side model's API. `openai` is any server compatible with it."
+    )
+    side_model: str | None = _setting(None, Text(r"\S+", "a model's name"), "The model that writes summaries.")
+    side_base_url: str | None = _setting(
+        None, Text(r"https?://\S+", "an http or https URL"), "The side model's server, if not the provider's own."
+    )
+    side_key_variable: str | None = _setting(
+        None,
+        Text(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable"),
+        "The environment variable that holds the side model's key.",
+    )
+
+    omp_compaction_owner: Literal["better-compact", "omp"] = _setting(
+        "better-compact", Choice("better-compact", "omp"), "Who answers Oh My Pi's compaction in new sessions."
+    )
+
+    commands_enabled: bool = _setting(True, Flag(), "Offer the /better-compact commands.")
+    allow_subagents: bool = _setting(False, Flag(), "Compact subagents' sessions too.")
+    permission: Literal["allow", "ask", "deny"] = _setting(
+        "allow", Choice("allow", "ask", "deny"), "Whether Better Compact may compact, must ask first, or may not."
+    )
+    auto_update: bool = _setting(False, Flag(), "Accepted, and does nothing.")
+
+    @property
+    def chosen_preset(self) -> Preset:
+        return PRESETS.get(self.preset) or Preset(
+            trigger_percent=self.trigger_percent,
+            target_percent=self.target_percent,
+            recent_tool_tokens=self.recent_tool_tokens,
+            summarizer_concurrency=self.summarizer_concurrency,
+        )
+
+    def policy(self, *, window: int, cache_ttl: float | None = None, **terms: Any) -> Policy:
+        """`cache_ttl` is the model's lifetime, where it is known. `terms` are further fields of `Policy`, and win."""
+        own: dict[str, Any] = {
+            "preset": self.chosen_preset,
+            "automatic": self.automatic and self.permission == "allow",
+            "cache_ttl": (cache_ttl or self.cache_ttl) if self.idle_enabled else None,
+        }
+        return Policy(window=window, **(own | terms))
+
+
+RULES: dict[str, Rule] = {each.name: each.metadata["rule"] for each in fields(Settings)}
+ABOUT: dict[str, str] = {each.name: each.metadata["about"] for each in fields(Settings)}
