@@ -15,6 +15,7 @@ from better_compact.formats.conversation import Conversation
 from better_compact.plan.model import Plan
 from better_compact.store import Store
 from better_compact.store.sessions import Pulse
+from better_compact.summaries.summarizer import Summarizer
 
 _LEAST_WARM_GAIN = 0.1
 """Breaking a warm cache rewrites the whole context, so it must free at least this share of it."""
@@ -24,8 +25,17 @@ class LiveSession:
     """Update `conversation`, then call `prepare`. One caller at a time."""
 
     def __init__(
-        self, store: Store, session: str, format: Format, *, project: str | None = None, source: str = ""
+        self,
+        store: Store,
+        session: str,
+        format: Format,
+        *,
+        project: str | None = None,
+        source: str = "",
+        summarizer: Summarizer | None = None,
     ) -> None:
+        self.summarizer = summarizer
+        """May be set or cleared between requests."""
         self.store = store
         self.id = session
         self.conversation = Conversation(format)
@@ -45,12 +55,14 @@ class LiveSession:
         usage: int | None = None,
         reason: Reason | None = None,
         sending: bool = True,
+        wait: float = 0,
     ) -> Outcome:
         """The patches for the next request. Raises DoesNotFit; survives any other failure with the last valid plan.
 
         `usage` is the provider's whole input count, cached tokens too, for the last request that we prepared.
         `reason` asks for a compaction. Without `sending` no request follows, so the cache's clock is left alone
         and a failure to compact is raised.
+        A new plan waits up to `wait` seconds for its summaries. Later ones wait for the next plan or a cold cache.
         """
         pulse = self.store.sessions.pulse(self.id)
         calibration = self._calibration(pulse, usage, policy)
@@ -72,6 +84,9 @@ class LiveSession:
                 )
         warnings, self._warnings = self._warnings, []
         return Outcome(self.conversation.patches(plan), plan, planning.report(previous, plan, reason, *warnings))
+
+    def cancel_summaries(self) -> None:
+        """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""
 
     def _replan(self, planning: Planning, reason: Reason, previous: Plan | None) -> Plan | None:
         proposal = planning.propose(reason, previous)

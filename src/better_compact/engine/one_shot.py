@@ -10,6 +10,8 @@ from better_compact.formats.base import Patches
 from better_compact.formats.conversation import Conversation
 from better_compact.plan.model import Plan
 from better_compact.store import Store
+from better_compact.summaries.cancellation import Cancellation
+from better_compact.summaries.summarizer import Summarizer
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,15 @@ def compact_once(
     reason: Reason = Reason.MANUAL,
     calibration: Calibration = Calibration(),  # noqa: B008
     dry_run: bool = False,
+    summarizer: Summarizer | None = None,
+    wait: float = 120,
+    cancellation: Cancellation | None = None,
 ) -> Outcome:
-    """Unless `dry_run`, all that the patches remove is durably archived when this returns. No plan is stored."""
+    """Unless `dry_run`, all that the patches remove is durably archived when this returns. No plan is stored.
+
+    Summaries get `wait` seconds, or until `cancellation`. Those that are late keep their digests.
+    A dry run asks for none.
+    """
     record = store.sessions.get(session) or new_record(session, project, source)
     planning = Planning(store, record, conversation, policy, calibration)
     proposal = planning.propose(reason)

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from better_compact.summaries.spending import Spending
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -21,6 +23,12 @@ class Report:
     stages: dict[str, int] = field(default_factory=dict)
     """What each stage of a new plan freed."""
     transcript: str | None = None
+    summaries: int = 0
+    """How many records hold a side model's summary."""
+    summaries_pending: int = 0
+    """Still being written. They wait for the next plan or a cold cache."""
+    summary_spending: Spending = field(default_factory=Spending)
+    """What the side model has cost since this session's last report."""
     warnings: tuple[str, ...] = ()
     """Failures that the request survived. Each is reported once."""
 
