@@ -27,7 +27,8 @@ def checked_values(document: dict[str, Any], layout: Layout) -> tuple[dict[str, 
         elif key not in names:
             problems += _about_unknown(key, [*names, *sections])
         elif (rule := RULES[names[key]]).accepts(value):
-            values[names[key]] = value
+            # JSON does not tell 4e4 from 40000.
+            values[names[key]] = int(value) if isinstance(value, float) and value.is_integer() else value
         else:
             # People paste the key itself where its variable's name belongs.
             shown = "" if names[key] in SIDE_MODEL else f", not {_quote(value)}"

@@ -38,9 +38,9 @@ class Number:
         self.schema: dict[str, Any] = {"type": "integer" if whole else "number", "minimum": least, "maximum": most}
 
     def accepts(self, value: object) -> bool:
-        if isinstance(value, bool) or not isinstance(value, int if self.whole else (int, float)):
+        if isinstance(value, bool) or not isinstance(value, int | float):
             return False
-        return self.least <= value <= self.most
+        return self.least <= value <= self.most and (not self.whole or value == int(value))
 
 
 class Text:
