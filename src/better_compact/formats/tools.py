@@ -62,6 +62,8 @@ def interpret(call: Part, result: Part | None) -> Action:
         return shell.interpret(_command(arguments), folder, output_is_whole=whole_output)
     if name in _SEARCHERS:
         return Action(Verb.SEARCH, _first_text(arguments, ("pattern", "query")) or path)
+    if name == "exitplanmode":
+        return Action(Verb.PLAN)
     if name in _TODO_LISTS:
         return Action(Verb.TODO)
     if name in _TASK_TOOLS:

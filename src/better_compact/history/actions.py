@@ -15,6 +15,7 @@ class Verb(StrEnum):
     RUN = "run"
     TEST = "test"
     TODO = "todo"
+    PLAN = "plan"
     SKILL = "skill"
     OTHER = "other"
 
@@ -43,3 +44,8 @@ class Action:
     """Arguments that say nothing once the call has succeeded, such as the text that an edit replaced."""
     closes: bool = False
     """Whether it ends the task that `subject` names."""
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The files changed, then the files read."""
+        return (*self.changes, *(read.path for read in self.reads))

@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from better_compact.history.names import names_in
 from better_compact.history.text import readable, ref_of, strings_in, to_bytes
 from better_compact.history.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estimate_tokens
 
@@ -77,6 +78,10 @@ class Part:
     @cached_property
     def ref(self) -> str:
         return ref_of(to_bytes(self.content))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return names_in("\n".join(strings_in(self.arguments)) if self.kind is Kind.CALL else self.text)
 
     @cached_property
     def argument_tokens(self) -> Mapping[str, int]:

@@ -8,6 +8,7 @@ from better_compact.history.parts import Kind
 from better_compact.history.text import one_line
 from better_compact.history.tokens import estimate_tokens
 from better_compact.ladder import excerpts
+from better_compact.ladder.failures import attempt_of
 
 
 def record_heading(items: Sequence[Item], ref: str) -> str:
@@ -56,8 +57,12 @@ def _findings(items: Sequence[Item], width: int) -> Iterator[str]:
     if said := next((item for item in reversed(items) if item.kind is Kind.SPEECH and item.part.text), None):
         yield f"The assistant last wrote (quoted): {one_line(said.part.text, width)!r}"
     yield from (_failure(call) for call in failures[1:8])
-    if commands := dict.fromkeys(_call(call) for call in done if call.action.verb is Verb.RUN):
-        yield f"Ran: {excerpts.listed(commands, width)}"
+    commands: dict[tuple[str, str], Item] = {}
+    for call in done:
+        if call.action.verb is Verb.RUN:
+            commands.setdefault(attempt_of(call), call)
+    if commands:
+        yield f"Ran: {excerpts.listed(map(_call, commands.values()), width // 2)}"
 
 
 def _failures(newest_first: Sequence[Item]) -> list[Item]:
@@ -65,7 +70,7 @@ def _failures(newest_first: Sequence[Item]) -> list[Item]:
     mended: dict[tuple[str, str], bool] = {}
     failures: dict[tuple[str, str], Item] = {}
     for call in newest_first:
-        key = call.part.name, call.action.subject
+        key = attempt_of(call)
         mended.setdefault(key, not call.failed)
         if call.failed:
             failures.setdefault(key, call)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import accumulate
 
 from better_compact.history.actions import Verb
 from better_compact.history.items import History
@@ -45,6 +46,9 @@ class Draft:
 
     def shows_content(self, index: int) -> bool:
         return index not in self.folded and (index not in self.edits or self.edits[index].partial)
+
+    def omitted(self, index: int) -> tuple[str, ...]:
+        return self.edits[index].omitted if index in self.edits else ()
 
     def apply(self, edit: Edit, stage: Stage) -> bool:
         """Take the edit, unless it would free nothing."""
@@ -93,6 +97,12 @@ class Draft:
                 task = item.action.subject
                 todos[task] = [] if item.action.closes else [*todos.get(task, ()), index] if task else [index]
         return frozenset(kept.union(*todos.values()))
+
+    @cached_property
+    def ages(self) -> list[int]:
+        """For each item, the tokens of raw history after it. That measures work done since, which time does not."""
+        ends = list(accumulate(item.tokens for item in self.items))
+        return [ends[-1] - end for end in ends]
 
     def _free(self, saved: int, stage: Stage) -> None:
         self.tokens -= saved

@@ -59,13 +59,14 @@ def shorten_tail(draft: Draft, limit: int) -> None:
 
 
 def _cap(draft: Draft, index: int, tokens: int) -> None:
-    item, earlier = draft.items[index], draft.edits.get(index)
-    omitted = earlier.omitted if earlier else ()
+    item, omitted = draft.items[index], draft.omitted(index)
     if item.result and item.part.tokens > tokens // 2:
         omitted = tuple(dict.fromkeys(omitted + stubs.bulky_arguments(item)))
     call = item.part.tokens - sum(item.part.argument_tokens[key] for key in omitted) if item.result else 0
     room = tokens - call - _LEAST_RESULT_TOKENS
-    if item.body.tokens <= room and omitted and not item.body.attachments:
+    if index in draft.edits and item.action.spent:
+        edit = stubs.stub(index, item, omitted=omitted)
+    elif item.body.tokens <= room and omitted and not item.body.attachments:
         edit = stubs.leave_out(index, item, omitted)
     elif room < _LEAST_RESULT_TOKENS or not item.body.text:
         edit = stubs.stub(index, item, omitted=omitted)

@@ -13,8 +13,9 @@ from better_compact.ladder.goal import Goal, Setting
 from better_compact.ladder.pruning import take
 from better_compact.plan.model import Plan, Stage
 
-_WORKING_SET_SHARE = 0.6
+_WORKING_SET_SHARE = 0.9
 """Of the room beside the fixed parts and the tail, what holds whole tool traffic while steps are folded."""
+_LONGEST_REPLY_SHARE = 0.1
 
 
 class Proposal(NamedTuple):
@@ -47,6 +48,7 @@ def _climb(draft: Draft) -> None:
     take(draft, pruning.skills_and_reminders(draft), Stage.SKILLS)
     take(draft, pruning.superseded(draft), Stage.SUPERSEDED)
 
+    take(draft, pruning.spent_arguments(draft), Stage.OLD_TOOLS)
     ranked = value.rank(draft)
     working_set = _best(draft, ranked, _working_room(draft)) if goal.may_fold else []
     recent = _best(draft, ranked, goal.recent_tools - _tail_tool_tokens(draft))
@@ -71,6 +73,9 @@ def _climb(draft: Draft) -> None:
 
 def _fold(draft: Draft, working_set: list[int]) -> None:
     """Fold around the working set, and give up its least valuable part while that is not enough."""
+    reply = value.reply_under_discussion(draft)
+    if sum(draft.sizes[index] for index in reply) <= draft.target * _LONGEST_REPLY_SHARE:
+        working_set = working_set + reply
     while True:
         folding.collapse_runs(draft, working_set)
         folding.roll_up(draft, working_set)
@@ -78,7 +83,8 @@ def _fold(draft: Draft, working_set: list[int]) -> None:
             return
         size = sum(draft.sizes[index] for index in working_set)
         kept = _best(draft, working_set, size - draft.excess)
-        take(draft, pruning.tool_traffic(draft, working_set[: len(working_set) - len(kept)]), Stage.REMAINING_TOOLS)
+        given_up = [index for index in working_set[: len(working_set) - len(kept)] if index not in reply]
+        take(draft, pruning.tool_traffic(draft, given_up), Stage.REMAINING_TOOLS)
         working_set = kept
 
 

@@ -47,9 +47,9 @@ def superseded(draft: Draft) -> Iterator[Edit]:
         if not draft.shows_content(index):
             continue
         if index in covered:
-            yield stubs.stub(index, item, remark="superseded by a later read")
+            yield stubs.stub(index, item, remark="superseded by a later read", omitted=draft.omitted(index))
         elif item.failed and index < stale_before[0] and stubs.bulky_arguments(item):
-            yield stubs.stub(index, item)
+            yield stubs.stub(index, item, omitted=draft.omitted(index))
 
 
 def _covered_reads(draft: Draft) -> set[int]:
@@ -68,10 +68,18 @@ def _covered_reads(draft: Draft) -> set[int]:
     return covered
 
 
+def spent_arguments(draft: Draft) -> Iterator[Edit]:
+    """The text that an edit replaced is gone from the file, while the text that it wrote is the newest view."""
+    for index in draft.old(Kind.CALL):
+        item = draft.items[index]
+        if item.action.spent and item.result and not item.failed and index not in draft.edits:
+            yield stubs.without_spent(index, item)
+
+
 def tool_traffic(draft: Draft, ranked: Sequence[int]) -> Iterator[Edit]:
     for index in ranked:
         if draft.shows_content(index):
-            yield stubs.stub(index, draft.items[index])
+            yield stubs.stub(index, draft.items[index], omitted=draft.omitted(index))
 
 
 def bare_stubs(draft: Draft) -> Iterator[Edit]:
@@ -79,8 +87,7 @@ def bare_stubs(draft: Draft) -> Iterator[Edit]:
     for index in draft.old(Kind.CALL, Kind.EVENT):
         item = draft.items[index]
         if item.result or item.kind is Kind.EVENT:
-            earlier = draft.edits.get(index)
-            yield stubs.stub(index, item, bare=True, omitted=earlier.omitted if earlier else ())
+            yield stubs.stub(index, item, bare=True, omitted=draft.omitted(index))
 
 
 def reasoning(draft: Draft) -> Iterator[Edit]:

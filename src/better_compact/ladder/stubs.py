@@ -15,7 +15,10 @@ _DETAIL_SHARE = 12
 
 
 def stub(index: int, item: Item, *, remark: str = "", bare: bool = False, omitted: tuple[str, ...] = ()) -> Edit:
-    """Replace the item's output and leave out its bulky arguments. A `bare` stub says as little as it can."""
+    """Replace the item's output and leave out its bulky arguments. A `bare` stub says as little as it can.
+
+    `omitted` are the arguments that an earlier edit left out, and that must not return.
+    """
     omitted = tuple(key for key in item.part.arguments if key in omitted or _is_bulky(item, key, bare))
     ref = item.ref if omitted else item.body.ref
     lines = [_heading(item, ref, remark, omitted, bare)]
@@ -32,6 +35,13 @@ def leave_out(index: int, item: Item, omitted: tuple[str, ...]) -> Edit:
     """Leave out some arguments and keep the result as it is."""
     text = f"{item.body.content}\n[archived: {', '.join(omitted)}; recall {item.ref}]"
     return edit_of(index, item, item.ref, text, omitted, partial=True)
+
+
+def without_spent(index: int, item: Item) -> Edit:
+    """Keep what an edit wrote, and archive what it replaced and the host's confirmation."""
+    spent = item.action.spent
+    text = f"[archived: ok, left out {', '.join(spent)}; recall {item.ref}]"
+    return edit_of(index, item, item.ref, text, spent, partial=True)
 
 
 def cut_middle(index: int, item: Item, tokens: int, omitted: tuple[str, ...] = ()) -> Edit:

@@ -1,13 +1,95 @@
-"""How much the work still needs each piece of tool traffic."""
+"""How much the work still needs each old piece of the history.
 
+An agent mostly goes back to text that it wrote itself, then to files that it is changing, and seldom to anything else.
+"""
+
+from math import sqrt
+
+from better_compact.history.actions import Verb
+from better_compact.history.items import Item
 from better_compact.history.parts import Kind
 from better_compact.ladder.draft import Draft
+from better_compact.ladder.failures import unresolved_failures
+
+_WRITTEN = 24.0
+_UNSETTLED = 24.0
+"""An unresolved error, the latest test outcome, or the latest plan."""
+_NEWEST_VIEW = 8.0
+_OLDER_VIEW = 4.0
+_OTHER_READ = 1.0
+_OUTPUT = 0.4
+_IN_USE_PER_TOKEN = 1.5
+"""Reads since the last change or prompt are what the next edit is made from, whatever their size."""
+
+_HALF_LIFE = 50_000
+"""Tokens of later work that halve an item's worth. As many since its file was last changed halve it again."""
+_NARRATION_TOKENS = 40
+"""What stays in view along with a call."""
 
 
 def rank(draft: Draft) -> list[int]:
     """Old tool traffic that still shows its content, least valuable for its size first."""
+    items, words = draft.items, draft.goal.keep_words
+    work = _Work(draft)
+
+    def merit(index: int) -> tuple[bool, float]:
+        asked_for = bool(words) and any(map(items[index].content.lower().__contains__, words))
+        return asked_for, work.worth(index) / (draft.sizes[index] + _NARRATION_TOKENS)
+
+    traffic = (index for index in draft.old(Kind.CALL, Kind.EVENT, Kind.RESULT) if draft.shows_content(index))
+    return sorted((index for index in traffic if items[index].kind is not Kind.CALL or items[index].result), key=merit)
+
+
+def reply_under_discussion(draft: Draft) -> list[int]:
+    """The assistant's words just before the latest prompt. Without them, "yes, do the second" means nothing."""
     items = draft.items
-    live = [i for i in draft.old(Kind.CALL, Kind.EVENT, Kind.RESULT) if draft.shows_content(i)]
-    live = [i for i in live if items[i].kind is not Kind.CALL or items[i].result]
-    words = draft.goal.keep_words
-    return sorted(live, key=lambda i: (any(word in items[i].content.lower() for word in words), i))
+    prompt = next((at for at in reversed(range(len(items))) if items[at].kind is Kind.PROMPT), 0)
+    step = next((item.step for item in reversed(items[:prompt]) if item.step is not None), None)
+    if step is None or step >= draft.tail:
+        return []
+    return [at for at in draft.history.steps[step] if items[at].kind is Kind.SPEECH and draft.sizes[at]]
+
+
+class _Work:
+    """Where the work stands at the end of the history."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._last_change: dict[str, int] = {}
+        self._last_read: dict[str, int] = {}
+        self._preparing_since = 0
+        latest: dict[Verb, int] = {}
+        for index, item in enumerate(draft.items):
+            action = item.action
+            if item.kind is Kind.PROMPT or action.changes:
+                self._preparing_since = index
+            if action.verb in (Verb.TEST, Verb.PLAN) and item.result:
+                latest[action.verb] = index
+            for path in action.changes:
+                self._last_change[path] = index
+            for read in action.reads:
+                self._last_read[read.path] = index
+        self._unsettled = {*latest.values(), *unresolved_failures(draft.items)}
+
+    def worth(self, index: int) -> float:
+        item, ages, size = self._draft.items[index], self._draft.ages, self._draft.sizes[index]
+        action = item.action
+        changed = max((self._last_change.get(path, -1) for path in action.paths), default=-1)
+        fading: float = 0.5 ** ((ages[index] + ages[max(index, changed)]) / _HALF_LIFE)
+        if action.reads and index > self._preparing_since:
+            return _IN_USE_PER_TOKEN * fading * size
+        if action.changes and not item.failed:
+            weight, size = _WRITTEN, _written_tokens(item)
+        elif index in self._unsettled:
+            weight = _UNSETTLED
+        elif action.reads and changed >= 0:
+            is_newest = any(self._last_read.get(path) == index for path in action.paths)
+            weight = _NEWEST_VIEW if is_newest else _OLDER_VIEW
+        else:
+            weight = _OTHER_READ if action.reads or action.verb is Verb.OTHER else _OUTPUT
+        # Twice the text is not needed twice as often.
+        return weight * fading * sqrt(size)
+
+
+def _written_tokens(item: Item) -> int:
+    return max((size for key, size in item.part.argument_tokens.items() if key not in item.action.spent), default=0)
