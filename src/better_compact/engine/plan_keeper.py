@@ -17,6 +17,7 @@ class PlanKeeper:
         self.plan: Plan | None = None
         """The plan in force."""
         self._sought_parent = False
+        self._transcript_stamp = ""
 
     def refresh(self, history: History, window: int) -> bool:
         """Settle on a plan for `history`. True if the one that was in force no longer fits."""
@@ -26,6 +27,8 @@ class PlanKeeper:
             self._inherit(history, window)
         # Another process may have planned since.
         self.record = stored or self.record
+        if self._loaded and self._transcript_stamp != self._store.archive.stamp(self.record.transcript):
+            self._loaded = {}
         self._loaded = {
             name: self._loaded[name] if name in self._loaded else self._load(name) for name in self.record.plans
         }
@@ -44,6 +47,7 @@ class PlanKeeper:
     def keep(self, plan: Plan) -> None:
         self.record = self._store.sessions.put(self.record, plan)
         self._loaded[self.record.active] = self.plan = plan
+        self._transcript_stamp = self._store.archive.stamp(self.record.transcript)
 
     def _inherit(self, history: History, window: int) -> None:
         if self._store.sessions.pulse(self.record.id):
@@ -56,11 +60,12 @@ class PlanKeeper:
             self.keep(parents)
 
     def _load(self, name: str) -> Plan | None:
+        self._transcript_stamp = self._store.archive.stamp(self.record.transcript)
         plan = self._store.sessions.plan(name)
         return plan if plan and self._is_usable(plan) else None
 
     def _is_usable(self, plan: Plan) -> bool:
-        """A plan whose archive has been erased would hand out dead refs."""
+        """A plan whose archive has been erased or damaged would hand out dead refs."""
         refs = [*(edit.ref for edit in plan.edits), *(fold.ref for fold in plan.folds), plan.removed_ref]
         return plan.format == self._format and self._store.archive.holds_all(
             Path(plan.transcript).stem, filter(None, refs)

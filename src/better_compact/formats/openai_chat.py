@@ -16,6 +16,7 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thi
 
 class OpenAIChatFormat(Format):
     name = "openai-chat"
+    unique_call_ids = True
     repairs = True
 
     def parts(self, message: Message) -> Sequence[Part]:

@@ -10,7 +10,7 @@ from better_compact.ladder.excerpts import base_name
 from better_compact.ladder.file_index import FileIndex
 from better_compact.ladder.goal import Goal
 
-_TABLE_SHARE = 21
+_TABLE_SHARE = 23
 """A little under a twentieth of the target, so that it keeps to that by an exact count too."""
 _LONGEST_PATH = 200
 _MOST_REFUSALS = 20

@@ -11,11 +11,11 @@ from better_compact.history.parts import Attachment
 from better_compact.history.text import from_bytes, ref_of, to_bytes
 from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_folder
 from better_compact.store.index import Index, read_index, update_index
-from better_compact.store.transcript import OPENING, Record, spans
+from better_compact.store.transcript import LISTING, OPENING, Record, spans
 
 _OUR_REF = re.compile(r"bc:[0-9]{18}")
+_LISTED_REF = re.compile(r"^bc:[0-9]{18}", re.MULTILINE)
 _TEXT, _ATTACHMENTS = ".txt", ".attachments"
-LISTING = "list"
 
 
 class Archive:
@@ -53,18 +53,23 @@ class Archive:
             update_index(self._index, append_both)
 
     def holds_all(self, name: str, refs: Iterable[str]) -> bool:
-        """Whether the transcript still has these refs. It may have been erased or cut short."""
+        """Whether the transcript still has these refs, and all that the lists among them name."""
         path, wanted = self.transcript_path(name), list(refs)
 
         def check(index: Index) -> bool:
             self._catch_up(index, path)
-            return all(index.holds(path.name, ref) for ref in wanted)
+            return _holds_all(index, path, wanted)
 
         def check_if_current(index: Index) -> bool:
-            return index.size(path.name) == _size(path) and check(index)
+            return index.stamp(path.name) == _stamp(path) and _holds_all(index, path, wanted)
 
         with store_errors(self._home):
             return read_index(self._index, check_if_current) or update_index(self._index, check)
+
+    def stamp(self, name: str) -> str:
+        """Changes whenever the transcript does, by our hand or another's."""
+        with store_errors(self._home):
+            return _stamp(self.transcript_path(name))
 
     def text(self, ref: str) -> str:
         """The exact text. An attachment comes as a data URL."""
@@ -78,11 +83,11 @@ class Archive:
                 copies = read_index(self._index, lambda index: index.locate(ref))
                 found = self._first_intact(ref, copies or [])
                 if found is None:
-                    copies = update_index(self._index, lambda index: self._locate_afresh(index, ref))
-                    found = self._first_intact(ref, copies)
+                    fresh = update_index(self._index, lambda index: self._locate_afresh(index, ref))
+                    found, copies = self._first_intact(ref, fresh), fresh or copies
             if found is not None:
                 return found
-            if copies:
+            if copies and (self.folder / copies[0][0]).exists():
                 raise StoreError(f"The copy of {ref} in {self.folder / copies[0][0]} is damaged. Read it there.")
         raise UnknownRef(f"Nothing is archived under {ref!r} in {self._home}. Check the ref, or search for its words.")
 
@@ -96,7 +101,7 @@ class Archive:
         return None
 
     def _locate_afresh(self, index: Index, ref: str) -> list[tuple[str, int, int]]:
-        for name in {*index.sizes(), *(path.name for path in self._files())}:
+        for name in {*index.names(), *(path.name for path in self._files())}:
             self._catch_up(index, self.folder / name)
         return index.locate(ref)
 
@@ -104,13 +109,13 @@ class Archive:
         return (path for path in self.folder.iterdir() if path.suffix in (_TEXT, _ATTACHMENTS))
 
     def _catch_up(self, index: Index, path: Path) -> None:
-        """Index what a killed writer left, or everything again if the file has shrunk."""
-        indexed, size = index.size(path.name), _size(path)
-        if size < indexed:
-            index.forget(path.name)
-            indexed = 0
-        if size > indexed:
-            index.add(path.name, spans(_read(path, indexed, size - indexed)), offset=indexed, size=size)
+        """Index the file afresh if it is not as we left it: a writer was killed, or something else changed it."""
+        stamp = _stamp(path)
+        if stamp == index.stamp(path.name):
+            return
+        index.forget(path.name)
+        if stamp:
+            index.add(path.name, spans(path.read_bytes()), offset=0, stamp=stamp)
             # The writer may have died before its own fsync, and these records now count as archived.
             with path.open("ab") as file:
                 os.fsync(file.fileno())
@@ -130,7 +135,7 @@ class Archive:
             os.fsync(file.fileno())
         if is_new:
             sync_folder(self.folder)
-        index.add(path.name, spans(data, verify=False), offset=offset, size=offset + len(data))
+        index.add(path.name, spans(data, verify=False), offset=offset, stamp=_stamp(path))
 
 
 def _record_of(item: Item) -> Record:
@@ -144,8 +149,25 @@ def _attachment_of(text: str) -> Attachment:
     return Attachment(media_type, data)
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+def _stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _holds_all(index: Index, path: Path, refs: list[str]) -> bool:
+    waiting, seen = list(refs), set(refs)
+    while waiting:
+        ref = waiting.pop()
+        if not index.holds(path.name, ref):
+            return False
+        if listing := index.listing(path.name, ref):
+            named = set(_LISTED_REF.findall(from_bytes(_read(path, *listing)))) - seen
+            seen |= named
+            waiting += named
+    return True
 
 
 def _read(path: Path, start: int, size: int) -> bytes:

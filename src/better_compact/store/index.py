@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from better_compact.store.disk import make_private_folder
-from better_compact.store.transcript import Span
+from better_compact.store.transcript import LISTING, Span
 
 T = TypeVar("T")
 
 _LOCK_WAIT_SECONDS = 60
 _SCHEMA = (
-    "CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY, name TEXT UNIQUE, size INTEGER)",
-    "CREATE TABLE IF NOT EXISTS refs (ref INTEGER, file INTEGER, start INTEGER, size INTEGER,"
+    "CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY, name TEXT UNIQUE, stamp TEXT)",
+    "CREATE TABLE IF NOT EXISTS refs (ref INTEGER, file INTEGER, start INTEGER, size INTEGER, is_list INTEGER,"
     " PRIMARY KEY (ref, file)) WITHOUT ROWID",
 )
 _CREATING = threading.Lock()
@@ -28,32 +28,38 @@ class Index:
 
     def locate(self, ref: str) -> list[tuple[str, int, int]]:
         """The file, start and size of each copy."""
-        query = "SELECT name, start, refs.size FROM refs JOIN files ON file = id WHERE ref = ?"
+        query = "SELECT name, start, size FROM refs JOIN files ON file = id WHERE ref = ?"
         return self._db.execute(query, (_number(ref),)).fetchall()
 
     def holds(self, name: str, ref: str) -> bool:
         query = "SELECT 1 FROM refs JOIN files ON file = id WHERE ref = ? AND name = ?"
         return self._db.execute(query, (_number(ref), name)).fetchone() is not None
 
-    def sizes(self) -> dict[str, int]:
-        return dict(self._db.execute("SELECT name, size FROM files"))
+    def listing(self, name: str, ref: str) -> tuple[int, int] | None:
+        """The start and size of the record, if it is a list."""
+        query = "SELECT start, size FROM refs JOIN files ON file = id WHERE ref = ? AND name = ? AND is_list"
+        row = self._db.execute(query, (_number(ref), name)).fetchone()
+        return (row[0], row[1]) if row else None
 
-    def size(self, name: str) -> int:
-        """How much of the file has been indexed."""
-        row = self._db.execute("SELECT size FROM files WHERE name = ?", (name,)).fetchone()
-        return row[0] if row else 0
+    def names(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT name FROM files")]
 
-    def add(self, name: str, spans: Iterable[Span], *, offset: int, size: int) -> None:
-        upsert = "INSERT INTO files (name, size) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET size = excluded.size"
-        self._db.execute(upsert, (name, size))
+    def stamp(self, name: str) -> str:
+        """The state in which the file was indexed. Empty if it never was."""
+        row = self._db.execute("SELECT stamp FROM files WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else ""
+
+    def add(self, name: str, spans: Iterable[Span], *, offset: int, stamp: str) -> None:
+        upsert = "INSERT INTO files (name, stamp) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET stamp = excluded.stamp"
+        self._db.execute(upsert, (name, stamp))
         (file,) = self._db.execute("SELECT id FROM files WHERE name = ?", (name,)).fetchone()
         rows = (
-            (_number(ref), file, offset + start, span.stop - start)
+            (_number(ref), file, offset + start, span.stop - start, span.kind == LISTING)
             for span in spans
             for ref, start in ((span.ref, span.start), (span.result_ref, span.result_start))
             if ref
         )
-        self._db.executemany("INSERT OR REPLACE INTO refs VALUES (?, ?, ?, ?)", rows)
+        self._db.executemany("INSERT OR REPLACE INTO refs VALUES (?, ?, ?, ?, ?)", rows)
 
     def forget(self, name: str) -> None:
         self._db.execute("DELETE FROM refs WHERE file IN (SELECT id FROM files WHERE name = ?)", (name,))

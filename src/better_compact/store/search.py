@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from better_compact.errors import InvalidInput
 from better_compact.history.text import from_bytes, one_line
-from better_compact.store.archive import LISTING
-from better_compact.store.transcript import spans
+from better_compact.store.transcript import LISTING, spans
 
 _MOST_WORDS = 32
 _SNIPPET = 200

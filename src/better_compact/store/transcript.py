@@ -7,6 +7,8 @@ from typing import NamedTuple
 from better_compact.history.text import ref_of, to_bytes
 
 OPENING = b"Better Compact transcript, version 1\n"
+LISTING = "list"
+"""The kind of a record whose lines each start with another record's ref."""
 _HEADER = re.compile(rb"\n=== ([a-z]+) (bc:\d{18}) (\d{1,12})(?: result (bc:\d{18}) (\d{1,12}))? ===\n")
 
 
