@@ -1,0 +1,167 @@
+"""What each stage takes and what it leaves, as the model sees it."""
+
+import json
+import re
+
+import pytest
+
+from better_compact import Preset
+from support.agent import Agent
+from support.model_server.request import count_tokens
+from support.steps import Call, Prompt, Step, chores, edit, log, read, shell, source
+
+TASK = Prompt("Fix the importer.")
+PADDING = chores(8, start=900)
+
+
+def barely_compacted(tmp_path, events):
+    """The request after a cut that needs to free only 300 tokens, so that the mildest stage that can does it."""
+    agent = Agent(tmp_path, window=1_000_000)
+    size = agent.play(events).result.report.raw_tokens
+    percent = size / 400
+    agent.restart(window=40_000, preset=Preset(trigger_percent=percent - 0.1, target_percent=percent - 0.75))
+    agent.now += 1_000
+    return agent.send()
+
+
+def stub_of(tmp_path, call):
+    agent = Agent(tmp_path, window=1_000_000)
+    agent.play([TASK, Step([call]), *PADDING])
+    agent.restart(window=20_000, preset=Preset(target_percent=28, recent_tool_tokens=0))
+    agent.now += 1_000
+    request = agent.send().request
+    assert request.results[0].call_id == "call_0"
+    return request.results[0].text
+
+
+def test_skill_text_goes_first(tmp_path):
+    skill = Call("Skill", {"skill": "review"}, log(1, 100))
+    turn = barely_compacted(tmp_path, [TASK, *chores(2), Step([skill]), *PADDING])
+    assert list(turn.result.report.stages) == ["skills and reminders"]
+    assert skill.output not in turn.request.text
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        (read("/p/a.py", 11, 50), read("/p/a.py", 1, 60)),
+        (read("/p/a.py", 11, 50), read("/p/a.py", 1, 60, whole=True)),
+        (shell("sed -n '11,50p' /p/a.py", source(1, 40)), shell("cd /p && cat a.py", source(1, 60))),
+        (shell("cat /p/a.py", source(1, 60)), read("/p/a.py", 1, 60, whole=True)),
+    ],
+)
+def test_a_read_is_superseded_by_one_that_covers_it(tmp_path, older, newer):
+    turn = barely_compacted(tmp_path, [TASK, Step([older]), Step([newer]), *PADDING])
+    assert list(turn.result.report.stages) == ["superseded reads"]
+    assert "superseded" in turn.request.results[0].text
+    assert turn.request.results[1].text == newer.output
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        (read("/p/a.py", 1, 50), read("/p/a.py", 51, 100)),
+        (read("/p/a.py", 1, 50), read("/p/b.py", 1, 50)),
+        (read("/p/a.py", 1, 50), edit("/p/a.py", "x", "y")),
+        (read("/p/a.py", 1, 50), Call("Read", {"file_path": "/p/a.py"}, "No such file", failed=True)),
+        (read("/p/a.py", 1, 50), Call("Read", {"file_path": "/p/a.py"}, "File unchanged since last read.")),
+        (Call("Grep", {"pattern": "a", "path": "/p"}, log(1, 60)), Call("Grep", {"pattern": "b", "path": "/p"}, "b")),
+        (shell("cat /p/a.py", source(1, 60)), shell("sed -n '1,5p' /p/a.py", source(1, 5))),
+    ],
+)
+def test_a_read_is_not_superseded_by_anything_else(tmp_path, older, newer):
+    turn = barely_compacted(tmp_path, [TASK, Step([older]), Step([newer]), *PADDING])
+    assert turn.result.report.compacted
+    assert "superseded reads" not in turn.result.report.stages
+
+
+def test_a_stale_failed_call_loses_its_bulky_input_and_keeps_its_reason(tmp_path):
+    failed = Call("Write", {"file_path": "/p/a.py", "content": source(1, 80)}, "Permission denied", failed=True)
+    turn = barely_compacted(tmp_path, [TASK, Step([failed]), *PADDING])
+    assert json.loads(turn.request.calls[0].text) == {"file_path": "/p/a.py"}
+    assert "Permission denied" in turn.request.results[0].text
+
+
+def test_an_edit_loses_what_it_replaced_before_what_it_wrote(tmp_path):
+    change = edit("/p/a.py", source(1, 60), source(2, 60))
+    turn = barely_compacted(tmp_path, [TASK, Step([change]), *PADDING])
+    assert json.loads(turn.request.calls[0].text) == {"file_path": "/p/a.py", "new_string": source(2, 60)}
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (Call("Grep", {"pattern": "x"}, "\n".join(f"src/f{n % 2}.py:{n}:x" for n in range(900))), "src/f0.py, src/f1"),
+        (shell("./build", f"{log(1, 400)}\nlinked 12 objects"), "linked 12 objects"),
+        (read("/p/a.py", 1, 400, seed=7), "Outline: handle_7_0, handle_7_1"),
+        (shell("cat /p/a.py", source(7, 400)), "Outline: handle_7_0, handle_7_1"),
+        (shell("pytest", f"{log(1, 400)}\nFAILED test_a.py::test_dates\n1 failed", failed=True), "test_dates"),
+    ],
+)
+def test_a_stub_is_short_and_says_what_was_there(tmp_path, call, expected):
+    stub = stub_of(tmp_path, call)
+    assert expected in stub
+    assert re.match(r"\[archived: (ok|failed), \d+ lines; recall bc:\d+\]", stub)
+    assert count_tokens(stub) < 250
+
+
+def test_what_the_work_needs_outlasts_newer_output(tmp_path):
+    view, written = read("/p/core.py", 1, 30), source(5, 10)
+    error = shell("./migrate --apply", f"{log(3, 20)}\nError: column missing", failed=True)
+    tests = shell("pytest", f"{log(4, 20)}\n12 passed")
+    work = [Step([call]) for call in (view, edit("/p/core.py", "pass", written), error, tests)]
+    agent = Agent(tmp_path, window=20_000)
+    request = agent.play([TASK, *work, *chores(25)]).request
+    assert log(5, 60) not in request.text
+    assert all(call.output in request.text for call in (view, error, tests))
+    assert json.loads(request.calls[1].text)["new_string"] == written
+
+
+def test_an_error_that_a_later_attempt_mended_is_not_kept(tmp_path):
+    error = shell("./migrate --apply", f"{log(3, 90)}\nError: column missing", failed=True)
+    agent = Agent(tmp_path, window=20_000)
+    request = agent.play([TASK, Step([error]), Step([shell("./migrate --apply -f", "done")]), *chores(25)]).request
+    assert error.output not in request.text
+
+
+def test_the_reply_that_the_latest_prompt_answers_stays(tmp_path):
+    options = "There are two ways. First, patch the parser. Second, replace it with the standard one."
+    agent = Agent(tmp_path)
+    last = agent.play([TASK, *chores(3), Step(text=options), Prompt("Do the second."), *chores(60, start=3)])
+    assert last.result.plan.folds
+    assert options in [block.text for block in last.request.blocks if block.role == "assistant"]
+
+
+def test_records_name_the_files_and_failures_and_index_names_by_file_within_a_twentieth(tmp_path):
+    work = [Step([read(f"/p/src/unit_{n}.py", 1, 40, seed=n)]) for n in range(8)]
+    work += [Step([edit("/p/src/core.py", "pass", source(99, 300))]), Step([shell("./sync", "no route", failed=True)])]
+    agent = Agent(tmp_path, window=20_000)
+    agent.play([TASK, *work, *chores(60)])
+    last = agent.send(force=True)
+    records = "\n".join(last.request.user_texts)
+    table = records[records.index("Files in the archived steps") :]
+    assert "Changed: core.py" in records
+    assert "no route" in last.request.text
+    assert re.search(r"^ core\.py\*: handle_99_", table, re.MULTILINE)
+    assert count_tokens(table) <= 0.05 * last.result.report.target
+
+
+def test_one_result_larger_than_the_window_keeps_its_head_its_end_and_a_ref(tmp_path):
+    agent = Agent(tmp_path)
+    last = agent.play([TASK, Step([shell("./dump", log(1, 3_000))])])
+    (shown,) = [result.text for result in last.request.results]
+    assert shown.startswith("job 1 wrote batch 0 ")
+    assert shown.endswith("batch 2999 in 3006 ms")
+    assert agent.compactor.recall(re.search(r"bc:\d+", shown)[0]) == log(1, 3_000)
+
+
+def test_the_longest_old_paste_gives_way_only_when_typed_text_is_over_its_limit(tmp_path):
+    agent = Agent(tmp_path, window=12_000)
+    short, long = log(1, 150), log(2, 260)
+    within = agent.play([Prompt(short), *chores(12), Step(text="Done."), Prompt(long), *chores(12, start=12)])
+    assert {short, long} <= set(within.request.user_texts)
+    over = agent.play([Step(text="Done."), Prompt(log(3, 200)), *chores(12, start=24)])
+    assert {short, log(3, 200)} <= set(over.request.user_texts)
+    (cut,) = [text for text in over.request.user_texts if text.startswith("job 2 ")]
+    assert cut.endswith(long[-40:])
+    assert agent.compactor.recall(re.search(r"bc:\d+", cut)[0]) == long

@@ -1,0 +1,144 @@
+"""The eight promises, on random sessions in every format."""
+
+import copy
+import json
+import tempfile
+from contextlib import contextmanager
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.agent import Agent
+from support.dialects import SYSTEM, UNKNOWN_FIELD, WIRE_DIALECTS
+from support.steps import Prompt, Step, sessions
+
+pytestmark = pytest.mark.parametrize("dialect", WIRE_DIALECTS, ids=lambda dialect: dialect.__name__)
+
+
+def for_any_session(test):
+    few = settings(max_examples=settings.default.max_examples // 4)
+    return few(given(events=sessions(), preset=st.sampled_from(["light", "moderate", "max"]))(test))
+
+
+@contextmanager
+def new_agent(dialect, preset):
+    with tempfile.TemporaryDirectory() as home:
+        yield Agent(home, dialect, preset=preset)
+
+
+def played(dialect, preset, events):
+    with new_agent(dialect, preset) as agent:
+        agent.play(events)
+    assert not [warning for turn in agent.turns for warning in turn.result.report.warnings]
+    return agent
+
+
+@for_any_session
+def test_nothing_is_lost_across_restarts_and_forks(dialect, events, preset):
+    with new_agent(dialect, preset) as agent:
+        agent.play(events[: len(events) // 2])
+        agent.restart()
+        agent.session = "fork"
+        agent.play(events[len(events) // 2 :])
+        last = agent.send(force=True)
+        agent.restart()
+        reachable = agent.reachable(last)
+    for step in (event for event in events if isinstance(event, Step)):
+        assert step.text in reachable
+        assert (step.thinking or "") in reachable
+    shown = {block.call_id: json.loads(block.text) for block in last.request.calls}
+    for call_id, call in agent.calls.items():
+        assert call.output in reachable
+        for key, value in call.arguments.items():
+            assert key in shown.get(call_id, ()) or not isinstance(value, str) or value in reachable
+
+
+@for_any_session
+def test_the_persons_words_instructions_and_todo_state_stay(dialect, events, preset):
+    agent = played(dialect, preset, events)
+    for turn in agent.turns:
+        raw = agent.dialect.request(turn.history)
+        assert [text for text in turn.request.user_texts if text in raw.user_texts] == raw.user_texts
+        assert (SYSTEM in turn.request.text) == (SYSTEM in raw.text)
+        for latest_todos in [call for call in raw.calls if call.name == "TodoWrite"][-1:]:
+            assert latest_todos.text in [call.text for call in turn.request.calls]
+
+
+@for_any_session
+def test_every_request_is_valid(dialect, events, preset):
+    agent = played(dialect, preset, events)
+    for turn in agent.turns:
+        agent.dialect.provider.check(turn.request)
+        assert [block.call_id for block in turn.request.calls] == [block.call_id for block in turn.request.results]
+
+
+@for_any_session
+def test_nothing_is_put_in_the_assistants_mouth(dialect, events, preset):
+    agent = played(dialect, preset, events)
+    steps = [event for event in events if isinstance(event, Step)]
+    own_words = {step.text for step in steps} | {step.thinking for step in steps}
+    typed = {event.text for event in events if isinstance(event, Prompt)}
+    for turn in agent.turns:
+        for block in turn.request.blocks:
+            if block.kind == "call":
+                arguments = agent.calls[block.call_id].arguments
+                assert all(arguments[key] == value for key, value in json.loads(block.text).items())
+            elif block.role == "assistant":
+                assert block.text in own_words
+            elif block.role == "user":
+                assert block.text in typed or block.text.startswith("[Archive record")
+
+
+@for_any_session
+def test_it_fits_and_no_stage_grows_the_context(dialect, events, preset):
+    for turn in played(dialect, preset, events).turns:
+        report = turn.result.report
+        assert turn.request.tokens <= report.window
+        assert report.tokens_after <= report.tokens_before <= report.raw_tokens
+        assert all(freed > 0 for freed in report.stages.values())
+
+
+@for_any_session
+def test_the_prefix_is_stable_and_pruned_content_never_returns(dialect, events, preset):
+    agent = played(dialect, preset, events)
+    for earlier, later in pairwise(agent.turns):
+        before, after = ([block.identity for block in turn.request.blocks] for turn in (earlier, later))
+        if not later.result.report.compacted:
+            assert after[: len(before)] == before
+        pruned = {block.identity for block in agent.dialect.request(earlier.history).blocks}.difference(before)
+        assert pruned.isdisjoint(after)
+        shown = {call.call_id: json.loads(call.text).keys() for call in earlier.request.calls}
+        for call in later.request.calls:
+            assert json.loads(call.text).keys() <= shown.get(call.call_id, json.loads(call.text).keys())
+
+
+@for_any_session
+def test_untouched_content_is_untouched(dialect, events, preset):
+    with new_agent(dialect, preset) as agent:
+        agent.play(events)
+        original = copy.deepcopy(agent.history)
+        sent = agent.send(force=True).result.messages
+    assert agent.history == original
+    marked = [message for message in agent.history if UNKNOWN_FIELD.items() <= message.items()]
+    assert len(marked) == sum(isinstance(event, Prompt) for event in events)
+    assert [message for message in sent if message in marked] == marked
+
+
+@pytest.mark.parametrize(
+    "broken", ["better_compact.ladder.value.rank", "better_compact.store.archive.Archive.add"], ids=["ladder", "store"]
+)
+@for_any_session
+def test_a_failure_sends_the_last_valid_plan_and_is_told_once(dialect, broken, events, preset):
+    with new_agent(dialect, preset) as agent:
+        healthy = agent.play(events[: len(events) // 2])
+        count = len(agent.turns)
+        with mock.patch(broken, side_effect=OSError("broken")) as failure:
+            agent.play(events[len(events) // 2 :])
+    later = agent.turns[count:]
+    for turn in later:
+        agent.dialect.provider.check(turn.request)
+        assert turn.result.plan == healthy.result.plan
+    assert sum(len(turn.result.report.warnings) for turn in later) == int(failure.called)
