@@ -9,31 +9,46 @@ if TYPE_CHECKING:
     from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, StoreError, UnknownRef
     from better_compact.ladder.presets import Preset
     from better_compact.store.search import Hit
+    from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest
+    from better_compact.summaries.summarizer import Summarizer
+    from better_compact.summaries.transports import AnthropicModel, OpenAIModel
 
 __all__ = [
+    "AnthropicModel",
     "BetterCompactError",
     "Compactor",
     "DoesNotFit",
     "Hit",
     "InvalidInput",
+    "OpenAIModel",
     "Preset",
     "Report",
     "Result",
     "StoreError",
+    "Summarizer",
+    "SummaryError",
+    "SummaryReply",
+    "SummaryRequest",
     "UnknownRef",
 ]
 
 # Imported on use, so that a command or a hook pays only for what it needs.
 _HOMES = {
+    "AnthropicModel": "summaries.transports",
     "BetterCompactError": "errors",
     "Compactor": "compactor",
     "DoesNotFit": "errors",
     "Hit": "store.search",
     "InvalidInput": "errors",
+    "OpenAIModel": "summaries.transports",
     "Preset": "ladder.presets",
     "Report": "engine.report",
     "Result": "compactor",
     "StoreError": "errors",
+    "Summarizer": "summaries.summarizer",
+    "SummaryError": "summaries.exchange",
+    "SummaryReply": "summaries.exchange",
+    "SummaryRequest": "summaries.exchange",
     "UnknownRef": "errors",
 }
 

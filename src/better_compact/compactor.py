@@ -2,13 +2,14 @@
 
 import json
 import logging
+import math
 import os
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from better_compact.engine import recall
 from better_compact.engine.live import LiveSession
@@ -23,6 +24,10 @@ from better_compact.ladder.presets import Preset, preset_named
 from better_compact.plan.model import Plan
 from better_compact.store import Store
 from better_compact.store.search import Hit
+from better_compact.summaries.cancellation import Cancellation
+from better_compact.summaries.exchange import Transport
+from better_compact.summaries.relevance import checked_threshold
+from better_compact.summaries.summarizer import Summarizer, as_summarizer
 
 _SESSIONS_IN_MEMORY = 64
 _log = logging.getLogger("better_compact")
@@ -48,12 +53,17 @@ class Compactor:
         preset: str | Preset = "light",
         cache_ttl: float | None = None,
         home: str | os.PathLike[str] | None = None,
+        summarizer: Summarizer | Transport | None = None,
+        relevance_threshold: float | None = None,
     ) -> None:
+        """No model is called without a `summarizer`. A `relevance_threshold` turns relevance filtering on."""
         if window is not None and (not isinstance(window, int) or window <= 0):
             raise InvalidInput(f"The window must be a positive number of tokens, not {window!r}.")
         if cache_ttl is not None and not (isinstance(cache_ttl, int | float) and cache_ttl >= 0):
             raise InvalidInput(f"cache_ttl must be a number of seconds, or None, not {cache_ttl!r}.")
         self._model = model
+        self._summarizer = as_summarizer(summarizer)
+        self._relevance_threshold = None if relevance_threshold is None else checked_threshold(relevance_threshold)
         self._window = window or (window_of(model) if model else None)
         self._preset = preset if isinstance(preset, Preset) else preset_named(preset)
         self._cache_ttl = cache_ttl
@@ -72,30 +82,60 @@ class Compactor:
         tools: object = None,
         usage: int | None = None,
         force: bool = False,
+        wait: float = 0,
     ) -> Result:
         """Turn the whole raw history into the messages to send.
 
         `system` and `tools` are the request's, in any JSON shape, and only count towards its size.
         `usage` is the input count, cached tokens too, that the provider reported for this session's last request.
         `force` compacts now, to at most a quarter of the present size.
+        A new plan waits up to `wait` seconds for its summaries. Later ones wait for the next plan or a cold cache.
         """
-        if not isinstance(messages, list | tuple):
-            raise InvalidInput(f"messages must be a list of {format} messages, not {type(messages).__name__}.")
-        policy = Policy(
-            window=self._window or window_of(None),
-            preset=self._preset,
-            model=self._model,
-            cache_ttl=self._cache_ttl,
-            overhead=overhead_tokens(system, tools),
-        )
-        live, lock = self._session(str(session), format)
-        with lock:
-            live.conversation.update(messages)
-            now = time.time() if now is None else now
-            outcome = live.prepare(policy, now=now, usage=usage, reason=Reason.MANUAL if force else None)
-        for warning in outcome.report.warnings:
-            _log.warning(warning)
-        return Result(apply_patches(messages, outcome.patches), outcome.plan, outcome.report)
+        return self._prepare(messages, session, format, now, (system, tools), usage, force, wait, None)
+
+    async def aprepare(
+        self,
+        messages: Sequence[Any],
+        session: str = "default",
+        format: str = "anthropic",
+        now: float | None = None,
+        *,
+        system: object = None,
+        tools: object = None,
+        usage: int | None = None,
+        force: bool = False,
+        wait: float = 0,
+    ) -> Result:
+        """`prepare`, without blocking the event loop. Cancelling it aborts the summaries that it waits for."""
+        import asyncio
+
+        if self._summarizer:
+            self._summarizer.caller.loop = asyncio.get_running_loop()
+        # Other tasks may append to the list meanwhile.
+        snapshot = list(messages) if isinstance(messages, list) else messages
+        cancellation = Cancellation()
+        try:
+            return await asyncio.to_thread(
+                self._prepare, snapshot, session, format, now, (system, tools), usage, force, wait, cancellation
+            )
+        finally:
+            cancellation.cancel()
+
+    def wait_for_summaries(self, timeout: float | None = None) -> bool:
+        """Block until no summary is being written, as before a short-lived process ends. False after `timeout`."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        return all(live.wait_for_summaries(max(deadline - time.monotonic(), 0)) for live in self._live_sessions())
+
+    def close(self) -> None:
+        """Abort the summaries that are being written. Nothing else needs closing."""
+        for live in self._live_sessions():
+            live.cancel_summaries()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def recall(self, ref: str, *, start_line: int | None = None, end_line: int | None = None) -> str:
         """The exact text behind a ref, or some of its lines. A picture's ref gives a data URL."""
@@ -123,14 +163,52 @@ class Compactor:
         """Answer the model's call of the recall tool. A query searches this session only."""
         return recall.answer_tool_call(self._store, dict(arguments), session=session)[0]
 
+    def _prepare(
+        self,
+        messages: Sequence[Any],
+        session: str,
+        format: str,
+        now: float | None,
+        overhead: tuple[object, object],
+        usage: int | None,
+        force: bool,
+        wait: float,
+        cancellation: Cancellation | None,
+    ) -> Result:
+        if not isinstance(messages, list | tuple):
+            raise InvalidInput(f"messages must be a list of {format} messages, not {type(messages).__name__}.")
+        if not (isinstance(wait, int | float) and wait >= 0):
+            raise InvalidInput(f"wait must be a number of seconds, not {wait!r}.")
+        policy = Policy(
+            window=self._window or window_of(None),
+            preset=self._preset,
+            model=self._model,
+            cache_ttl=self._cache_ttl,
+            overhead=overhead_tokens(*overhead),
+            relevance_threshold=self._relevance_threshold,
+        )
+        live, lock = self._session(str(session), format)
+        with lock:
+            live.conversation.update(messages)
+            now, reason = time.time() if now is None else now, Reason.MANUAL if force else None
+            outcome = live.prepare(policy, now=now, usage=usage, reason=reason, wait=wait, cancellation=cancellation)
+        for warning in outcome.report.warnings:
+            _log.warning(warning)
+        return Result(apply_patches(messages, outcome.patches), outcome.plan, outcome.report)
+
+    def _live_sessions(self) -> list[LiveSession]:
+        with self._sessions_lock:
+            return [live for live, _ in self._sessions.values()]
+
     def _session(self, session: str, format: str) -> tuple[LiveSession, threading.Lock]:
         key = session, format
         with self._sessions_lock:
             entry = self._sessions.pop(key, None) or (
-                LiveSession(self._store, session, format_named(format)),
+                LiveSession(self._store, session, format_named(format), summarizer=self._summarizer),
                 threading.Lock(),
             )
             self._sessions[key] = entry
             if len(self._sessions) > _SESSIONS_IN_MEMORY:
-                self._sessions.popitem(last=False)
+                _, (forgotten, _) = self._sessions.popitem(last=False)
+                forgotten.cancel_summaries()
             return entry

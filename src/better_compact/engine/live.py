@@ -15,7 +15,9 @@ from better_compact.formats.conversation import Conversation
 from better_compact.plan.model import Plan
 from better_compact.store import Store
 from better_compact.store.sessions import Pulse
+from better_compact.summaries.cancellation import Cancellation
 from better_compact.summaries.summarizer import Summarizer
+from better_compact.summaries.workshop import Workshop
 
 _LEAST_WARM_GAIN = 0.1
 """Breaking a warm cache rewrites the whole context, so it must free at least this share of it."""
@@ -40,6 +42,8 @@ class LiveSession:
         self.id = session
         self.conversation = Conversation(format)
         self._keeper = PlanKeeper(store, session, format.name, project, source)
+        self._workshop = Workshop()
+        self._summarizing: tuple[Plan | None, Summarizer | None] = None, None
         self._told: set[str] = set()
         self._warnings: list[str] = []
 
@@ -56,13 +60,15 @@ class LiveSession:
         reason: Reason | None = None,
         sending: bool = True,
         wait: float = 0,
+        cancellation: Cancellation | None = None,
     ) -> Outcome:
         """The patches for the next request. Raises DoesNotFit; survives any other failure with the last valid plan.
 
         `usage` is the provider's whole input count, cached tokens too, for the last request that we prepared.
         `reason` asks for a compaction. Without `sending` no request follows, so the cache's clock is left alone
         and a failure to compact is raised.
-        A new plan waits up to `wait` seconds for its summaries. Later ones wait for the next plan or a cold cache.
+        A new plan waits for its summaries up to `wait` seconds, or until `cancellation`.
+        Later ones wait for the next plan or a cold cache.
         """
         pulse = self.store.sessions.pulse(self.id)
         calibration = self._calibration(pulse, usage, policy)
@@ -70,13 +76,21 @@ class LiveSession:
         with self._surviving(sending):
             plan_was_lost = self._keeper.refresh(self.conversation.history, policy.window)
         previous = self.plan if self.plan and self.plan.fits(self.conversation.history) else None
-        planning = Planning(self.store, self._keeper.record, self.conversation, policy, calibration)
+        planning = Planning(
+            self.store, self._keeper.record, self.conversation, policy, calibration, self.summarizer, self._workshop
+        )
 
         reason = reason or _reason_to_plan(planning, previous, pulse, now, plan_was_lost)
         plan = previous
         if reason:
             with self._surviving(sending):
-                plan = self._replan(planning, reason, previous)
+                plan = self._replan(planning, reason, previous, wait, cancellation)
+        # Once for each plan, so that a summary that failed is not tried again on every request.
+        if self._summarizing[0] is not plan or self._summarizing[1] is not self.summarizer:
+            self._summarizing = plan, self.summarizer
+            if not (wait > 0 and plan is not previous):
+                with self._surviving(sending):
+                    planning.start_summaries(plan)
         if sending:
             with self._surviving(sending):
                 self.store.sessions.put_pulse(
@@ -87,8 +101,15 @@ class LiveSession:
 
     def cancel_summaries(self) -> None:
         """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""
+        self._workshop.cancel()
 
-    def _replan(self, planning: Planning, reason: Reason, previous: Plan | None) -> Plan | None:
+    def wait_for_summaries(self, seconds: float | None = None) -> bool:
+        """True once none is under way. Any thread may call it."""
+        return self._workshop.wait(seconds)
+
+    def _replan(
+        self, planning: Planning, reason: Reason, previous: Plan | None, wait: float, cancellation: Cancellation | None
+    ) -> Plan | None:
         proposal = planning.propose(reason, previous)
         window = planning.policy.window
         best = proposal.plan if proposal else previous
@@ -100,8 +121,11 @@ class LiveSession:
         if reason is Reason.TRIGGER and before <= window and planning.tokens(best) > before * (1 - _LEAST_WARM_GAIN):
             return previous
         planning.archive(proposal)
-        self._keeper.keep(proposal.plan)
-        return proposal.plan
+        plan = proposal.plan
+        if wait > 0:
+            plan = planning.await_summaries(plan, planning.summary_room(plan, reason, previous), wait, cancellation)
+        self._keeper.keep(plan)
+        return plan
 
     def _calibration(self, pulse: Pulse | None, usage: int | None, policy: Policy) -> Calibration:
         if pulse is None or pulse.model != (policy.model or ""):
@@ -137,6 +161,6 @@ def _reason_to_plan(
     if plan and policy.window < plan.window and tokens > policy.target():
         return Reason.MODEL_CHANGE
     expired = pulse is not None and policy.cache_ttl is not None and now - pulse.at > policy.cache_ttl
-    if expired and tokens > policy.target(Reason.COLD_CACHE):
+    if expired and (tokens > policy.target(Reason.COLD_CACHE) or planning.summaries.has_news(plan)):
         return Reason.COLD_CACHE
     return Reason.TRIGGER if tokens > policy.trigger else None

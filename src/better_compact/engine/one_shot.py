@@ -42,11 +42,16 @@ def compact_once(
     A dry run asks for none.
     """
     record = store.sessions.get(session) or new_record(session, project, source)
-    planning = Planning(store, record, conversation, policy, calibration)
+    planning = Planning(store, record, conversation, policy, calibration, summarizer)
     proposal = planning.propose(reason)
     if proposal is None:
         return Outcome({}, None, planning.report(None, None, reason))
+    plan, warnings = proposal.plan, []
     if not dry_run:
         planning.archive(proposal)
         store.sessions.put(record._replace(source=source or record.source))
-    return Outcome(conversation.patches(proposal.plan), proposal.plan, planning.report(None, proposal.plan, reason))
+        plan = planning.await_summaries(plan, planning.summary_room(plan, reason, None), wait, cancellation)
+        if planning.workshop.pending:
+            warnings.append(f"No summary: the side model was not done in {wait:g} s. A digest stands in for it.")
+        planning.workshop.cancel()
+    return Outcome(conversation.patches(plan), plan, planning.report(None, plan, reason, *warnings))

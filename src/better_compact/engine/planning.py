@@ -1,21 +1,29 @@
 """Makes a plan and archives what it removes. Live sessions and closed files both come through here."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from better_compact.engine.calibration import Calibration
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
+from better_compact.engine.summarizing import Summarizing
 from better_compact.errors import DoesNotFit
 from better_compact.formats.conversation import Conversation
 from better_compact.history.items import History
 from better_compact.history.parts import Kind
-from better_compact.ladder.goal import Setting
+from better_compact.history.tokens import estimate_tokens
+from better_compact.ladder.goal import Goal, Setting
 from better_compact.ladder.planner import Proposal, make_plan
+from better_compact.ladder.summarized import LABEL_TOKENS, room_for, without_summaries
 from better_compact.plan.model import Plan
 from better_compact.store import Store
 from better_compact.store.sessions import SessionRecord, key_of
+from better_compact.summaries.cancellation import Cancellation
+from better_compact.summaries.relay import Relay
+from better_compact.summaries.summarizer import Summarizer
+from better_compact.summaries.workshop import Workshop
 
 _LEAST_GAIN = 100
 
@@ -29,6 +37,12 @@ class Planning:
     conversation: Conversation
     policy: Policy
     calibration: Calibration = Calibration()  # noqa: RUF009
+    summarizer: Summarizer | None = None
+    workshop: Workshop = field(default_factory=Workshop)
+
+    @cached_property
+    def summaries(self) -> Summarizing:
+        return Summarizing(self.store, self.record.transcript, self.conversation.history, self.policy)
 
     def estimate(self, plan: Plan | None) -> int:
         """The size of the request under `plan`, before calibration."""
@@ -38,19 +52,62 @@ class Planning:
         return self.calibration.real(self.estimate(plan))
 
     def propose(self, reason: Reason, previous: Plan | None = None) -> Proposal | None:
-        """Writes nothing. None if there is nothing worth removing."""
-        goal = self.policy.goal(reason, self.tokens(previous), self.calibration)
-        setting = Setting(
-            format=self.conversation.format.name,
-            window=self.policy.window,
-            transcript=str(self.store.archive.transcript_path(self.record.transcript)),
-            way_back=self.policy.way_back,
+        """Writes nothing, and calls no model. None if there is nothing worth removing."""
+        goal = self._goal(reason, previous)
+        written = self.summaries.written(previous)
+        room = room_for(goal.target)
+        taken = min(room, sum(estimate_tokens(each.text) + LABEL_TOKENS for each in written))
+        # Only while the cache is cold is a summary reason enough for a new plan.
+        has_news = reason is Reason.COLD_CACHE and self.summaries.has_news(previous)
+        terms = replace(
+            goal,
+            target=goal.target - taken,
+            summary_room=room - taken if self.summarizer else 0,
+            off_topic=self.summaries.off_topic(),
+            must_void_reasoning=goal.must_void_reasoning or has_news,
         )
-        proposal = make_plan(self.conversation.history, goal, setting, previous)
-        if proposal is None or (goal.binds_reasoning and goal.must_void_reasoning):
-            return proposal
-        least = 1 if proposal.plan.tokens_before > goal.ceiling else _LEAST_GAIN
-        return proposal if proposal.plan.tokens_before - proposal.plan.tokens_after >= least else None
+        bare = previous and without_summaries(previous)
+        proposal = make_plan(self.conversation.history, terms, self._setting(), bare)
+        if proposal is None and bare and has_news:
+            tokens = self.conversation.history.tokens - bare.tokens_saved
+            proposal = Proposal(replace(bare, stages=(), tokens_after=tokens), {})
+        if proposal is None:
+            return None
+        plan = replace(proposal.plan, tokens_before=self.estimate(previous) - self.policy.overhead)
+        if self.summarizer or written:
+            plan = self.summaries.placed(plan, self.summary_room(plan, reason, previous), written)
+        least = 1 if plan.tokens_before > goal.ceiling else _LEAST_GAIN
+        is_worth_it = (
+            plan.tokens_before - plan.tokens_after >= least
+            or (goal.binds_reasoning and goal.must_void_reasoning)
+            or (has_news and previous is not None and plan.folds != previous.folds)
+        )
+        return proposal._replace(plan=plan) if is_worth_it else None
+
+    def summary_room(self, plan: Plan, reason: Reason, previous: Plan | None) -> int:
+        """What summaries may add to a new plan, and leave it what it was meant to be."""
+        goal, bare = self._goal(reason, previous), without_summaries(plan).tokens_after
+        # Where the target is out of reach, nearly all is folded, and a summary is needed most.
+        limit = goal.target if bare <= goal.target else (bare + goal.ceiling) // 2
+        if reason is not Reason.COLD_CACHE:
+            limit = min(limit, plan.tokens_before - _LEAST_GAIN)
+        return max(min(room_for(goal.target), limit - bare), 0)
+
+    def start_summaries(self, plan: Plan | None, room: int | None = None) -> None:
+        """Have written, in the background, what the plan lacks, and nothing else. `room` defaults to a next plan's."""
+        if plan is None or self.summarizer is None:
+            self.workshop.cancel()
+            return
+        room = room_for(self._goal(Reason.TRIGGER, plan).target) if room is None else room
+        self.workshop.run_only(self.summaries.jobs(plan, room, self.summarizer, self.workshop.ledger))
+
+    def await_summaries(self, plan: Plan, room: int, seconds: float | None, cancellation: Cancellation | None) -> Plan:
+        """The plan, which must not be in use yet, with the summaries that are ready in time."""
+        if self.summarizer is None or (cancellation and cancellation.cancelled):
+            return plan
+        self.start_summaries(plan, room)
+        self.workshop.wait(seconds, cancellation)
+        return self.summaries.placed(plan, room)
 
     def archive(self, proposal: Proposal) -> None:
         """Must have returned before the plan is used. The transcript takes the whole range, so it reads in order."""
@@ -60,6 +117,7 @@ class Planning:
 
     def report(self, previous: Plan | None, plan: Plan | None, reason: Reason | None, *warnings: str) -> Report:
         fresh = plan if plan is not previous else None
+        transport = self.summarizer and self.summarizer.transport
         return Report(
             raw_tokens=self.tokens(None),
             tokens_before=self.tokens(previous),
@@ -70,7 +128,10 @@ class Planning:
             reason=reason.value if fresh and reason else None,
             stages={name: round(freed * self.calibration.scale) for name, freed in fresh.stages} if fresh else {},
             transcript=plan.transcript if plan else None,
-            warnings=warnings,
+            summaries=sum(bool(fold.summary) for fold in plan.folds) if plan else 0,
+            summaries_pending=self.workshop.pending,
+            summary_spending=transport.spending if isinstance(transport, Relay) else self.workshop.ledger.spending,
+            warnings=(*warnings, *self.workshop.take_warnings()),
         )
 
     def does_not_fit(self, plan: Plan | None, limit: int) -> DoesNotFit:
@@ -82,6 +143,17 @@ class Planning:
         return DoesNotFit(
             f"What cannot be removed takes {self.tokens(plan):,} tokens, and the limit is {limit:,}: {named}. "
             "Nothing was lost. Shorten the largest of these, or use a model with a larger window."
+        )
+
+    def _goal(self, reason: Reason, previous: Plan | None) -> Goal:
+        return self.policy.goal(reason, self.tokens(previous), self.calibration)
+
+    def _setting(self) -> Setting:
+        return Setting(
+            format=self.conversation.format.name,
+            window=self.policy.window,
+            transcript=str(self.store.archive.transcript_path(self.record.transcript)),
+            way_back=self.policy.way_back,
         )
 
 

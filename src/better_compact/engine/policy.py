@@ -55,6 +55,8 @@ class Policy:
     """A hard target in place of the preset's. Even the tail gives way to it."""
     instructions: str = ""
     """What the person asked to keep."""
+    relevance_threshold: float | None = None
+    """Steps that bear less than this on the present task are left out of what is summarized. None for no filtering."""
     way_back: str = f"{TOOL_WAY_BACK} if you have one, else {SHELL_WAY_BACK}"
 
     @property

@@ -28,7 +28,7 @@ class Report:
     summaries_pending: int = 0
     """Still being written. They wait for the next plan or a cold cache."""
     summary_spending: Spending = field(default_factory=Spending)
-    """What the side model has cost since this session's last report."""
+    """What the side model has cost this session so far, in this process."""
     warnings: tuple[str, ...] = ()
     """Failures that the request survived. Each is reported once."""
 

@@ -22,6 +22,8 @@ class Goal:
     """Whether the prefix has changed already, so that such reasoning goes even below the target."""
     summary_room: int = 0
     """Left free when folding, for a side model's summaries to outgrow the digests."""
+    off_topic: frozenset[int] = frozenset()
+    """Items that relevance filtering leaves out of a digest's findings. They are archived and listed all the same."""
     keep_words: frozenset[str] = frozenset()
     """Lower-case words from the person's instructions. What mentions them goes last."""
 

@@ -49,6 +49,8 @@ class Fold(NamedTuple):
     """Stage 7's record, which stands after the last of its items and not in place of the first."""
     summary: str = ""
     """A side model's words within `text`. Empty where `text` is a digest."""
+    summarized: tuple[int, ...] = ()
+    """The items that `summary` tells of. The rest were folded in later."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ class Plan:
             fields["edits"] = tuple(
                 Edit(at, ref, text, tuple(keys), *rest) for at, ref, text, keys, *rest in fields["edits"]
             )
-            fields["folds"] = tuple(Fold(tuple(items), *rest) for items, *rest in fields["folds"])
+            fields["folds"] = tuple(
+                Fold(*(tuple(value) if isinstance(value, list) else value for value in fold))  # type: ignore[arg-type]
+                for fold in fields["folds"]
+            )
             fields["stages"] = tuple((name, freed) for name, freed in fields["stages"])
             return cls(**fields)
         except (KeyError, TypeError, AttributeError) as error:

@@ -28,6 +28,7 @@ SIDE_MODEL: Layout = {
     "side_provider": "sideModel.provider",
     "side_model": "sideModel.model",
     "side_base_url": "sideModel.baseUrl",
+    "side_window": "sideModel.window",
     "side_key_variable": "sideModel.apiKeyEnv",
 }
 """In the global file alone, so that a cloned project cannot send a session or a key anywhere."""

@@ -57,6 +57,9 @@ class Settings:
     side_base_url: str | None = _setting(
         None, Text(r"https?://\S+", "an http or https URL"), "The side model's server, if not the provider's own."
     )
+    side_window: int | None = _setting(
+        None, Number(2_000, 100_000_000, whole=True), "The side model's window in tokens, where it is not known."
+    )
     side_key_variable: str | None = _setting(
         None,
         Text(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable"),
@@ -89,6 +92,7 @@ class Settings:
             "preset": self.chosen_preset,
             "automatic": self.automatic and self.permission == "allow",
             "cache_ttl": (cache_ttl or self.cache_ttl) if self.idle_enabled else None,
+            "relevance_threshold": self.relevance_threshold if self.relevance_filtering else None,
         }
         return Policy(window=window, **(own | terms))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from better_compact.store.archive import Archive
 from better_compact.store.sessions import Sessions
+from better_compact.store.summaries import StoredSummaries
 
 
 def default_home() -> Path:
@@ -18,3 +19,4 @@ class Store:
         self.home = Path(default_home() if home is None else home).expanduser().absolute()
         self.archive = Archive(self.home)
         self.sessions = Sessions(self.home)
+        self.summaries = StoredSummaries(self.home)

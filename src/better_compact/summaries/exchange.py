@@ -8,6 +8,7 @@ Over a bridge, send `request.as_dict()` and give the host's answer to `reply_fro
 """
 
 import math
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,8 @@ EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 _FINISHED = frozenset({"stop", "end_turn", "stop_sequence", "completed", "eos", "eos_token", "unknown"})
 _WORTH_RETRYING = frozenset({408, 409, 429})
+_TOO_LONG = re.compile(r"too long|context.{0,20}(length|size|window|limit)", re.IGNORECASE)
+_ABOUT_EFFORT = re.compile(r"effort|output_config|reasoning|thinking", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,20 @@ class SummaryError(BetterCompactError):
 
     @property
     def retryable(self) -> bool:
-        return self.status is None or self.status >= 500 or self.status in _WORTH_RETRYING
+        passing = self.status is None or self.status >= 500 or self.status in _WORTH_RETRYING
+        return passing and not self.too_long
+
+    @property
+    def too_long(self) -> bool:
+        return self.status == 413 or self._refuses(_TOO_LONG)
+
+    @property
+    def refuses_effort(self) -> bool:
+        return self._refuses(_ABOUT_EFFORT)
+
+    def _refuses(self, subject: re.Pattern[str]) -> bool:
+        # Servers share no error codes, and hosts pass on only the words.
+        return self.status in (None, 400, 422) and subject.search(str(self)) is not None
 
 
 Transport = Callable[[SummaryRequest], SummaryReply | str | Awaitable[SummaryReply | str]]

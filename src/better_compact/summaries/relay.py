@@ -31,7 +31,11 @@ class Relay:
         if request.id not in self._answers:
             self._unanswered[request.id] = request
             raise Unanswered
-        return reply_from(self._answers[request.id])
+        try:
+            return reply_from(self._answers[request.id])
+        except SummaryError as error:
+            error.retry_after = None
+            raise
 
     @property
     def unanswered(self) -> list[dict[str, Any]]:

@@ -1,0 +1,161 @@
+"""Joins a plan's folds to their summaries: finds those that are written, and sets the rest to be written."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import blake2b
+
+from better_compact.engine.models import known_window
+from better_compact.engine.policy import Policy
+from better_compact.errors import BetterCompactError
+from better_compact.history.items import History, Item
+from better_compact.history.text import to_bytes
+from better_compact.ladder.summarized import Written, allot, with_summaries, without_summaries
+from better_compact.plan.model import Fold, Plan
+from better_compact.store import Store
+from better_compact.summaries import groups, relevance
+from better_compact.summaries.asking import Asker, Ledger
+from better_compact.summaries.cancellation import Cancellation
+from better_compact.summaries.shape import Summary
+from better_compact.summaries.summarizer import LEAST_WINDOW, Summarizer
+from better_compact.summaries.transports import HttpModel
+from better_compact.summaries.workshop import Job
+from better_compact.summaries.writing import Brief, write
+
+_UNKNOWN_MODEL_WINDOW = 8_192
+_LEAST_NEW_PART = 300
+_STUB_LINE = re.compile(r"^\[archived[^\n]{0,300}(bc:\d{18})\]$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Summarizing:
+    store: Store
+    transcript: str
+    history: History
+    policy: Policy
+
+    def written(self, plan: Plan | None) -> list[Written]:
+        """What there is for each of the plan's folds: in the store, else in the plan itself."""
+        found = []
+        for fold in plan.folds if plan else ():
+            if fold.summarized != fold.items and (stored := self.store.summaries.get(self._key(fold))):
+                found.append(Written(stored, fold.items))
+            elif fold.summary:
+                found.append(Written(fold.summary, fold.summarized))
+        return found
+
+    def has_news(self, plan: Plan | None) -> bool:
+        """Whether a summary has been finished since the plan was made."""
+        placed = {fold.summarized for fold in plan.folds} if plan else set()
+        return any(written.items not in placed for written in self.written(plan))
+
+    def placed(self, plan: Plan, room: int, earlier: Iterable[Written] = ()) -> Plan:
+        """`plan` with the summaries that there are, within `room`. A fold takes over those of the folds it absorbed."""
+        bare = without_summaries(plan)
+        known = {written.items: written for written in (*earlier, *self.written(plan))}
+        best = {fold: written for fold in bare.folds if (written := _covering(fold, known))}
+        summaries = {}
+        for fold, tokens in allot(self.history, best, room).items():
+            if text := Summary.from_text(best[fold].text).within(tokens).text:
+                summaries[fold] = best[fold]._replace(text=text)
+        return with_summaries(bare, summaries)
+
+    def jobs(self, plan: Plan, room: int, summarizer: Summarizer, ledger: Ledger) -> dict[str, Job]:
+        """The summaries that the plan has room for and lacks."""
+        asker = Asker(
+            summarizer=summarizer,
+            window=window_of_side_model(summarizer, self.policy.window),
+            concurrency=self.policy.preset.summarizer_concurrency,
+            memory=_Memory(self.store, self.transcript),
+            ledger=ledger,
+        )
+        jobs: dict[str, Job] = {}
+        for fold, tokens in allot(self.history, plan.folds, room).items():
+            new = sorted(set(fold.items).difference(fold.summarized))
+            worth_a_call = sum(self.history.items[index].tokens for index in new) >= _LEAST_NEW_PART
+            if worth_a_call and not self.store.summaries.get(key := self._key(fold)):
+                jobs[key] = partial(self._write, fold, new, tokens, asker)
+        return jobs
+
+    def off_topic(self) -> frozenset[int]:
+        """What digests leave out. Planning cannot wait for a model, so this is always by the lexical score."""
+        if not self.policy.relevance_threshold:
+            return frozenset()
+        every = groups.groups_of(self.history, range(len(self.history.items)))
+        stays = self._verdicts(every, [groups.text_of(self.history, group) for group in every], None)
+        return frozenset(index for group, kept in zip(every, stays, strict=True) if not kept for index in group)
+
+    def _write(self, fold: Fold, new: list[int], tokens: int, asker: Asker, cancellation: Cancellation) -> None:
+        asker = replace(asker, cancellation=cancellation)
+        steps = groups.groups_of(self.history, new)
+        texts = [groups.text_of(self.history, step, self._raw) for step in steps]
+        brief = Brief(
+            steps=[text for text, stays in zip(texts, self._verdicts(steps, texts, asker), strict=True) if stays],
+            earlier=Summary.from_text(fold.summary),
+            task="\n".join(prompt.part.text for prompt in groups.prompts_behind(self.history, new)),
+            keep=self.policy.instructions,
+            tokens=tokens,
+        )
+        text = write(brief, asker).text
+        # Later plans no longer know the instructions of this one.
+        for key in {self._key(fold), self._key(fold, instructed=False)}:
+            asker.memory[key] = text
+
+    def _verdicts(self, steps: list[groups.Group], texts: list[str], asker: Asker | None) -> list[bool]:
+        task = f"{groups.present_task(self.history)}\n{self.policy.instructions}".strip()
+        return relevance.verdicts(self.history, steps, texts, task, self.policy.relevance_threshold or 0, asker)
+
+    def _raw(self, item: Item) -> str:
+        """In a history that was compacted before, a stub stands where the content was."""
+        stubs = _STUB_LINE.findall(item.body.text)
+        if len(stubs) != 1:
+            return item.content
+        try:
+            archived = self.store.archive.fetch(stubs[0])
+        except BetterCompactError:
+            return item.content
+        if not isinstance(archived, str):
+            return item.content
+        # Text that only quotes a stub keeps its own words.
+        kept = item.content.removesuffix(item.body.content) if _STUB_LINE.match(item.body.text) else f"{item.content}\n"
+        return kept + archived
+
+    def _key(self, fold: Fold, *, instructed: bool = True) -> str:
+        """Covers the prompts too, so that a summary goes when one that it drew on is edited."""
+        items = [*map(self.history.items.__getitem__, fold.items), *groups.prompts_behind(self.history, fold.items)]
+        content = "".join(item.ref for item in items) + (self.policy.instructions if instructed else "")
+        return blake2b(to_bytes(content), digest_size=16, person=b"fold").hexdigest()
+
+
+@dataclass(frozen=True)
+class _Memory:
+    store: Store
+    transcript: str
+
+    def get(self, key: str) -> str | None:
+        return self.store.summaries.get(key)
+
+    def __setitem__(self, key: str, text: str) -> None:
+        self.store.summaries.put(key, text, self.transcript)
+
+
+def window_of_side_model(summarizer: Summarizer, lender: int) -> int:
+    """A callable is taken to be the conversation's own model, whose window is `lender`."""
+    if summarizer.window is None and isinstance(summarizer.transport, HttpModel):
+        return known_window(summarizer.transport.model) or _UNKNOWN_MODEL_WINDOW
+    return summarizer.window or max(lender, LEAST_WINDOW)
+
+
+def _covering(fold: Fold, known: dict[tuple[int, ...], Written]) -> Written | None:
+    if fold.items in known:
+        return known[fold.items]
+    free, inner = set(fold.items), []
+    for items in sorted(known, key=len, reverse=True):
+        if free.issuperset(items):
+            free.difference_update(items)
+            inner.append(items)
+    if not inner:
+        return None
+    joined = Summary.joined(Summary.from_text(known[items].text) for items in sorted(inner, key=max))
+    return Written(joined.text, tuple(index for index in fold.items if index not in free))
