@@ -1,0 +1,52 @@
+"""When to compact a session that sits idle: once its prompt cache has expired, a cut costs nothing.
+
+    expiry = cache_expiry(uses, model, lifetime)
+    check = while_idle(expiry, now=now, busy=busy)  # after each run, and again after `check.wait` seconds
+    if before_message(expiry, now=now, busy=busy): ...
+
+Times are seconds on the wall clock, which the caller reads.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+GRACE = 60.0
+"""Providers promise a least lifetime, so a cache may outlast it a little."""
+RECHECK = 30.0
+"""The longest wait. Timers stand still while a machine sleeps, and the clock may be set meanwhile."""
+
+
+class CacheUse(NamedTuple):
+    """A request, or a refresh of the cache."""
+
+    started: float
+    model: str
+    failed: bool = False
+    """The provider refused it or broke off. One that the person aborted did reach the cache."""
+
+
+class Check(NamedTuple):
+    compact: bool = False
+    wait: float | None = None
+    """Seconds until the next check. None where there is nothing to wait for."""
+
+
+def cache_expiry(uses: Iterable[CacheUse], model: str, lifetime: float | None) -> float | None:
+    """None where the lifetime is not known or `model` has not been used. `uses` are in the order they happened."""
+    # The last and not the latest: after the clock is set back, older uses bear later times.
+    starts = [use.started for use in uses if use.model == model and not use.failed]
+    return starts[-1] + lifetime if starts and lifetime else None
+
+
+def while_idle(expiry: float | None, *, now: float, busy: bool) -> Check:
+    """For a session that has run since it was opened. One that was opened cold waits for a message."""
+    if expiry is None:
+        return Check()
+    if now < expiry + GRACE:
+        return Check(wait=min(expiry + GRACE - now, RECHECK))
+    return Check(wait=RECHECK) if busy else Check(compact=True)
+
+
+def before_message(expiry: float | None, *, now: float, busy: bool) -> bool:
+    """Whether to compact before a message is sent. One that joins a run is never held."""
+    return expiry is not None and now >= expiry and not busy

@@ -1,0 +1,23 @@
+"""Joins a JavaScript host to one long-lived Python child. docs/bridge.md has the protocol.
+
+A host has a module that is run as the child:
+
+    def methods(sessions: Sessions) -> dict[str, Method]:
+        def prepare(request: Request) -> dict[str, Any]:
+            with sessions.synced(request) as session:  # takes its lock, and applies the delta
+                session.use_settings(source.load())    # lends the shim's `summarize` handler as the side model
+                outcome = session.live.prepare(policy, now=time.time())
+                return {"patches": session.changes_to(outcome.patches), "warnings": session.news(...)}
+
+        return {"prepare": prepare}  # `hello`, `recall` and `close` are there already
+
+    if __name__ == "__main__":
+        serve(SHIM, FORMAT, methods)
+
+`SHIM = Shim(that module's name, the folder of its .mjs files)`. `SHIM.install(folder)` copies those files next to the
+client, `bridge.mjs`, and to `installed.mjs`, which pins the interpreter. The shim then does:
+
+    const bridge = new Bridge(installed, { handlers: { summarize }, onProblem });
+    const { messages, result } = await bridge.transform("prepare", { session, project }, history);  // never throws
+    const { text, images } = await bridge.call("recall", { session, project, arguments });
+"""
