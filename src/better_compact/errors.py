@@ -19,3 +19,7 @@ class UnknownRef(BetterCompactError, LookupError):
 
 class StoreError(BetterCompactError):
     """The store cannot be read or written."""
+
+
+class SessionInUse(BetterCompactError):
+    """Its host has the session open, or wrote to it while we worked."""

@@ -22,7 +22,9 @@ class OpenAIChatFormat(Format):
     def parts(self, message: Message) -> Sequence[Part]:
         if message["role"] == "tool":
             text, attachments = blocks.flatten(message.get("content"))
-            call_id = blocks.text_of(message, "tool_call_id")
+            # SWE-agent's records have a list of one id.
+            named = {"tool_call_id": message["tool_call_ids"][0]} if message.get("tool_call_ids") else {}
+            call_id = blocks.text_of(named | message, "tool_call_id")
             return [Part(Kind.RESULT, None, text, attachments, call_id, failed=looks_failed(text))]
         if message["role"] == "function":
             return [Part(Kind.SYSTEM, None, readable(message))]
@@ -41,7 +43,7 @@ class OpenAIChatFormat(Format):
     def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
         if message["role"] == "tool":
             ((_, change),) = changes
-            result = {**message, "tool_call_id": change.call_id or message["tool_call_id"]}
+            result = {**message, "tool_call_id": change.call_id} if change.call_id else dict(message)
             if change.text is not None:
                 result["content"] = blocks.replaced_content(message.get("content"), change.text)
             return result

@@ -1,11 +1,14 @@
 """Private, atomic and durable writes."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from better_compact.errors import StoreError
+
+_CREATING = threading.Lock()
 
 
 @contextmanager
@@ -32,21 +35,48 @@ def open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def replace_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
-    """A reader, or a crash, finds the old content or the new and never a mixture."""
+def create_private(path: Path) -> None:
+    with _CREATING:
+        # Closing any descriptor of a file drops this process's locks on it, so only ever open it to create it.
+        if not path.exists():
+            make_private_folder(path.parent)
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+def replace_file(
+    path: Path,
+    data: bytes | Iterable[bytes],
+    *,
+    mode: int = 0o600,
+    durable: bool = True,
+    check: Callable[[Path], None] | None = None,
+) -> None:
+    """A reader, or a crash, finds the old content or the new and never a mixture.
+
+    `check` sees the finished temporary file, and can call the replacement off by raising.
+    """
     temporary = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}.tmp")
     try:
-        with open(temporary, "xb", opener=open_private) as file:
-            file.write(data)
+        with open(temporary, "xb", buffering=1 << 18, opener=open_private) as file:
+            file.writelines([data] if isinstance(data, bytes) else data)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         temporary.chmod(mode)
+        if check:
+            check(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
+
+
+def remove_leftovers(path: Path) -> None:
+    """The temporary files of replacements that were killed. Only for a caller that no other can be running beside."""
+    for other in path.parent.iterdir():
+        if other.name.endswith(".tmp") and other.name.rsplit(".", 2)[0] == f".{path.name[:100]}":
+            other.unlink(missing_ok=True)
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,14 +1,12 @@
 """Finds a ref's bytes. It holds nothing that the transcripts do not, so a damaged index is simply rebuilt."""
 
-import os
 import sqlite3
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
-from better_compact.store.disk import make_private_folder
+from better_compact.store.disk import create_private
 from better_compact.store.transcript import LISTING, Span
 
 T = TypeVar("T")
@@ -19,7 +17,6 @@ _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS refs (ref INTEGER, file INTEGER, start INTEGER, size INTEGER, is_list INTEGER,"
     " PRIMARY KEY (ref, file)) WITHOUT ROWID",
 )
-_CREATING = threading.Lock()
 
 
 class Index:
@@ -90,11 +87,7 @@ def update_index(path: Path, update: Callable[[Index], T]) -> T:
 
 
 def _transact(path: Path, update: Callable[[Index], T]) -> T:
-    with _CREATING:
-        # Closing any descriptor of a file drops this process's locks on it, so only ever open it to create it.
-        if not path.exists():
-            make_private_folder(path.parent)
-            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    create_private(path)
     with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)) as connection:
         connection.execute("PRAGMA synchronous = OFF")
         connection.execute("PRAGMA page_size = 1024")

@@ -28,6 +28,14 @@ class SessionRecord(NamedTuple):
     plans: tuple[str, ...] = ()
     """Newest first. The older ones serve when the conversation is wound back."""
     active: str = ""
+    copies: tuple[str, ...] = ()
+    """Other files that hold its refs."""
+
+    def held_by(self, file: str) -> "SessionRecord":
+        """With `file` as its source, or among its copies while the source is still there."""
+        files = [*(path for path in (self.source, *self.copies) if path and Path(path).exists()), file]
+        source, *copies = dict.fromkeys(files)
+        return self._replace(source=source, copies=tuple(copies))
 
 
 class Pulse(NamedTuple):
@@ -119,6 +127,6 @@ def _fields_in(path: Path) -> dict[str, Any]:
 def _record_in(path: Path) -> SessionRecord | None:
     try:
         fields = _fields_in(path)
-        return SessionRecord(**{**fields, "plans": tuple(fields["plans"])})
+        return SessionRecord(**{**fields, "plans": tuple(fields["plans"]), "copies": tuple(fields.get("copies", ()))})
     except (OSError, ValueError, KeyError, TypeError):
         return None

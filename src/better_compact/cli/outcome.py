@@ -1,0 +1,57 @@
+"""Shows what a compaction of a file did."""
+
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from better_compact.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from better_compact.files.compaction import Compaction, Terms
+
+_BAR = 24
+
+
+def show(done: "Compaction", terms: "Terms", *, as_json: bool = False) -> None:
+    if as_json:
+        facts = {
+            "file": str(done.file.path),
+            "format": done.file.format.name,
+            "session": done.file.session,
+            "dry_run": terms.dry_run,
+            "written": done.written and str(done.written),
+            "backup": done.backup and str(done.backup),
+        }
+        click.echo(json.dumps(facts | done.report.as_dict(), indent=2))
+    else:
+        click.echo(printable("\n".join(_lines(done, terms))))
+    for warning in done.report.warnings:
+        click.echo(printable(f"Warning: {warning}"), err=True)
+
+
+def _lines(done: "Compaction", terms: "Terms") -> list[str]:
+    report = done.report
+    before = max(report.tokens_before, 1)
+    lines = [f"{done.file.path} ({done.file.format.name})", ""]
+    for name, tokens in (("Before", report.tokens_before), ("After", report.tokens_after), ("Target", report.target)):
+        lines.append(f"  {name:<7}{tokens:>10,} tokens  {'#' * min(round(_BAR * tokens / before), _BAR)}".rstrip())
+    if report.stages:
+        lines += ["", "Freed by stage", *(f"  {name:<24}{freed:>10,}" for name, freed in report.stages.items())]
+    lines.append("")
+    if not report.compacted:
+        lines.append("Nothing to compact.")
+    if report.tokens_after > report.target and report.compacted and terms.target_tokens is None:
+        stay = "Typed text and the latest steps stay." if terms.aggressive else "--aggressive also folds old steps."
+        lines.append(f"That is above the target. {stay}")
+    if terms.dry_run:
+        return [*lines, "Dry run: nothing was written."]
+    if report.transcript:
+        lines.append(f"Archived in {report.transcript}")
+    if done.written and done.written.resolve() != done.file.path:
+        lines.append(f"Wrote {done.written}")
+    elif done.written:
+        import shlex
+
+        lines.append(f"To undo: better-compact restore {shlex.quote(done.file.session)}")
+    return lines

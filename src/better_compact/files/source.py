@@ -1,0 +1,103 @@
+"""A file's bytes, as lines, and the JSON that they hold."""
+
+import codecs
+import json
+import os
+import stat
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from better_compact.errors import InvalidInput
+
+MAX_BYTES = 1 << 30
+MAX_LINES = 2_000_000
+_decode = json.JSONDecoder().decode
+
+
+class Source:
+    def __init__(self, path: Path, lines: list[bytes], known: Mapping[bytes, Any] | None = None) -> None:
+        """`known` spares parsing the lines that another source has parsed."""
+        self.path = path
+        self.lines = lines
+        """Each with its own ending, so that together they are the file."""
+        self._known = known or {}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise InvalidInput(f"{path} is not a file. Name a session file.")
+            if status.st_size > MAX_BYTES:
+                raise InvalidInput(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB. Nothing was changed.")
+            with path.open("rb", buffering=1 << 20) as file:
+                lines = [line for line, _ in zip(file, range(MAX_LINES + 1), strict=False)]
+        except OSError as error:
+            raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from error
+        if len(lines) > MAX_LINES:
+            raise InvalidInput(f"{path} has more than the limit of {MAX_LINES:,} lines. Nothing was changed.")
+        if lines and (lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in lines[0][:2]):
+            raise InvalidInput(f"{path} is UTF-16 or is not text. Save it as UTF-8.")
+        return cls(Path(os.path.realpath(path)), lines)
+
+    def with_lines(self, lines: list[bytes]) -> "Source":
+        """Another state of the same file."""
+        parsed = dict(zip(self.lines, self.entries, strict=True)) if "entries" in vars(self) else None
+        return Source(self.path, lines, parsed)
+
+    @cached_property
+    def entries(self) -> list[dict[str, Any]]:
+        """The object on each line. Empty for a line that is blank, torn or anything but an object."""
+        known = self._known
+        return [known.get(line) or entry_of(line) for line in self.lines] if known else list(map(entry_of, self.lines))
+
+    @cached_property
+    def is_document(self) -> bool:
+        """Whether it starts as one JSON value spread over lines, so that its lines mean nothing alone."""
+        first = next((line for line in self.lines if line.strip()), b"").removeprefix(codecs.BOM_UTF8).strip()
+        return first.startswith(b"[") or first == b"{" or first.endswith((b",", b"["))
+
+    @cached_property
+    def document(self) -> Any:
+        """The whole file as one JSON value. None if it is anything else, such as several lines of JSON."""
+        try:
+            return _decode(b"".join(self.lines).decode("utf-8-sig"))
+        except ValueError as error:
+            if self.is_document:
+                cause = "is not UTF-8" if isinstance(error, UnicodeError) else "is not valid JSON"
+                raise InvalidInput(f"{self.path} {cause}: {error}. Nothing was changed.") from None
+            return None
+
+    @property
+    def newline(self) -> bytes:
+        return b"\r\n" if self.lines and self.lines[0].endswith(b"\r\n") else b"\n"
+
+    def line_of(self, entry: Mapping[str, Any]) -> bytes:
+        """A new line, with this file's line ending."""
+        return encode(entry) + self.newline
+
+    def followed_by(self, lines: list[bytes], more: list[bytes]) -> list[bytes]:
+        """`lines` and then `more`, which must not run into a last line that was left open."""
+        if more and lines and not lines[-1].endswith(b"\n"):
+            return [*lines[:-1], lines[-1] + self.newline, *more]
+        return lines + more
+
+
+def entry_of(line: bytes) -> dict[str, Any]:
+    try:
+        # Hosts read a stray byte as U+FFFD, and go on.
+        value = _decode(line.decode("utf-8", "replace").removeprefix("\ufeff"))
+    except ValueError:
+        return {}
+    return value if type(value) is dict else {}
+
+
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+def encode(value: object, indent: str | None = None) -> bytes:
+    text = _compact(value) if indent is None else json.dumps(value, ensure_ascii=False, indent=indent)
+    # JavaScript hosts can cut an emoji in half; keep that half as an escape.
+    return text.encode("utf-8", "backslashreplace")

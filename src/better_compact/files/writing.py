@@ -1,0 +1,108 @@
+"""Puts new lines in a session file's place, without losing a byte that another program wrote."""
+
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from better_compact.errors import BetterCompactError, SessionInUse
+from better_compact.files.base import SessionFile
+from better_compact.store.disk import create_private, remove_leftovers, replace_file, store_errors
+
+_LOCK_WAIT_SECONDS = 300
+
+
+@contextmanager
+def one_at_a_time(home: Path) -> Iterator[None]:
+    """Keeps our own processes apart. SQLite's lock is portable, dies with its holder, and is already imported."""
+    with store_errors(home):
+        create_private(home / "files.lock")
+    with closing(sqlite3.connect(home / "files.lock", timeout=_LOCK_WAIT_SECONDS, isolation_level=None)) as lock:
+        try:
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN IMMEDIATE")
+        except sqlite3.DatabaseError as error:
+            raise BetterCompactError(f"Cannot lock {home / 'files.lock'}: {error}. Nothing was changed.") from error
+        yield
+
+
+def write_back(file: SessionFile, lines: list[bytes]) -> None:
+    """Raises SessionInUse, and changes nothing, unless the file is still closed and as it was read."""
+    with _write_errors(file.path):
+        if file.appends:
+            _append(file, lines)
+        else:
+            _replace(file, lines)
+
+
+def write_copy(path: Path, lines: list[bytes]) -> None:
+    path = Path(os.path.realpath(path))
+    with _write_errors(path):
+        if path.exists() and not path.is_file():
+            raise OSError("it is not a regular file")
+        replace_file(path, lines, mode=stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600)
+
+
+def _replace(file: SessionFile, lines: list[bytes]) -> None:
+    remove_leftovers(file.path)
+    with file.path.open("rb", buffering=1 << 20) as old:
+        status = os.fstat(old.fileno())
+
+        def last_check(temporary: Path) -> None:
+            with temporary.open("rb", buffering=1 << 20) as new:
+                if not _holds(new, lines):
+                    raise OSError("the new file did not read back as it was written")
+            if os.name == "posix" and temporary.stat().st_uid != status.st_uid:
+                os.chown(temporary, status.st_uid, status.st_gid)
+            _ensure_unchanged(file, old)
+            if os.name != "posix":
+                old.close()
+
+        replace_file(file.path, lines, mode=stat.S_IMODE(status.st_mode), check=last_check)
+        # Hosts take no lock, so one may have appended to the old file between the check and the rename.
+        if not old.closed and (late := old.read()):
+            with file.path.open("ab") as new:
+                new.write(late if lines[-1].endswith(b"\n") else b"\n" + late)
+                new.flush()
+                os.fsync(new.fileno())
+
+
+def _append(file: SessionFile, lines: list[bytes]) -> None:
+    size = sum(map(len, file.source.lines))
+    start = max(len(file.source.lines) - 1, 0)
+    more = b"".join(lines[start:])[sum(map(len, file.source.lines[start:])) :]
+    with file.path.open("rb", buffering=1 << 20) as old, file.path.open("ab", buffering=0) as out:
+        _ensure_unchanged(file, old)
+        try:
+            while more:
+                more = more[out.write(more) :]
+            os.fsync(out.fileno())
+        except BaseException:
+            out.truncate(size)
+            raise
+
+
+def _ensure_unchanged(file: SessionFile, opened: BinaryIO) -> None:
+    file.ensure_closed()
+    if not (_holds(opened, file.source.lines) and os.path.samestat(os.fstat(opened.fileno()), file.path.stat())):
+        raise SessionInUse(
+            f"Another program wrote to {file.path} meanwhile. Nothing was changed. Quit that program and retry."
+        )
+
+
+def _holds(opened: BinaryIO, lines: list[bytes]) -> bool:
+    return all(opened.read(len(line)) == line for line in lines) and not opened.read(1)
+
+
+@contextmanager
+def _write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BetterCompactError(
+            f"Cannot write {path}: {error.strerror or error}. Nothing was lost. "
+            "Check the folder, its permissions and the free space, and retry."
+        ) from error

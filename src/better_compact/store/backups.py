@@ -1,0 +1,94 @@
+"""Each compacted file as it would stand had it never been compacted: one backup a file, in a folder a session."""
+
+import json
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from better_compact.errors import StoreError
+from better_compact.store.disk import make_private_folder, replace_file, store_errors
+from better_compact.store.sessions import key_of
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+BACKUP_VERSION = 1
+
+
+class State(NamedTuple):
+    """Enough of a file to know it again, and to tell what has been added to it."""
+
+    digest: str
+    units: list[int]
+    """A checksum of each line or message."""
+
+
+class Backup(NamedTuple):
+    original: list[bytes]
+    states: list[State]
+    """The file after the last compaction and before it, since a kill can leave either."""
+
+
+def state_of(lines: Sequence[bytes], units: Sequence[bytes]) -> State:
+    digest = blake2b(digest_size=16)
+    for line in lines:
+        digest.update(line)
+    # A last line gains its ending when the next is added.
+    return State(digest.hexdigest(), [zlib.crc32(unit.rstrip()) for unit in units])
+
+
+class Backups:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self.folder = home / "backups"
+
+    def folder_of(self, session: str) -> Path:
+        return self.folder / key_of(session)
+
+    def path_of(self, session: str, file: Path) -> Path:
+        return self.folder_of(session) / f"{key_of(str(file)).rpartition('-')[2]}.zst"
+
+    def of_other_files(self, session: str, file: Path) -> list[Path]:
+        """The file may have been moved or copied since."""
+        return sorted(set(self.folder_of(session).glob("*.zst")) - {self.path_of(session, file)})
+
+    def put(self, session: str, file: Path, backup: Backup) -> Path:
+        path = self.path_of(session, file)
+        header = {"version": BACKUP_VERSION, "file": str(file), "states": backup.states}
+        with store_errors(self._home):
+            make_private_folder(path.parent)
+            replace_file(path, _compressed([json.dumps(header).encode() + b"\n", *backup.original]))
+        return path
+
+    def load(self, path: Path) -> Backup | None:
+        """None if there is none."""
+        if not path.exists():
+            return None
+        try:
+            with store_errors(self._home), zstd.open(path) as file:
+                header = json.loads(file.readline())
+                if header["version"] != BACKUP_VERSION:
+                    raise StoreError(f"The backup {path} is from a later release. Upgrade Better Compact.")
+                return Backup(file.readlines(), [State(*state) for state in header["states"]])
+        except (zstd.ZstdError, EOFError, ValueError, KeyError, TypeError) as error:
+            raise StoreError(f"The backup {path} is damaged. Nothing was changed. Move it away to go on.") from error
+
+    def set_aside(self, path: Path) -> Path:
+        """Keep a backup that can no longer be joined to its file."""
+        names = (path.with_suffix(f".{number}.zst") for number in count(1))
+        with store_errors(self._home):
+            return path.rename(next(name for name in names if not name.exists()))
+
+
+def _compressed(lines: Sequence[bytes]) -> Iterator[bytes]:
+    parameter = zstd.CompressionParameter
+    options: dict[int, int] = {parameter.compression_level: 1, parameter.checksum_flag: 1}
+    compressor = zstd.ZstdCompressor(options=options)
+    yield from map(compressor.compress, lines)
+    yield compressor.flush()
