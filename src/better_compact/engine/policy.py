@@ -13,6 +13,7 @@ SHELL_WAY_BACK = "run `better-compact recall REF` or `better-compact search TEXT
 TOOL_WAY_BACK = "call the recall tool with a ref or a query"
 
 _AHEAD_OF_HOST = 0.95
+_LEAST_WARM_GAIN = 0.1
 _TAIL_SHARE = 0.2
 _LONGEST_TAIL = 25_000
 _RECENT_TOOLS_SHARE = 0.75
@@ -63,6 +64,19 @@ class Policy:
     def trigger(self) -> int:
         own = self.window * self.preset.trigger_percent / 100
         return int(min(own, self.host_threshold * _AHEAD_OF_HOST) if self.host_threshold else own)
+
+    def reason_to_cut(self, tokens: int, idle: float | None) -> Reason | None:
+        """For a request of `tokens`, sent `idle` seconds after the last one."""
+        if self.has_expired(idle) and tokens > self.target(Reason.COLD_CACHE):
+            return Reason.COLD_CACHE
+        return Reason.TRIGGER if tokens > self.trigger else None
+
+    def has_expired(self, idle: float | None) -> bool:
+        return idle is not None and self.cache_ttl is not None and idle > self.cache_ttl
+
+    def pays(self, reason: Reason, before: int, after: int) -> bool:
+        """Breaking a warm cache rewrites the whole context, so a cut at the trigger must free a fair share of it."""
+        return reason is not Reason.TRIGGER or before > self.window or after <= before * (1 - _LEAST_WARM_GAIN)
 
     def target(self, reason: Reason | None = None, tokens: int = 0) -> int:
         """What a compaction for this reason aims at, when the context holds `tokens`."""

@@ -16,9 +16,9 @@ def record_heading(items: Sequence[Item], ref: str) -> str:
     return f"[Archive record of {steps} earlier step{'' if steps == 1 else 's'}: {ref}]"
 
 
-def digest(items: Sequence[Item], ref: str, tokens: int) -> str:
-    """A heading, then as many of the most telling lines as fit `tokens`."""
-    lines = [record_heading(items, ref)]
+def digest(heading: str, items: Sequence[Item], tokens: int) -> str:
+    """The heading, then as many of the most telling lines as fit `tokens`."""
+    lines = [heading]
     width = max(60, tokens)
     for line in _findings(items, width):
         cost = estimate_tokens(line) + 1

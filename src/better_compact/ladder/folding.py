@@ -6,7 +6,7 @@ from typing import NamedTuple
 from better_compact.history.parts import Kind
 from better_compact.history.text import ref_of, to_bytes
 from better_compact.history.tokens import block_tokens
-from better_compact.ladder.digest import digest, listing_line
+from better_compact.ladder.digest import digest, listing_line, record_heading
 from better_compact.ladder.draft import Draft
 from better_compact.plan.model import Fold, Stage
 
@@ -44,8 +44,7 @@ def roll_up(draft: Draft, kept: Collection[int]) -> None:
     tokens = min(_ROLLING_DIGEST_TOKENS, max(draft.goal.target // _ROLLING_DIGEST_SHARE, 40))
     earlier = [_Piece(fold.items, fold.tokens, fold) for fold in draft.folds if fold.rolling]
     rest = [piece for piece in _pieces(draft, kept) if piece]
-    carried = sum(block_tokens(piece.fold.summary) for piece in earlier if piece.fold and piece.fold.summary)
-    pieces = _enough(earlier + rest, draft.excess + tokens + carried + _HEADING_TOKENS)
+    pieces = _enough(earlier + rest, draft.excess + tokens + _HEADING_TOKENS)
     if len(pieces) > len(earlier):
         _fold(draft, pieces, tokens, Stage.ROLLING)
 
@@ -70,19 +69,17 @@ def _fold(draft: Draft, pieces: Sequence[_Piece], tokens: int, stage: Stage) -> 
     ref = ref_of(to_bytes(listing))
     indexes = tuple(sorted(index for piece in pieces for index in piece.items))
     absorbed = [piece.fold for piece in pieces if piece.fold]
-    text = digest([draft.items[index] for index in indexes], ref, tokens)
-    summary = next((fold.summary for fold in absorbed if fold.rolling), "")
-    if summary:
-        text += f"\nA model's summary of the earlier part:\n{summary}"
-    fold = Fold(indexes, ref, text, block_tokens(text), stage is Stage.ROLLING, summary)
+    heading = record_heading([draft.items[index] for index in indexes], ref)
+    text = digest(heading, [draft.items[index] for index in indexes if index not in draft.goal.off_topic], tokens)
+    fold = Fold(indexes, ref, text, block_tokens(text), stage is Stage.ROLLING)
     draft.fold(fold, absorbed, listing, stage)
 
 
 def _runs(draft: Draft, kept: Collection[int]) -> Iterator[list[_Piece]]:
-    """Stretches with nothing in between that has to stay. A fold that a model has summarized stays as it is."""
+    """Stretches with nothing in between that has to stay."""
     run: list[_Piece] = []
     for piece in [*_pieces(draft, kept), None]:
-        if piece and not (piece.fold and piece.fold.summary):
+        if piece:
             run.append(piece)
         elif run:
             yield run
