@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 _CLAUDE_VERSION = re.compile(r"(?:opus|sonnet|haiku|fable|mythos)-(\d{1,2})(?:[-.](\d)(?!\d))?(?!\d)")
 _FIRST_BINDING_VERSION = (5, 1)
+_GPT_VERSION = re.compile(r"gpt-(\d{1,2})(?:\.(\d{1,2}))?")
+_FIRST_GPT_WITH_LIFETIME = (5, 6)
 _LONG_CONTEXT_SUFFIX = "[1m]"
 
 
@@ -18,6 +20,14 @@ def binds_reasoning(model: str | None) -> bool:
     """Whether the model ties each thinking block to everything before it."""
     version = _CLAUDE_VERSION.search((model or "").lower())
     return version is not None and (int(version[1]), int(version[2] or 0)) >= _FIRST_BINDING_VERSION
+
+
+def usual_cache_ttl(model: str | None) -> float | None:
+    """Seconds that the prompt cache lasts by default, where the provider states it."""
+    name = (model or "").lower()
+    if version := _GPT_VERSION.search(name):
+        return 1_800 if (int(version[1]), int(version[2] or 0)) >= _FIRST_GPT_WITH_LIFETIME else None
+    return 300 if "claude" in name else None
 
 
 @cache

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import ClassVar, NamedTuple, Self
 
 from better_compact.engine.calibration import Calibration
-from better_compact.engine.models import known_window
+from better_compact.engine.models import known_window, usual_cache_ttl
 from better_compact.engine.one_shot import Outcome
 from better_compact.files.source import Source
 from better_compact.formats.base import Format, Message
@@ -69,6 +69,11 @@ class SessionFile(ABC):
     @property
     def window(self) -> int | None:
         return known_window(self.model)
+
+    @property
+    def cache_ttl(self) -> float | None:
+        """Seconds that the session's prompt cache lasts, where that is known."""
+        return usual_cache_ttl(self.model)
 
     @property
     def overhead(self) -> int:
