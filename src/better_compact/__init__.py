@@ -7,6 +7,9 @@ if TYPE_CHECKING:
     from better_compact.compactor import Compactor, Result
     from better_compact.engine.report import Report
     from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, StoreError, UnknownRef
+    from better_compact.fitting.config import FitConfig
+    from better_compact.fitting.fitter import Fitted, fit
+    from better_compact.judge import RelevanceJudge
     from better_compact.ladder.presets import Preset
     from better_compact.store.search import Hit
     from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest
@@ -18,10 +21,13 @@ __all__ = [
     "BetterCompactError",
     "Compactor",
     "DoesNotFit",
+    "FitConfig",
+    "Fitted",
     "Hit",
     "InvalidInput",
     "OpenAIModel",
     "Preset",
+    "RelevanceJudge",
     "Report",
     "Result",
     "StoreError",
@@ -30,6 +36,7 @@ __all__ = [
     "SummaryReply",
     "SummaryRequest",
     "UnknownRef",
+    "fit",
 ]
 
 # Imported on use, so that a command or a hook pays only for what it needs.
@@ -38,10 +45,13 @@ _HOMES = {
     "BetterCompactError": "errors",
     "Compactor": "compactor",
     "DoesNotFit": "errors",
+    "FitConfig": "fitting.config",
+    "Fitted": "fitting.fitter",
     "Hit": "store.search",
     "InvalidInput": "errors",
     "OpenAIModel": "summaries.transports",
     "Preset": "ladder.presets",
+    "RelevanceJudge": "judge",
     "Report": "engine.report",
     "Result": "compactor",
     "StoreError": "errors",
@@ -50,6 +60,7 @@ _HOMES = {
     "SummaryReply": "summaries.exchange",
     "SummaryRequest": "summaries.exchange",
     "UnknownRef": "errors",
+    "fit": "fitting.fitter",
 }
 
 

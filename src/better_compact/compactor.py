@@ -28,6 +28,7 @@ from better_compact.summaries.cancellation import Cancellation
 from better_compact.summaries.exchange import Transport
 from better_compact.summaries.relevance import checked_threshold
 from better_compact.summaries.summarizer import Summarizer, as_summarizer
+from better_compact.summaries.workshop import check_wait
 
 _SESSIONS_IN_MEMORY = 64
 _log = logging.getLogger("better_compact")
@@ -177,8 +178,7 @@ class Compactor:
     ) -> Result:
         if not isinstance(messages, list | tuple):
             raise InvalidInput(f"messages must be a list of {format} messages, not {type(messages).__name__}.")
-        if not (isinstance(wait, int | float) and wait >= 0):
-            raise InvalidInput(f"wait must be a number of seconds, not {wait!r}.")
+        check_wait(wait)
         policy = Policy(
             window=self._window or window_of(None),
             preset=self._preset,

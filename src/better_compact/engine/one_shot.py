@@ -51,7 +51,5 @@ def compact_once(
         planning.archive(proposal)
         store.sessions.put(record._replace(source=source or record.source))
         plan = planning.await_summaries(plan, planning.summary_room(plan, reason, None), wait, cancellation)
-        if planning.workshop.pending:
-            warnings.append(f"No summary: the side model was not done in {wait:g} s. A digest stands in for it.")
-        planning.workshop.cancel()
+        warnings = planning.abandon_summaries(wait)
     return Outcome(conversation.patches(plan), plan, planning.report(None, plan, reason, *warnings))

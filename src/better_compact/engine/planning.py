@@ -109,6 +109,12 @@ class Planning:
         self.workshop.wait(seconds, cancellation)
         return self.summaries.placed(plan, room)
 
+    def abandon_summaries(self, waited: float) -> list[str]:
+        """Where there is no next plan for a late summary to wait for. Gives a warning if any is late."""
+        late = self.workshop.pending
+        self.workshop.cancel()
+        return [f"No summary: the side model was not done in {waited:g} s. A digest stands in for it."] if late else []
+
     def archive(self, proposal: Proposal) -> None:
         """Must have returned before the plan is used. The transcript takes the whole range, so it reads in order."""
         items = self.conversation.history.items[: proposal.plan.stop]

@@ -1,24 +1,17 @@
 """Messages as a provider's API takes them: a JSON list, a request body, or one message on each line."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 from better_compact.files.documents import DocumentFile
 from better_compact.files.lines import LinesFile
 from better_compact.files.source import Source
-from better_compact.formats import format_named
-from better_compact.formats.base import Format, Message
+from better_compact.formats.base import Format
+from better_compact.formats.wire import format_of
 from better_compact.history.tokens import overhead_tokens
 
 _KEYS = ("messages", "input", "history")
-_CHAT_KEYS = frozenset({"tool_calls", "tool_call_id", "function_call", "reasoning_content"})
 _RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
-_FORMAT_OF_BLOCK = {
-    **dict.fromkeys(("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document"), "anthropic"),
-    **dict.fromkeys(("input_text", "output_text", "input_image", "input_file"), "openai-responses"),
-    "toolCall": "pi",
-}
 
 
 class MessageDocument(DocumentFile):
@@ -61,25 +54,6 @@ class MessageLines(LinesFile):
     @cached_property
     def format(self) -> Format:  # type: ignore[override]
         return format_of(self.messages, "openai-chat")
-
-
-def format_of(messages: Iterable[Message], otherwise: str) -> Format:
-    """The first mark of one format decides. Plain text reads the same in all of them."""
-    return format_named(next(filter(None, map(_format_mark, messages)), otherwise))
-
-
-def _format_mark(message: Message) -> str | None:
-    if "info" in message and "parts" in message:
-        return "opencode"
-    if message.get("role") == "toolResult":
-        return "pi"
-    if message.get("role") == "tool" or not _CHAT_KEYS.isdisjoint(message):
-        return "openai-chat"
-    if "role" not in message:
-        return "openai-responses"
-    content = message.get("content")
-    kinds = [str(block.get("type")) for block in content if isinstance(block, dict)] if type(content) is list else []
-    return "pi" if "toolCall" in kinds else next(filter(None, map(_FORMAT_OF_BLOCK.get, kinds)), None)
 
 
 def _key_in(document: Any) -> str | None:

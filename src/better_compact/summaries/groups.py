@@ -39,11 +39,10 @@ def always_stays(history: History, group: Group) -> bool:
 
 
 def text_of(history: History, group: Group, content: Callable[[Item], str] = lambda item: item.content) -> str:
-    # Encrypted reasoning has nothing to read.
-    items = (
-        item for item in map(history.items.__getitem__, group) if item.kind is not Kind.REASONING or item.part.text
-    )
-    return "\n".join(f"[{_LABELS.get(item.kind, item.kind)}] {content(item)}" for item in items)
+    items = map(history.items.__getitem__, group)
+    # Only what is readable of reasoning: its signature or its encrypted form says nothing.
+    texts = ((item.kind, item.part.text if item.kind is Kind.REASONING else content(item)) for item in items)
+    return "\n".join(f"[{_LABELS.get(kind, kind)}] {text}" for kind, text in texts if text)
 
 
 def present_task(history: History) -> str:

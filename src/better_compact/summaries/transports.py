@@ -15,6 +15,7 @@ from better_compact.summaries.exchange import SummaryError, SummaryReply, Summar
 
 _LARGEST_BODY = 8_000_000
 _CONNECT_SECONDS = 15
+_ANTHROPIC_VERSION = "2026-10-21"
 
 
 class HttpModel(ABC):
@@ -35,6 +36,7 @@ class HttpModel(ABC):
             raise InvalidInput(f"The side model {model} needs a key. Set {self.key_variable}.")
         if not (self._key.isascii() and self._key.isprintable()):
             raise InvalidInput("The side model's key holds characters that no key has. Copy it again.")
+        self._authorization = {"authorization": f"Bearer {self._key}"} if self._key else {}
 
     @abstractmethod
     async def __call__(self, request: SummaryRequest) -> SummaryReply: ...
@@ -91,7 +93,10 @@ class AnthropicModel(HttpModel):
         }
         if request.effort != "inherit":
             body["output_config"] = {"effort": request.effort}
-        headers = {"anthropic-version": "2023-06-01", **({"x-api-key": self._key} if self._key else {})}
+        headers = {"anthropic-version": _ANTHROPIC_VERSION, **self._authorization}
+        if self._key and not self._is_official:
+            # The key's older header, which is all that some imitations of the API read.
+            headers["x-api-key"] = self._key
         return await self._post("/messages" if self.base_url.endswith("/v1") else "/v1/messages", headers, body)
 
     def _answer_in(self, body: Any) -> dict[str, Any]:
@@ -122,9 +127,8 @@ class OpenAIModel(HttpModel):
         }
         if request.effort != "inherit":
             body["reasoning_effort"] = request.effort
-        headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
         try:
-            return await self._post("/chat/completions", headers, body)
+            return await self._post("/chat/completions", self._authorization, body)
         except SummaryError as error:
             if new_name or error.too_long or error.status != 400 or "max_completion_tokens" not in str(error):
                 raise

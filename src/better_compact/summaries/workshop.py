@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from better_compact.errors import StoreError
+from better_compact.errors import InvalidInput, StoreError
 from better_compact.history.text import one_line
 from better_compact.summaries import threads
 from better_compact.summaries.asking import Ledger
@@ -14,6 +14,11 @@ from better_compact.summaries.relay import Unanswered
 from better_compact.summaries.shape import Rejected
 
 Job = Callable[[Cancellation], None]
+
+
+def check_wait(seconds: float) -> None:
+    if not (isinstance(seconds, int | float) and seconds >= 0):
+        raise InvalidInput(f"wait must be a number of seconds, not {seconds!r}.")
 
 
 class Workshop:

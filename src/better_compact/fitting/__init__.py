@@ -1,0 +1,1 @@
+"""One-shot compaction to a hard budget, compatible with ochat's configuration."""
