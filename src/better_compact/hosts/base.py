@@ -39,3 +39,7 @@ class Host(ABC):
     @abstractmethod
     def session_files(self, project: Path) -> list[Path]:
         """The files of this project's sessions, newest first. Empty for a host that keeps none."""
+
+    def session_folders(self) -> list[Path]:
+        """Where every project's session files lie, at any depth. `gc` looks there for refs that are still in use."""
+        return []
