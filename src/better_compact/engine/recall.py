@@ -10,6 +10,7 @@ from better_compact.history.text import REF
 from better_compact.store import Store
 from better_compact.store.disk import store_errors
 from better_compact.store.search import Hit, search
+from better_compact.store.sessions import BRANCH_MARK
 
 PAGE_CHARACTERS = 16_000
 PAGE_HITS = 10
@@ -50,7 +51,10 @@ def search_archive(
         paths = set(store.archive.folder.glob("*.txt"))
     else:
         records = (
-            r for r in store.sessions.all() if r.id == session or (project and _same_project(r.project, project))
+            r
+            for r in store.sessions.all()
+            if session in (r.id, r.id.rpartition(BRANCH_MARK)[0] or r.id)
+            or (project and _same_project(r.project, project))
         )
         paths = {store.archive.transcript_path(record.transcript) for record in records}
     with store_errors(store.home):

@@ -31,7 +31,10 @@ class Conversation:
         """Catch up with the whole history. Unless `owned`, keep copies, so that an edit in place is noticed."""
         known = self.messages
         changed = [at for at, (new, old) in enumerate(zip(messages, known, strict=False)) if new != old]
-        fresh = {at: self._read(at, messages[at], owned) for at in [*changed, *range(len(known), len(messages))]}
+        fresh = {
+            at: read_message(self.format, at, messages[at], owned=owned)
+            for at in [*changed, *range(len(known), len(messages))]
+        }
         rebuild = len(messages) < len(known) or any(
             _identity(fresh[at][1]) != _identity(self._parts[at]) for at in changed
         )
@@ -83,17 +86,19 @@ class Conversation:
         format = self.format
         return Assembler(format.interpret, joins_replies=format.joins_replies, unique_call_ids=format.unique_call_ids)
 
-    def _read(self, at: int, message: Any, owned: bool) -> tuple[Message, Sequence[Part]]:
-        try:
-            message = message if owned else _plain_copy(message, MAX_NESTING)
-            return message, self.format.parts(message)
-        except RecursionError:
-            raise InvalidInput(f"Message {at} nests deeper than {MAX_NESTING} levels. Flatten it.") from None
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InvalidInput(
-                f"Message {at} is not in the {self.format.name} format ({cause}). Correct it, or name another format."
-            ) from error
+
+def read_message(format: Format, at: int, message: Any, *, owned: bool) -> tuple[Message, Sequence[Part]]:
+    """The message, copied unless `owned`, and its parts. Raises InvalidInput."""
+    try:
+        message = message if owned else _plain_copy(message, MAX_NESTING)
+        return message, format.parts(message)
+    except RecursionError:
+        raise InvalidInput(f"Message {at} nests deeper than {MAX_NESTING} levels. Flatten it.") from None
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InvalidInput(
+            f"Message {at} is not in the {format.name} format ({cause}). Correct it, or name another format."
+        ) from error
 
 
 def apply_patches(messages: Sequence[Any], patches: Patches) -> list[Any]:

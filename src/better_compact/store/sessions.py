@@ -15,6 +15,8 @@ from better_compact.store.disk import make_private_folder, open_private, replace
 
 SESSION_VERSION = 1
 PLANS_KEPT = 3
+BRANCH_MARK = "~"
+"""A session named "ID~more" is one of the conversations, such as a subagent's, that a client calls ID."""
 _PULSE_BYTES = 512
 
 
@@ -65,6 +67,9 @@ class Sessions:
 
     def all(self) -> Iterator[SessionRecord]:
         return filter(None, map(_record_in, sorted(self.folder.glob("*.json"))))
+
+    def unreadable(self) -> list[Path]:
+        return [path for path in sorted(self.folder.glob("*.json")) if _record_in(path) is None]
 
     def put(self, record: SessionRecord, plan: Plan | None = None) -> SessionRecord:
         """Store the record, with `plan` as its active plan if given. Neither is flushed: both can be made again."""

@@ -1,0 +1,149 @@
+"""Decides what goes upstream in place of a request. It blocks, and it never raises: see `_failing_open`."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from better_compact.engine.models import binds_reasoning
+from better_compact.engine.policy import Policy, Reason
+from better_compact.engine.report import Report
+from better_compact.errors import BetterCompactError, DoesNotFit
+from better_compact.formats import format_named
+from better_compact.formats.base import Patches
+from better_compact.formats.http.request import Api, RequestBody, spell
+from better_compact.formats.http.response import Refusal, UsageReader
+from better_compact.hosts.proxy.codings import Unpacker
+from better_compact.hosts.proxy.console import Console
+from better_compact.hosts.proxy.conversations import Conversations, Tracked
+from better_compact.hosts.proxy.entries import Reading
+from better_compact.hosts.proxy.terms import UNKNOWN_WINDOW, Options, Terms
+from better_compact.settings import SettingsSource
+from better_compact.store import Store
+
+MAX_BODY = 64 * 2**20
+
+_SESSION_HEADERS = ("x-better-compact-session", "thread-id", "x-claude-code-session-id")
+_UNFIT_FOR_A_NAME = re.compile(r"[^A-Za-z0-9_.:-]")
+
+
+@dataclass(eq=False)
+class Turn:
+    """One request for a reply, with the whole history in it."""
+
+    body: RequestBody
+    size: int
+    headers: Mapping[str, str]
+    reading: Reading
+    tracked: Tracked | None = None
+    number: int = 0
+    """Its place among its conversation's requests."""
+    report: Report | None = None
+    rewritten: bytes | None = None
+    """What to send, where that is not what came."""
+
+
+class Rewriter:
+    def __init__(self, store: Store, settings: SettingsSource, options: Options, console: Console) -> None:
+        self._conversations = Conversations(store, options.project)
+        self._terms = Terms(options, settings, console)
+        self._shadow = options.shadow
+        self._console = console
+
+    def begin(self, api: Api, data: bytes, headers: Mapping[str, str]) -> Turn | None:
+        """None for a request that is not ours to change."""
+        turn = None
+        with self._failing_open():
+            data = Unpacker(headers.get("content-encoding"), MAX_BODY)(data)
+            if (body := RequestBody.split(api, data)) is None:
+                return None
+            reading = self._conversations.read(format_named(api.format), body.history)
+            if reading.fault:
+                self._console.warn_once(f"{reading.fault} From there on, messages go out unchanged.", api.format)
+            turn, policy = Turn(body, len(data), headers, reading), self._terms.policy(body, headers)
+            # Titles and other single questions leave nothing in the store. No token is shorter than a byte.
+            if any(entry.is_reply for entry in reading.entries) or turn.size > policy.trigger:
+                self._prepare(turn, policy, None)
+        return turn
+
+    def answer_refusal(self, turn: Turn, refusal: Refusal) -> bool:
+        """Plan again. True if there is now something else to send."""
+        refused = turn.rewritten
+        with self._failing_open():
+            if self._shadow:
+                return False
+            if refusal.window:
+                self._terms.learn_window(turn.body, turn.headers, refusal.window)
+            policy = self._terms.policy(turn.body, turn.headers)
+            if refusal.too_long and policy.window == UNKNOWN_WINDOW and turn.report:
+                self._terms.learn_window(turn.body, turn.headers, turn.report.tokens_after)
+                policy = self._terms.policy(turn.body, turn.headers)
+            if policy.automatic and (refusal.too_long or binds_reasoning(policy.model)):
+                self._prepare(turn, policy, Reason.OVERFLOW if refusal.too_long else Reason.HISTORY_CHANGE)
+        return turn.rewritten != refused
+
+    def observe(self, turn: Turn, usage: UsageReader) -> None:
+        """Does not block. A figure counts only while its request is the conversation's latest."""
+        if not (turn.tracked and turn.report and turn.tracked.requests == turn.number):
+            return
+        turn.tracked.overflowed = usage.too_long and not self._shadow
+        if usage.input_tokens:
+            # In shadow the provider counted the raw history.
+            share = turn.report.tokens_after / max(turn.report.raw_tokens, 1) if self._shadow else 1
+            turn.tracked.usage = round(usage.input_tokens * share)
+
+    def _prepare(self, turn: Turn, policy: Policy, reason: Reason | None) -> None:
+        if not turn.reading.entries:
+            return
+        format, name = format_named(turn.body.api.format), _session_name(turn.headers)
+        tracked = turn.tracked = turn.tracked or self._conversations.find(format, name, turn.reading, turn.size)
+        with tracked.lock:
+            turn.number = tracked.requests = tracked.requests + 1
+            usage, tracked.usage = tracked.usage, None
+            if tracked.overflowed and policy.automatic:
+                reason, tracked.overflowed = Reason.OVERFLOW, False
+            live, turn.report = tracked.live, None
+            live.conversation.update([entry.message for entry in turn.reading.entries], owned=True)
+            with self._failing_open(live.id):
+                outcome = live.prepare(policy, now=time.time(), usage=usage, reason=reason)
+                patches, turn.report = outcome.patches, outcome.report
+            if turn.report is None:
+                plan = live.plan if live.plan and live.plan.fits(live.conversation.history) else None
+                patches = live.conversation.patches(plan)
+            # A repair could answer a call whose result lies among the unread messages.
+            if not (self._shadow or (turn.reading.fault and live.plan is None)):
+                turn.rewritten = _patched(turn, patches)
+        if turn.report:
+            self._console.record(live.id, turn.report)
+
+    @contextmanager
+    def _failing_open(self, session: str = "") -> Iterator[None]:
+        outcome = "Such requests go out with the last valid plan, or unchanged."
+        try:
+            yield
+        except DoesNotFit as error:
+            self._console.warn_once(f"{session}: {error}", session)
+        except BetterCompactError as error:
+            self._console.warn_once(f"{error} {outcome}")
+        except Exception as error:
+            # Not the error's own words, which could quote the request.
+            self._console.warn_once(f"Compaction failed ({type(error).__name__}). Please report this. {outcome}")
+
+
+def _session_name(headers: Mapping[str, str]) -> str:
+    name = next(filter(None, map(headers.get, _SESSION_HEADERS)), "")
+    return _UNFIT_FOR_A_NAME.sub("_", name[:100])
+
+
+def _patched(turn: Turn, patches: Patches) -> bytes | None:
+    if not patches:
+        return None
+    history = []
+    for at, piece in enumerate(turn.body.history):
+        if at not in patches:
+            history.append(piece)
+        elif patches[at]:
+            original = turn.reading.entries[at].message
+            history += [piece if message is original else spell(message) for message in patches[at]]
+    return turn.body.with_history(history)

@@ -1,0 +1,74 @@
+"""The terms on which one request is compacted: from the options, the settings and the request itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from msgspec import Raw
+
+from better_compact.engine.models import known_window, usual_cache_ttl
+from better_compact.engine.policy import Policy
+from better_compact.formats.http.request import RequestBody, parse
+from better_compact.history.tokens import overhead_tokens
+from better_compact.hosts.proxy.console import Console
+from better_compact.settings import Settings, SettingsSource
+
+UNKNOWN_WINDOW = 10**9
+"""Never reached, so plans are replayed, and made only when the provider refuses."""
+_LONG_WINDOW = 1_000_000
+_MOST_MODELS = 1_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each wins over the settings and over what is known of the model."""
+
+    window: int | None = None
+    preset: str | None = None
+    cache_ttl: float | None = None
+    shadow: bool = False
+    project: str
+
+
+class Terms:
+    def __init__(self, options: Options, settings: SettingsSource, console: Console) -> None:
+        self._options, self._settings, self._console = options, settings, console
+        self._learned: dict[tuple[str | None, bool], int] = {}
+
+    def _settings_now(self) -> Settings:
+        loaded = self._settings.load()
+        for problem in loaded.problems:
+            self._console.warn_once(problem)
+        return replace(loaded.settings, preset=self._options.preset) if self._options.preset else loaded.settings
+
+    def policy(self, body: RequestBody, headers: Mapping[str, str]) -> Policy:
+        policy = self._settings_now().policy(
+            window=self._window(body.model, _asks_for_long_window(headers)),
+            cache_ttl=body.cache_lifetime or usual_cache_ttl(body.model),
+            model=body.model,
+            overhead=sum(_tokens_in(bytes(piece)) for piece in body.overhead),
+        )
+        return policy if self._options.cache_ttl is None else replace(policy, cache_ttl=self._options.cache_ttl)
+
+    def learn_window(self, body: RequestBody, headers: Mapping[str, str], window: int) -> None:
+        if len(self._learned) < _MOST_MODELS:
+            self._learned[body.model, _asks_for_long_window(headers)] = window
+
+    def _window(self, model: str | None, is_long: bool) -> int:
+        given = self._options.window or (_LONG_WINDOW if is_long else known_window(model))
+        window = min(given or UNKNOWN_WINDOW, self._learned.get((model, is_long), UNKNOWN_WINDOW))
+        if window == UNKNOWN_WINDOW:
+            self._console.warn_once(
+                f"The window of model {model!r} is not known, so it is compacted only once the provider refuses a "
+                "request. Start the proxy with --window TOKENS."
+            )
+        return window
+
+
+def _asks_for_long_window(headers: Mapping[str, str]) -> bool:
+    return "context-1m" in headers.get("anthropic-beta", "")
+
+
+@lru_cache(maxsize=16)
+def _tokens_in(piece: bytes) -> int:
+    return overhead_tokens(parse(Raw(piece)))
