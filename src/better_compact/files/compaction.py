@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from better_compact.engine.one_shot import Outcome, compact_once
+from better_compact.engine.own_notes import file_receipts, knowing_own_notes
 from better_compact.engine.planning import new_record
 from better_compact.engine.policy import Policy
 from better_compact.engine.report import Report
@@ -20,6 +21,7 @@ from better_compact.formats.conversation import Conversation
 from better_compact.ladder.presets import PRESETS, Preset
 from better_compact.store import Store
 from better_compact.store.backups import Backup, Backups
+from better_compact.summaries.summarizer import Summarizer
 
 KEEP_TOKENS = 25_000
 USUAL_WINDOW = 200_000
@@ -36,6 +38,12 @@ class Terms:
     from_backup: bool = False
     dry_run: bool = False
     instructions: str = ""
+    summarizer: Summarizer | None = None
+    relevance_threshold: float | None = None
+
+    @property
+    def may_fold(self) -> bool:
+        return self.aggressive or self.target_tokens is not None
 
     def policy(self, file: SessionFile) -> Policy:
         window = self.window or file.window or USUAL_WINDOW
@@ -45,10 +53,11 @@ class Terms:
             preset=self.preset,
             model=file.model,
             overhead=file.overhead,
-            may_fold=self.aggressive or self.target_tokens is not None,
+            may_fold=self.may_fold,
             keep_tokens=usual_tail if self.keep_tokens is None else self.keep_tokens,
             target_tokens=self.target_tokens,
             instructions=self.instructions,
+            relevance_threshold=self.relevance_threshold,
         )
 
 
@@ -95,7 +104,8 @@ def _from_backup(store: Store, file: SessionFile) -> SessionFile:
 
 
 def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) -> Outcome:
-    conversation = Conversation(file.format, file.messages)
+    is_wire = file.format.repairs
+    conversation = Conversation(knowing_own_notes(file.format, store) if is_wire else file.format, file.messages)
     earlier = store.sessions.get(file.session)
     outcome = compact_once(
         store,
@@ -105,9 +115,12 @@ def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) ->
         project=file.project,
         calibration=file.calibration(conversation),
         dry_run=terms.dry_run,
+        summarizer=terms.summarizer,
     )
     if not terms.dry_run and (outcome.plan or (earlier and output)):
         record = store.sessions.get(file.session) or new_record(file.session, file.project)
+        if is_wire and outcome.plan:
+            file_receipts(store, record.transcript, outcome.plan)
         store.sessions.put(record.held_by(str(output.resolve() if output else file.path)))
     return outcome
 

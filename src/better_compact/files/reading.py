@@ -11,6 +11,8 @@ from better_compact.files.source import Source
 
 TYPES: tuple[str, ...] = (
     # Modules of this package, tried in order. The wire formats come after all of them.
+    "claude_code",
+    "opencode",
 )
 
 

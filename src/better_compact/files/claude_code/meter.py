@@ -1,0 +1,83 @@
+"""The host believes the last usage that a file records, whatever the file now holds."""
+
+from collections.abc import Sequence
+
+from better_compact.engine.calibration import Calibration
+from better_compact.formats.base import Message, without
+from better_compact.formats.claude_code.marks import MARK, mark_of, marked
+from better_compact.formats.conversation import Conversation
+
+_MOST_HIDDEN = 40_000
+"""Of the host's system prompt and tools, which no file shows."""
+_LEAST_SCALE, _MOST_SCALE = 1.0, 2.0
+_INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+
+
+def input_tokens(entry: Message) -> int:
+    """What the request for this reply held. 0 for any other line."""
+    usage = entry["message"].get("usage") if entry.get("type") == "assistant" else None
+    return sum(count for count in map(usage.get, _INPUT) if type(count) is int) if type(usage) is dict else 0
+
+
+def cache_ttl(messages: Sequence[Message]) -> float | None:
+    """What the latest request asked for, or else what the latest write to the cache got."""
+    for entry in filter(input_tokens, reversed(messages)):
+        writes = entry["message"]["usage"].get("cache_creation") or {}
+        for name, seconds in (("1h", 3600), ("5m", 300)):
+            if entry.get("promptCacheRequested") == name or writes.get(f"ephemeral_{name}_input_tokens"):
+                return seconds
+    return None
+
+
+def calibrate(conversation: Conversation) -> Calibration:
+    """The first reply's usage tells what is hidden, and the last one's how dense the model's tokens are.
+
+    Both are bounded: usage can be stale.
+    """
+    metered = [at for at, entry in enumerate(conversation.messages) if input_tokens(entry)]
+    if not metered:
+        return Calibration()
+    first, last = (conversation.messages[at] for at in (metered[0], metered[-1]))
+    hidden = min(max(input_tokens(first) - _sent_for(conversation, metered[0]), 0), _MOST_HIDDEN)
+    hidden = mark_of(last).get("hidden", hidden)
+    scale = (input_tokens(last) - hidden) / max(_sent_for(conversation, metered[-1]), 1)
+    return Calibration(min(max(scale, _LEAST_SCALE), _MOST_SCALE), hidden)
+
+
+def corrections(messages: Sequence[Message], tokens: int, hidden: float) -> dict[int, Message]:
+    """Put `tokens` on the last reply that has usage, and give one that we corrected before its true figures back."""
+    changed = {at: _uncorrected(entry) for at, entry in enumerate(messages) if "usage" in mark_of(entry)}
+    replies = [at for at, entry in enumerate(messages) if _is_reply(entry)]
+    last = next((at for at in reversed(replies) if input_tokens(messages[at])), replies[-1] if replies else None)
+    if last is not None:
+        entry = changed.get(last, messages[last])
+        changed[last] = marked(with_usage(entry, tokens), usage=entry["message"].get("usage"), hidden=round(hidden))
+    return changed
+
+
+def with_usage(entry: Message, tokens: int) -> Message:
+    """As tokens read from the cache, which a cost tracker prices lowest."""
+    old = entry["message"].get("usage") or {}
+    usage = {**old, **dict.fromkeys(_INPUT, 0), "cache_read_input_tokens": tokens, "iterations": []}
+    if type(old.get("cache_creation")) is dict:
+        usage["cache_creation"] = dict.fromkeys(old["cache_creation"], 0)
+    if not tokens:
+        usage["output_tokens"] = 0
+    return {**entry, "message": {**entry["message"], "usage": usage}}
+
+
+def reported(entry: Message) -> Message:
+    """The line with the usage that the provider gave it."""
+    return _uncorrected(entry) if "usage" in mark_of(entry) else entry
+
+
+def _uncorrected(entry: Message) -> Message:
+    return {**without(entry, (MARK,)), "message": {**entry["message"], "usage": mark_of(entry)["usage"]}}
+
+
+def _is_reply(entry: Message) -> bool:
+    return bool(entry["type"] == "assistant" and entry["message"].get("model") != "<synthetic>")
+
+
+def _sent_for(conversation: Conversation, reply: int) -> int:
+    return sum([item.tokens for item in conversation.history.items if item.place.message < reply])

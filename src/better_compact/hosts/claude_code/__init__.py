@@ -1,0 +1,1 @@
+"""Claude Code: its closed sessions, and its plugin."""

@@ -1,0 +1,80 @@
+"""Where Claude Code keeps its sessions, and how one is reopened."""
+
+import os
+import re
+from pathlib import Path
+
+from better_compact.errors import InvalidInput
+from better_compact.files.claude_code.liveness import config_folder
+from better_compact.files.claude_code.session import USUAL_WINDOW
+from better_compact.files.source import entry_of
+
+_LONGEST_NAME = 200
+_ROOMY_SHARE = 0.75
+"""The host starts its own compaction not far above this share of the window."""
+
+
+def projects_folder() -> Path:
+    return config_folder() / "projects"
+
+
+def session_files(project: Path) -> list[Path]:
+    """Newest first. A file with only bookkeeping, or a subagent's lines, is no session."""
+    names = {_folder_name(str(path)) for path in (project.absolute(), project.resolve())}
+    # The host cuts a long name and adds a hash.
+    patterns = (f"{name[:_LONGEST_NAME]}-*" if len(name) > _LONGEST_NAME else name for name in names)
+    files = {file for pattern in patterns for file in projects_folder().glob(f"{pattern}/*.jsonl")}
+    return _newest_first([file for file in files if _has_conversation(file)])
+
+
+def find_session(session: str | None, project: Path) -> Path:
+    """By its id or the start of one, in any project. With no id, the project's newest."""
+    if session is None:
+        if files := session_files(project):
+            return files[0]
+        raise InvalidInput(
+            f"Claude Code has no session for {project} in {projects_folder()}. "
+            "Run this in the project's folder, give a session id, or set CLAUDE_CONFIG_DIR."
+        )
+    if files := sessions_named(session):
+        here = {file for file in files if file.parent.name == _folder_name(str(project))}
+        return _newest_first(list(here) or files)[0]
+    raise InvalidInput(f"There is no session {session!r} in {projects_folder()}. Check the id, or CLAUDE_CONFIG_DIR.")
+
+
+def sessions_named(session: str) -> list[Path]:
+    files = list(projects_folder().glob(f"*/{session}*.jsonl")) if re.fullmatch(r"[\w-]{1,100}", session) else []
+    files = [file for file in files if file.stem == session] or files
+    if len(ids := sorted({file.stem for file in files})) > 1:
+        raise InvalidInput(f"{len(ids)} sessions start with {session!r}: {', '.join(ids[:5])}. Give more of the id.")
+    return files
+
+
+def resume_arguments(session: str, model: str | None, tokens: int) -> list[str]:
+    """The file names its model without the suffix that chose the long window."""
+    needs_long_window = model and "haiku" not in model and tokens > USUAL_WINDOW * _ROOMY_SHARE
+    return [
+        "--resume",
+        session,
+        *(["--model", f"{model.removesuffix('[1m]')}[1m]"] if model and needs_long_window else []),
+    ]
+
+
+def _folder_name(folder: str) -> str:
+    # JavaScript replaces each half of a character beyond the first plane.
+    return re.sub(r"[^A-Za-z0-9]", lambda found: "--" if ord(found[0]) > 0xFFFF else "-", folder)
+
+
+def _newest_first(files: list[Path]) -> list[Path]:
+    return sorted(files, key=os.path.getmtime, reverse=True)
+
+
+def _has_conversation(file: Path) -> bool:
+    try:
+        with file.open("rb") as lines:
+            entries = (entry_of(line) for line in lines if b'"uuid"' in line)
+            return any(entry.get("type") in ("user", "assistant") and not entry.get("isSidechain") for entry in entries)
+    except RecursionError:
+        return True
+    except OSError:
+        return False
