@@ -16,6 +16,7 @@ class Turn:
     result: Result
     request: Request
     """What the provider received."""
+    time: float
 
 
 class Agent:
@@ -47,7 +48,7 @@ class Agent:
     def send(self, **arguments):
         self.now += 1
         result = self.compactor.prepare(self.history, self.session, self.dialect.format, self.now, **arguments)
-        self.turns.append(Turn(list(self.history), result, self.dialect.request(result.messages)))
+        self.turns.append(Turn(list(self.history), result, self.dialect.request(result.messages), self.now))
         return self.turns[-1]
 
     def reachable(self, turn):

@@ -71,6 +71,24 @@ class Archive:
         with store_errors(self._home):
             return _stamp(self.transcript_path(name))
 
+    def holders(self) -> dict[str, set[str]]:
+        """For every ref, the names of the transcripts that hold it."""
+
+        def collect(index: Index) -> dict[str, set[str]]:
+            self._catch_up_with_all(index)
+            holders: dict[str, set[str]] = {}
+            for ref, file in index.everything():
+                holders.setdefault(ref, set()).add(file.rpartition(".")[0])
+            return holders
+
+        with store_errors(self._home):
+            return update_index(self._index, collect)
+
+    def reindex(self) -> None:
+        """After transcripts have been deleted."""
+        with store_errors(self._home):
+            update_index(self._index, self._catch_up_with_all)
+
     def text(self, ref: str) -> str:
         """The exact text. An attachment comes as a data URL."""
         content = self.fetch(ref)
@@ -101,12 +119,15 @@ class Archive:
         return None
 
     def _locate_afresh(self, index: Index, ref: str) -> list[tuple[str, int, int]]:
-        for name in {*index.names(), *(path.name for path in self._files())}:
-            self._catch_up(index, self.folder / name)
+        self._catch_up_with_all(index)
         return index.locate(ref)
 
+    def _catch_up_with_all(self, index: Index) -> None:
+        for name in {*index.names(), *(path.name for path in self._files())}:
+            self._catch_up(index, self.folder / name)
+
     def _files(self) -> Iterator[Path]:
-        return (path for path in self.folder.iterdir() if path.suffix in (_TEXT, _ATTACHMENTS))
+        return (path for path in self.folder.glob("*") if path.suffix in (_TEXT, _ATTACHMENTS))
 
     def _catch_up(self, index: Index, path: Path) -> None:
         """Index the file afresh if it is not as we left it: a writer was killed, or something else changed it."""

@@ -1,7 +1,7 @@
 """Finds a ref's bytes. It holds nothing that the transcripts do not, so a damaged index is simply rebuilt."""
 
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
@@ -37,6 +37,11 @@ class Index:
         query = "SELECT start, size FROM refs JOIN files ON file = id WHERE ref = ? AND name = ? AND is_list"
         row = self._db.execute(query, (_number(ref), name)).fetchone()
         return (row[0], row[1]) if row else None
+
+    def everything(self) -> Iterator[tuple[str, str]]:
+        """Each ref, with a file that holds it."""
+        rows = self._db.execute("SELECT ref, name FROM refs JOIN files ON file = id")
+        return ((f"bc:{number:018}", name) for number, name in rows)
 
     def names(self) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM files")]

@@ -25,7 +25,10 @@ class StoredSummaries:
 
     def files_of(self, transcript: str) -> list[Path]:
         """What was written about this transcript, to be erased with it."""
-        return [path for path in self.folder.glob("*.json") if _fields_in(path).get("transcript") == transcript]
+        return [path for name, path in self.by_transcript() if name == transcript]
+
+    def by_transcript(self) -> list[tuple[str, Path]]:
+        return [(str(_fields_in(path).get("transcript", "unknown")), path) for path in self.folder.glob("*")]
 
 
 def _fields_in(path: Path) -> dict[str, str]:

@@ -48,3 +48,9 @@ def spans(data: bytes, *, verify: bool = True) -> Iterator[Span]:
             continue
         yield Span(kind, ref, start, stop, result_ref, stop - int(result_size or 0))
         position = stop
+
+
+def damaged_bytes(data: bytes) -> int:
+    """How much of a transcript belongs to no whole record."""
+    whole = sum(span.stop + 1 - data.rindex(b"\n=== ", 0, span.start) for span in spans(data))
+    return max(len(data.removeprefix(OPENING)) - whole, 0)
