@@ -1,3 +1,4 @@
+import os
 import time
 from collections.abc import Iterable
 from datetime import timedelta
@@ -37,11 +38,12 @@ def command(file: Path | None, window: int | None, ttl: int | None) -> None:
     console.print(f"Context {_bar(breakdown.sent, window)} about {breakdown.sent:,} of {window:,} tokens")
     console.print(f"Cache   {_cache(status.last_request, ttl or session.cache_ttl)}")
     console.print(f"Plan    {_plan(status)}")
+    project = f"{session.project or Path.cwd()}{os.sep}"
     sections = {
         "Freed by the plan's last cut": [Share(name, freed, freed) for name, freed in status.stages.items()],
         "By kind": breakdown.kinds,
         "By tool": breakdown.tools[:_MOST_ROWS],
-        "Largest items": breakdown.largest,
+        "Largest items": [share._replace(name=share.name.replace(project, "")) for share in breakdown.largest],
     }
     for title, shares in sections.items():
         if shares:

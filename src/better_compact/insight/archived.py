@@ -48,13 +48,17 @@ def stubs_of(history: History, plan: Plan | None, store: Store) -> list[Stub]:
         earlier = stubs.pop(index, None)
         return earlier.originals if earlier else [Original(_label(item), item.ref, item.content, item.body.attachments)]
 
+    removed: list[Original] = []
     for edit in plan.edits if plan else ():
-        if items[edit.item].content:
-            stubs[edit.item] = Stub(_label(items[edit.item]), edit.text or "", originals_of(edit.item))
+        if edit.text is not None:
+            stubs[edit.item] = Stub(_label(items[edit.item]), edit.text, originals_of(edit.item))
+        elif items[edit.item].content:
+            removed += originals_of(edit.item)
     for fold in plan.folds if plan else ():
         originals = [original for index in fold.items if items[index].content for original in originals_of(index)]
         stubs[fold.items[0]] = Stub(fold.text.partition("\n")[0], fold.text, originals)
-    return [stubs[index] for index in sorted(stubs)]
+    last = [Stub("Removed reasoning and reminders", "", removed)] if removed else []
+    return [stubs[index] for index in sorted(stubs)] + last
 
 
 def _from_archive(store: Store, ref: str, label: str) -> Iterator[Original]:
