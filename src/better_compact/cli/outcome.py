@@ -1,19 +1,18 @@
 """Shows what a compaction of a file did."""
 
 import json
-from typing import TYPE_CHECKING
+import shlex
 
 import click
 
 from better_compact.cli.terminal import printable
-
-if TYPE_CHECKING:
-    from better_compact.files.compaction import Compaction, Terms
+from better_compact.engine.report import Report
+from better_compact.files.compaction import Compaction, Terms
 
 _BAR = 24
 
 
-def show(done: "Compaction", terms: "Terms", *, as_json: bool = False) -> None:
+def show(done: Compaction, terms: Terms, *, as_json: bool = False) -> None:
     if as_json:
         facts = {
             "file": str(done.file.path),
@@ -30,15 +29,20 @@ def show(done: "Compaction", terms: "Terms", *, as_json: bool = False) -> None:
         click.echo(printable(f"Warning: {warning}"), err=True)
 
 
-def _lines(done: "Compaction", terms: "Terms") -> list[str]:
-    report = done.report
-    before = max(report.tokens_before, 1)
-    lines = [f"{done.file.path} ({done.file.format.name})", ""]
-    for name, tokens in (("Before", report.tokens_before), ("After", report.tokens_after), ("Target", report.target)):
-        lines.append(f"  {name:<7}{tokens:>10,} tokens  {'#' * min(round(_BAR * tokens / before), _BAR)}".rstrip())
+def figures(report: Report) -> list[str]:
+    sizes = {"Before": report.tokens_before, "After": report.tokens_after, "Target": report.target}
+    largest = max(*sizes.values(), 1)
+    lines = [f"  {name:<7}{size:>10,} tokens  {'#' * round(_BAR * size / largest)}" for name, size in sizes.items()]
     if report.stages:
         lines += ["", "Freed by stage", *(f"  {name:<24}{freed:>10,}" for name, freed in report.stages.items())]
-    lines.append("")
+    return lines
+
+
+def _lines(done: Compaction, terms: Terms) -> list[str]:
+    report = done.report
+    lines = [f"{done.file.path} ({done.file.format.name})", "", *figures(report), ""]
+    if report.summaries or report.summary_spending.calls:
+        lines.append(f"Summaries: {report.summaries} ({report.summary_spending}).")
     if not report.compacted:
         lines.append("Nothing to compact.")
     if report.tokens_after > report.target and report.compacted and terms.target_tokens is None:
@@ -51,7 +55,5 @@ def _lines(done: "Compaction", terms: "Terms") -> list[str]:
     if done.written and done.written.resolve() != done.file.path:
         lines.append(f"Wrote {done.written}")
     elif done.written:
-        import shlex
-
         lines.append(f"To undo: better-compact restore {shlex.quote(done.file.session)}")
     return lines

@@ -104,8 +104,7 @@ def _from_backup(store: Store, file: SessionFile) -> SessionFile:
 
 
 def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) -> Outcome:
-    is_wire = file.format.repairs
-    conversation = Conversation(knowing_own_notes(file.format, store) if is_wire else file.format, file.messages)
+    conversation = Conversation(knowing_own_notes(file.format, store), file.messages)
     earlier = store.sessions.get(file.session)
     outcome = compact_once(
         store,
@@ -119,7 +118,8 @@ def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) ->
     )
     if not terms.dry_run and (outcome.plan or (earlier and output)):
         record = store.sessions.get(file.session) or new_record(file.session, file.project)
-        if is_wire and outcome.plan:
+        # Only a wire format has nowhere to mark our notes.
+        if outcome.plan and file.format.repairs:
             file_receipts(store, record.transcript, outcome.plan)
         store.sessions.put(record.held_by(str(output.resolve() if output else file.path)))
     return outcome

@@ -13,6 +13,7 @@ TYPES: tuple[str, ...] = (
     # Modules of this package, tried in order. The wire formats come after all of them.
     "claude_code",
     "opencode",
+    "pi",
 )
 
 
