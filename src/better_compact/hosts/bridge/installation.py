@@ -33,6 +33,8 @@ class Shim:
     """Further fields of `installed.mjs`, for what the shim must know before Python runs."""
     generated: Mapping[str, str] = field(default_factory=dict)
     """Further files, such as a package.json, by name."""
+    shared: Path | None = None
+    """A folder of modules that several hosts' shims import."""
 
     def install(self, folder: Path) -> bool:
         """True if anything changed."""
@@ -78,7 +80,7 @@ class Shim:
     def _files(self, folder: Path) -> dict[str, str]:
         recall = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": TOOL_PARAMETERS}
         pin = json.dumps({"command": self.command(folder), "recall": recall, **self.constants}, indent=2)
-        modules = [*sorted(_CLIENT.glob("*.mjs")), *sorted(self.source.glob("*.mjs"))]
+        modules = [path for each in (_CLIENT, self.shared, self.source) if each for path in sorted(each.glob("*.mjs"))]
         return {
             _PIN: f"{_PIN_OPENING}{pin}\n",
             **{path.name: path.read_text("utf-8") for path in modules},

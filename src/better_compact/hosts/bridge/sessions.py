@@ -1,7 +1,7 @@
 """The child's copy of each history, kept in step by deltas."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,9 @@ from better_compact.summaries.exchange import SummaryError, SummaryReply, Summar
 SESSIONS_HELD = 32
 """One that is dropped costs its next request a full history."""
 
+Reception = Callable[["Session", Message], Message]
+"""Gives a new or changed message as plans are to see it."""
+
 
 class Session:
     def __init__(self, live: LiveSession, peer: Peer) -> None:
@@ -33,7 +36,7 @@ class Session:
         self._problems: list[str] = []
         self._told: set[str] = set()
 
-    def catch_up(self, delta: Request) -> None:
+    def catch_up(self, delta: Request, received: Reception | None = None) -> None:
         base, length, changed = delta.maybe("base", int), delta.need("length", int), delta.need("changed", dict)
         if base is not None and base != self._revision:
             raise BridgeError("The child does not hold this history.", Code.RESYNC)
@@ -42,7 +45,9 @@ class Session:
             at = int(key) if key.isdecimal() and len(key) < 10 else -1
             if not 0 <= at <= len(messages):
                 raise BridgeError("A delta's messages are out of order.")
-            messages[at : at + 1] = [message]
+            if not isinstance(message, dict):
+                raise BridgeError("A delta holds something that is not a message.")
+            messages[at : at + 1] = [received(self, message) if received else message]
         if len(messages) != length:
             raise BridgeError("A delta's messages do not add up to its length.")
         self._revision = None
@@ -60,14 +65,14 @@ class Session:
                 changes[at] = [None if message is messages[at] else message for message in patch]
         return changes
 
-    def use_settings(self, loaded: Loaded, *, model: str = "", window: int | None = None) -> None:
-        """Choose the side model: the one in the settings, else the shim's `summarize` handler, which runs `model`."""
-        if self._side_terms == (terms := (loaded, model, window)):
+    def use_settings(self, loaded: Loaded, *, model: str = "", window: int | None = None, lent: bool = True) -> None:
+        """Choose the side model: the one in the settings, else, if `lent`, the shim's handler, which runs `model`."""
+        if self._side_terms == (terms := (loaded, model, window, lent)):
             return
         self._side_terms = terms
         self._problems += loaded.problems
         try:
-            summarizer = summarizer_for(loaded.settings, self._summarize)
+            summarizer = summarizer_for(loaded.settings, self._summarize if lent else None)
         except InvalidInput as error:
             summarizer = None
             self._problems.append(str(error))
@@ -99,7 +104,7 @@ class Sessions:
         self._lock = threading.Lock()
 
     @contextmanager
-    def synced(self, request: Request) -> Iterator[Session]:
+    def synced(self, request: Request, received: Reception | None = None) -> Iterator[Session]:
         """The session that `session` names, locked, with the call's `delta` applied if it has one.
 
         The first call for a session may give its `project` folder and its `source` file.
@@ -109,7 +114,7 @@ class Sessions:
             if request.cancellation.cancelled:
                 raise Cancelled
             if (delta := request.maybe("delta", dict)) is not None:
-                session.catch_up(Request(delta))
+                session.catch_up(Request(delta), received)
             yield session
 
     def close(self, id: str) -> None:

@@ -1,0 +1,1 @@
+"""The pi extension. `shim/` runs inside pi and calls `child`; `host` installs it."""

@@ -1,0 +1,54 @@
+"""pi's history is never compacted. Each request is patched, and pi's own compaction is told that it is not needed."""
+
+from better_compact.engine.policy import Reason
+from better_compact.errors import DoesNotFit
+from better_compact.formats.pi import FORMAT
+from better_compact.formats.pi.messages import OVERFLOW_SUMMARY
+from better_compact.hosts.bridge.child import serve
+from better_compact.hosts.bridge.protocol import Request
+from better_compact.hosts.pi.host import HOST
+from better_compact.hosts.pi_family.service import Answer, Service, archive_history
+from better_compact.hosts.pi_family.situation import HostTerms, Model, Situation
+
+_USUAL_RESERVE = 16_384
+
+
+class PiService(Service):
+    def terms(self, request: Request, model: Model) -> HostTerms:
+        compaction = Request(request.maybe("compaction", dict) or {})
+        override = Request(Request(compaction.maybe("modelOverrides", dict) or {}).maybe(model.key, dict) or {})
+        reserves = (override.maybe("reserveTokens", int), compaction.maybe("reserveTokens", int), _USUAL_RESERVE)
+        reserve = next(tokens for tokens in reserves if tokens is not None)
+        is_enabled = compaction.maybe("enabled", bool) is not False
+        lifetimes = Request(request.maybe("model", dict) or {}).maybe("promptCache", dict) or {}
+        lifetime = lifetimes.get("long" if request.maybe("retention", str) == "long" else "short")
+        return HostTerms(model.window - reserve if model.window and is_enabled else None, lifetime)
+
+    def host_compaction(self, request: Request) -> Answer:
+        with self.situation(request) as situation:
+            answer = self._in_place_of_summary(situation, request)
+            if answer is None:
+                archive_history(situation.session, request)
+            return answer or {}
+
+    def _in_place_of_summary(self, situation: Situation, request: Request) -> Answer | None:
+        reason = request.need("reason", str)
+        # `/compact` asks for pi's summary by name.
+        if reason == "manual" or not situation.loaded.settings.automatic:
+            return None
+        try:
+            outcome = situation.prepare(Reason.OVERFLOW if reason == "overflow" else None)
+        except DoesNotFit:
+            return None
+        told = self.told(situation, outcome)
+        # pi judges before we see the next request, so one large step can take it past its threshold first.
+        if reason != "overflow" or not request.maybe("willRetry", bool):
+            return {**told, "answer": {"cancel": True}}
+        if not outcome.report.compacted:
+            return None
+        keeping_all = {"summary": OVERFLOW_SUMMARY, **request.need("unchanged", dict)}
+        return {**told, "answer": {"compaction": {**keeping_all, "tokensBefore": outcome.report.tokens_before}}}
+
+
+if __name__ == "__main__":
+    serve(HOST.shim, FORMAT, lambda sessions: PiService(sessions).methods())
