@@ -11,6 +11,7 @@ from better_compact.files.source import Source
 
 TYPES: tuple[str, ...] = (
     # Modules of this package, tried in order. The wire formats come after all of them.
+    "codex",
     "claude_code",
     "opencode",
     "pi",

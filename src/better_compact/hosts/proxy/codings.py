@@ -1,15 +1,10 @@
 """Compressed bodies. They pass as they came, and only a copy is unpacked to be read."""
 
-import sys
 import zlib
 from collections.abc import Callable
 
 from better_compact.errors import InvalidInput
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from better_compact.store.zstandard import zstd
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _UNPACKERS: dict[str, Callable[[], Callable[[bytes, int], bytes]]] = {

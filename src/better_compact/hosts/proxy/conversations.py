@@ -16,6 +16,7 @@ from msgspec import Raw
 from better_compact.engine.live import LiveSession
 from better_compact.formats.base import Format
 from better_compact.hosts.proxy.bookmarks import Bookmarks
+from better_compact.hosts.proxy.clients import Client
 from better_compact.hosts.proxy.entries import Reading, read
 from better_compact.store import Store
 from better_compact.store.sessions import BRANCH_MARK
@@ -54,8 +55,8 @@ class Conversations:
             known = [each.reading for each in self._by_stem.values() if each.live.conversation.format is format]
         return read(format, pieces, max(known, key=lambda reading: reading.shared_with(pieces), default=Reading()))
 
-    def find(self, format: Format, name: str, reading: Reading, size: int) -> Tracked:
-        """`name` is what the client calls its session, if anything. Subagents may share their parent's."""
+    def find(self, client: Client, reading: Reading, size: int) -> Tracked:
+        format, name = client.format, client.session
         stems = list(reading.stems(f"{format.name} {name}"))
         with self._lock:
             tracked = self._take(format, stems) or self._open(format, name)

@@ -1,6 +1,5 @@
 """Decides what goes upstream in place of a request. It blocks, and it never raises: see `_failing_open`."""
 
-import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,10 +9,10 @@ from better_compact.engine.models import binds_reasoning
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
 from better_compact.errors import BetterCompactError, DoesNotFit
-from better_compact.formats import format_named
 from better_compact.formats.base import Patches
 from better_compact.formats.http.request import Api, RequestBody, spell
 from better_compact.formats.http.response import Refusal, UsageReader
+from better_compact.hosts.proxy.clients import Client, client_of
 from better_compact.hosts.proxy.codings import Unpacker
 from better_compact.hosts.proxy.console import Console
 from better_compact.hosts.proxy.conversations import Conversations, Tracked
@@ -24,9 +23,6 @@ from better_compact.store import Store
 
 MAX_BODY = 64 * 2**20
 
-_SESSION_HEADERS = ("x-better-compact-session", "thread-id", "x-claude-code-session-id")
-_UNFIT_FOR_A_NAME = re.compile(r"[^A-Za-z0-9_.:-]")
-
 
 @dataclass(eq=False)
 class Turn:
@@ -34,7 +30,7 @@ class Turn:
 
     body: RequestBody
     size: int
-    headers: Mapping[str, str]
+    client: Client
     reading: Reading
     tracked: Tracked | None = None
     number: int = 0
@@ -58,10 +54,11 @@ class Rewriter:
             data = Unpacker(headers.get("content-encoding"), MAX_BODY)(data)
             if (body := RequestBody.split(api, data)) is None:
                 return None
-            reading = self._conversations.read(format_named(api.format), body.history)
+            client = client_of(api, headers)
+            reading = self._conversations.read(client.format, body.history)
             if reading.fault:
                 self._console.warn_once(f"{reading.fault} From there on, messages go out unchanged.", api.format)
-            turn, policy = Turn(body, len(data), headers, reading), self._terms.policy(body, headers)
+            turn, policy = Turn(body, len(data), client, reading), self._terms.policy(body, client)
             # Titles and other single questions leave nothing in the store. No token is shorter than a byte.
             if any(entry.is_reply for entry in reading.entries) or turn.size > policy.trigger:
                 self._prepare(turn, policy, None)
@@ -74,11 +71,11 @@ class Rewriter:
             if self._shadow:
                 return False
             if refusal.window:
-                self._terms.learn_window(turn.body, turn.headers, refusal.window)
-            policy = self._terms.policy(turn.body, turn.headers)
+                self._terms.learn_window(turn.body, turn.client, refusal.window)
+            policy = self._terms.policy(turn.body, turn.client)
             if refusal.too_long and policy.window == UNKNOWN_WINDOW and turn.report:
-                self._terms.learn_window(turn.body, turn.headers, turn.report.tokens_after)
-                policy = self._terms.policy(turn.body, turn.headers)
+                self._terms.learn_window(turn.body, turn.client, turn.report.tokens_after)
+                policy = self._terms.policy(turn.body, turn.client)
             if policy.automatic and (refusal.too_long or binds_reasoning(policy.model)):
                 self._prepare(turn, policy, Reason.OVERFLOW if refusal.too_long else Reason.HISTORY_CHANGE)
         return turn.rewritten != refused
@@ -96,8 +93,7 @@ class Rewriter:
     def _prepare(self, turn: Turn, policy: Policy, reason: Reason | None) -> None:
         if not turn.reading.entries:
             return
-        format, name = format_named(turn.body.api.format), _session_name(turn.headers)
-        tracked = turn.tracked = turn.tracked or self._conversations.find(format, name, turn.reading, turn.size)
+        tracked = turn.tracked = turn.tracked or self._conversations.find(turn.client, turn.reading, turn.size)
         with tracked.lock:
             turn.number = tracked.requests = tracked.requests + 1
             usage, tracked.usage = tracked.usage, None
@@ -129,11 +125,6 @@ class Rewriter:
         except Exception as error:
             # Not the error's own words, which could quote the request.
             self._console.warn_once(f"Compaction failed ({type(error).__name__}). Please report this. {outcome}")
-
-
-def _session_name(headers: Mapping[str, str]) -> str:
-    name = next(filter(None, map(headers.get, _SESSION_HEADERS)), "")
-    return _UNFIT_FOR_A_NAME.sub("_", name[:100])
 
 
 def _patched(turn: Turn, patches: Patches) -> bytes | None:

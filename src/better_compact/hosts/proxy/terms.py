@@ -1,6 +1,5 @@
 """The terms on which one request is compacted: from the options, the settings and the request itself."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -10,6 +9,7 @@ from better_compact.engine.models import known_window, usual_cache_ttl
 from better_compact.engine.policy import Policy
 from better_compact.formats.http.request import RequestBody, parse
 from better_compact.history.tokens import overhead_tokens
+from better_compact.hosts.proxy.clients import Client
 from better_compact.hosts.proxy.console import Console
 from better_compact.settings import Settings, SettingsSource
 
@@ -41,18 +41,19 @@ class Terms:
             self._console.warn_once(problem)
         return replace(loaded.settings, preset=self._options.preset) if self._options.preset else loaded.settings
 
-    def policy(self, body: RequestBody, headers: Mapping[str, str]) -> Policy:
+    def policy(self, body: RequestBody, client: Client) -> Policy:
         policy = self._settings_now().policy(
-            window=self._window(body.model, _asks_for_long_window(headers)),
+            window=self._window(body.model, client.has_long_window),
             cache_ttl=body.cache_lifetime or usual_cache_ttl(body.model),
             model=body.model,
+            way_back=client.way_back,
             overhead=sum(_tokens_in(bytes(piece)) for piece in body.overhead),
         )
         return policy if self._options.cache_ttl is None else replace(policy, cache_ttl=self._options.cache_ttl)
 
-    def learn_window(self, body: RequestBody, headers: Mapping[str, str], window: int) -> None:
+    def learn_window(self, body: RequestBody, client: Client, window: int) -> None:
         if len(self._learned) < _MOST_MODELS:
-            self._learned[body.model, _asks_for_long_window(headers)] = window
+            self._learned[body.model, client.has_long_window] = window
 
     def _window(self, model: str | None, is_long: bool) -> int:
         given = self._options.window or (_LONG_WINDOW if is_long else known_window(model))
@@ -63,10 +64,6 @@ class Terms:
                 "request. Start the proxy with --window TOKENS."
             )
         return window
-
-
-def _asks_for_long_window(headers: Mapping[str, str]) -> bool:
-    return "context-1m" in headers.get("anthropic-beta", "")
 
 
 @lru_cache(maxsize=16)

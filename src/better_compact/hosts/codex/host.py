@@ -1,0 +1,93 @@
+"""Registers the MCP recall server with Codex."""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from better_compact.errors import InvalidInput
+from better_compact.files.codex.places import codex_home, rollout_folders
+from better_compact.hosts.base import Finding, Host
+from better_compact.hosts.codex import config
+from better_compact.hosts.codex.sessions import session_files
+from better_compact.settings import SettingsSource
+from better_compact.settings.documents import edit_file
+
+_HOME_VARIABLE = "BETTER_COMPACT_HOME"
+_CHECK_SECONDS = 60
+_REMEDY = "Run `better-compact install codex`."
+
+
+class Codex(Host):
+    name = "codex"
+    title = "Codex"
+    program = "codex"
+    tested_version = "0.177.3"
+
+    def install(self) -> list[str]:
+        if not edit_file(self._config, _registered):
+            return [f"Already installed in {self._config}."]
+        return [
+            f"Added the recall server to {self._config}. Restart Codex.",
+            "`better-compact codex` compacts a closed session, and `better-compact proxy` a live one.",
+        ]
+
+    def uninstall(self) -> list[str]:
+        if not edit_file(self._config, config.without_entry):
+            return ["Better Compact is not installed in Codex."]
+        return [f"Removed the recall server from {self._config}. Your archives stay."]
+
+    def is_installed(self) -> bool:
+        return self._entry() is not None
+
+    def check(self) -> list[Finding]:
+        loaded = SettingsSource().load()
+        return [
+            _server_finding(self._entry() or {}, self._config),
+            *(Finding(f"Settings from {path}.") for path in loaded.files),
+            *(Finding(problem, "Correct the file.") for problem in loaded.problems),
+        ]
+
+    def session_files(self, project: Path) -> list[Path]:
+        return [path for path in session_files(project) if path.suffix == ".jsonl"]
+
+    def session_folders(self) -> list[Path]:
+        return rollout_folders(codex_home())
+
+    @property
+    def _config(self) -> Path:
+        return codex_home() / "config.toml"
+
+    def _entry(self) -> dict[str, Any] | None:
+        try:
+            return config.entry_in(self._config.read_text("utf-8")) if self._config.is_file() else None
+        except ValueError as error:
+            raise InvalidInput(f"{self._config}: {error}.") from None
+
+
+def _registered(text: str) -> str:
+    forwarded = (config.entry_in(text) or {}).get("env_vars")
+    forwarded = forwarded if isinstance(forwarded, list) else []
+    fields = {
+        "command": sys.executable,
+        # Without -E and -P, a file in the person's project could stand in for one of our modules.
+        "args": ["-E", "-P", "-m", "better_compact", "mcp"],
+        # Codex starts its servers with a bare environment.
+        "env_vars": forwarded if _HOME_VARIABLE in forwarded else [*forwarded, _HOME_VARIABLE],
+    }
+    return config.with_entry(text, fields)
+
+
+def _server_finding(entry: dict[str, Any], path: Path) -> Finding:
+    if entry.get("enabled") is False:
+        return Finding(f"The recall server is turned off in {path}.", "Remove `enabled = false` from its entry.")
+    try:
+        # With no input, the server starts and ends.
+        command = [entry["command"], *entry.get("args", [])]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECK_SECONDS, check=True)
+    except (OSError, subprocess.SubprocessError, KeyError, TypeError, ValueError):
+        return Finding(f"The recall server in {path} does not start.", _REMEDY)
+    return Finding(f"The recall server in {path} reaches Python at {command[0]}.")
+
+
+HOST = Codex()
