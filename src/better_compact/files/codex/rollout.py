@@ -127,7 +127,7 @@ class Rollout(SessionFile):
         payload = {"message": our_message(deed), "replacement_history": [line["payload"] for line in history]}
         if any(line.get("metadata") for line in history):
             payload["replacement_history_metadata"] = [line.get("metadata") or {} for line in history]
-        earlier = next(self._newest_first("compacted"), {"payload": {}})["payload"]
+        earlier: Message = next((line["payload"] for line in self._newest_first("compacted")), {})
         return {"type": "compacted", "payload": payload | {k: earlier[k] for k in _WINDOW_FIELDS if k in earlier}}
 
     def _context(self) -> list[Message]:

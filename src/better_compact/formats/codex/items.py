@@ -50,8 +50,8 @@ class CodexFormat(Format):
             return report
         parts = RESPONSES.parts(item)
         if own := message.get(OWN_NOTE):
-            as_own = {"kind": Kind.REMINDER, "name": NOTICE_TOPIC} if own == NOTICE else {"kind": Kind.RECORD}
-            return [replace(part, **as_own) for part in parts]  # type: ignore[arg-type]
+            kind, topic = (Kind.REMINDER, NOTICE_TOPIC) if own == NOTICE else (Kind.RECORD, "")
+            return [replace(part, kind=kind, name=topic) for part in parts]
         if item.get("role") == "user":
             return [_by_origin(part, item) for part in parts]
         if parts[0].kind is Kind.RESULT and code_mode.has_failed(parts[0].text):
@@ -69,7 +69,8 @@ class CodexFormat(Format):
 
     def note(self, note: Note, beside: Message) -> Message:
         item = RESPONSES.note(note, beside)
-        return {"type": ITEM_LINE, "payload": item} if "payload" in beside else item
+        line = {"type": ITEM_LINE, "payload": item, OWN_NOTE: NOTICE if note.is_notice else RECORD}
+        return line if "payload" in beside else item
 
     def interpret(self, call: Part, result: Part | None) -> Action:
         return code_mode.interpret(call, result) if code_mode.is_script(call) else super().interpret(call, result)

@@ -81,7 +81,7 @@ def _first_that_gives(wanted: dict[str, Any], text: str, *edits: Callable[[str],
 
 def _parsed(text: str) -> dict[str, Any]:
     try:
-        config = {SERVERS: {}} | tomllib.loads(text.removeprefix(_BOM), parse_float=str)
+        config: dict[str, Any] = {SERVERS: {}} | tomllib.loads(text.removeprefix(_BOM), parse_float=str)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"It is not valid TOML: {error}") from None
     if not (isinstance(config[SERVERS], dict) and isinstance(config[SERVERS].get(NAME, {}), dict)):
