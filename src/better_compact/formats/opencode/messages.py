@@ -67,6 +67,10 @@ class OpenCodeFormat(Format):
         return {"info": info, "parts": [part]}
 
 
+def is_note(message: Message) -> bool:
+    return any(_MARK in (block.get("metadata") or ()) for block in message["parts"])
+
+
 def _user_part(block: Block, slot: int) -> Part | None:
     kind = block["type"]
     if kind in _SPOKEN_FOR:
