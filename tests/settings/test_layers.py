@@ -145,7 +145,8 @@ def test_opencodes_keys(tmp_path):
     write(tmp_path / "a/better-compact.json", {"debug": False})
     write(tmp_path / "b/better-compact.json", {"compress": {"permission": "deny"}})
     loaded = SettingsSource(opencode_files([tmp_path / "a", tmp_path / "b"]), home=tmp_path).load()
-    assert loaded.problems == ()
+    [shadowed] = loaded.problems
+    assert shadowed.startswith(f"{tmp_path / 'a/better-compact.json'} is not read")
     assert loaded.settings == Settings(
         enabled=False,
         debug=True,

@@ -65,6 +65,8 @@ def _load(files: Sequence[SettingsFile]) -> Loaded:
     origins: dict[str, SettingsFile] = {}
     problems: list[str] = []
     for file in files:
+        shadowed = [name for name in file.names if name != file.path and _stamp(name)]
+        problems += [f"{name} is not read, since {file.path.name} is there too. Keep one." for name in shadowed]
         try:
             found, faults = checked_values(read_file(file.path), file.layout)
         except InvalidInput as error:
