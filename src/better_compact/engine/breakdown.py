@@ -10,6 +10,7 @@ from better_compact.history.items import History, Item
 from better_compact.history.parts import Kind
 from better_compact.history.text import one_line
 from better_compact.plan.model import Plan
+from better_compact.store import Store
 
 _KINDS = {
     Kind.SYSTEM: "system prompt and tools",
@@ -78,6 +79,15 @@ def break_down(
         tools=tuple(share(one_line(name, _LONGEST_NAME), *sizes) for name, *sizes in _totals(tools)),
         largest=tuple(share(_label(item), item.tokens, sent) for item, sent in biggest),
     )
+
+
+def stored_plan(store: Store, session: str, history: History) -> Plan | None:
+    """The plan that the next request would replay, found without changing anything. A new fork's is its parent's."""
+    if record := store.sessions.get(session):
+        plans = [plan for name in (record.active, *record.plans) if name and (plan := store.sessions.plan(name))]
+    else:
+        plans = sorted(store.sessions.plans_for(history.digests()), key=lambda plan: (-plan.stop, -plan.tokens_saved))
+    return next((plan for plan in plans if plan.fits(history)), None)
 
 
 def sizes_under(history: History, plan: Plan | None) -> list[int]:

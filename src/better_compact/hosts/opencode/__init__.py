@@ -1,0 +1,1 @@
+"""The OpenCode plugin. `shim/` runs inside OpenCode and calls `child`; `host` installs it."""

@@ -1,0 +1,203 @@
+// OpenCode's hooks, each handed on to Python. A hook that throws fails the person's turn.
+import { Bridge } from "./bridge.mjs";
+import installed from "./installed.mjs";
+import { OpenCode, data, modelOf, view } from "./opencode.mjs";
+import { AGENT, DEFINITION, Scratch } from "./scratch.mjs";
+
+const COMMAND = "better-compact";
+const { recall } = installed;
+
+async function server(context) {
+  const opencode = new OpenCode(context);
+  const { client, project } = opencode;
+  const scratch = new Scratch(client);
+  /** For each session: its `model`, the `variants` by effort, the idle `timer`, and whether it is `summarizing`. */
+  const states = new Map();
+  const state = (id) => states.get(id) ?? states.set(id, {}).get(id);
+  const told = new Set();
+  let disposed = false;
+
+  const bridge = new Bridge(installed, {
+    view,
+    onProblem: (text) => opencode.warn(text),
+    handlers: {
+      summarize(request, signal) {
+        const { model, variants } = state(request.session);
+        return scratch.summarize(request, model, variants?.[request.effort] ?? undefined, signal);
+      },
+    },
+  });
+
+  const safely =
+    (hook) =>
+    async (...given) => {
+      try {
+        if (!disposed) await hook(...given);
+      } catch (error) {
+        if (!disposed && !told.has(error.message)) opencode.warn(`${error.message} OpenCode goes on as usual.`);
+        told.add(error.message);
+      }
+    };
+
+  async function beforeRequest(messages, session) {
+    const held = Object.assign(state(session), { model: modelOf(messages) });
+    const facts = await opencode.facts(session, held.model);
+    const { messages: outgoing, result } = await bridge.transform("prepare", facts, messages);
+    held.variants = result?.variants ?? held.variants;
+    opencode.relay(result);
+    const prompt = result?.hide_recall && messages.findLast(({ info }) => info.role === "user");
+    if (prompt) prompt.info.tools = { ...prompt.info.tools, [recall.name]: false };
+    scratch.sweep((sessions) => bridge.call("leftovers", { sessions }));
+    return outgoing;
+  }
+
+  async function beforeNativeSummary(messages, session) {
+    const [providerID, ...rest] = opencode.config.agent?.compaction?.model?.split("/") ?? [];
+    const model = providerID ? { providerID, modelID: rest.join("/") } : modelOf(messages);
+    const facts = await opencode.facts(session, model);
+    const result = await bridge.call("native_input", { ...facts, messages: messages.map(view) });
+    opencode.relay(result);
+    return result.messages ?? messages;
+  }
+
+  /** A call between requests, with the history as the next request would have it. */
+  async function withHistory(method, session, params) {
+    const [info, stored] = await Promise.all([
+      opencode.session(session),
+      data(client.session.messages({ path: { id: session } })),
+    ]);
+    const outline = stored.map(({ info, parts }) => view({ info, parts: parts.filter((p) => p.type === "compaction") }));
+    const messages = (await bridge.call("in_context", { outline, revert: info.revert })).map((at) => stored[at]);
+    const facts = await opencode.facts(session, modelOf(messages));
+    const result = await bridge.sync(method, { ...facts, ...params, busy: await opencode.isBusy(session) }, messages);
+    opencode.relay(result);
+    return result;
+  }
+
+  const whileIdle = safely(async (session) => {
+    const held = states.get(session);
+    if (!held?.model) return;
+    let result = await bridge.call("idle", await opencode.facts(session, held.model));
+    opencode.relay(result);
+    if (result.due) result = await withHistory("idle", session);
+    clearTimeout(held.timer);
+    if (result.wait && !disposed) held.timer = setTimeout(whileIdle, result.wait * 1000, session).unref();
+  });
+
+  async function answer(session, text) {
+    const { agent, model, revert } = await opencode.session(session);
+    // A stored message would give a running turn one more request, and would make an undo final.
+    if (revert || (await opencode.isBusy(session))) return opencode.toast(text, "info", 15_000);
+    opencode.print(text);
+    const body = {
+      noReply: true,
+      parts: [{ type: "text", text, ignored: true }],
+      agent,
+      model: model && { providerID: model.providerID, modelID: model.id },
+      variant: model?.variant === "default" ? undefined : model?.variant,
+    };
+    await data(client.session.prompt({ path: { id: session }, body }));
+  }
+
+  return {
+    config: safely(async (config) => {
+      opencode.config = config;
+      (config.agent ??= {})[AGENT] = { ...DEFINITION };
+      const started = await bridge.call("start", { project }, { deadline: 10_000 }).catch(() => ({ commands: true }));
+      const description = "Compact now, or: context, stats, help";
+      if (started.commands) (config.command ??= {})[COMMAND] = { template: "Better Compact", description };
+    }),
+
+    "experimental.chat.messages.transform": safely(async (_, { messages }) => {
+      const session = messages[0]?.info.sessionID;
+      if (!session || scratch.requests.has(session) || messages[0].info.agent === AGENT) return;
+      const outgoing = await (state(session).summarizing ? beforeNativeSummary : beforeRequest)(messages, session);
+      // OpenCode ignores a new array.
+      if (outgoing === messages) return;
+      messages.length = 0;
+      for (const message of outgoing) messages.push(message);
+    }),
+
+    async "experimental.session.compacting"({ sessionID }, output) {
+      if (scratch.requests.has(sessionID)) {
+        scratch.requests.get(sessionID).overflowed = true;
+        throw new Error("A scratch session is never compacted.");
+      }
+      // The transform hook is called next, with nothing to tell it from a request.
+      state(sessionID).summarizing = true;
+      await safely(async () => {
+        const result = await bridge.call("native_context", await opencode.facts(sessionID));
+        opencode.relay(result);
+        output.context.push(...result.context);
+      })();
+    },
+
+    "experimental.chat.system.transform": safely(({ sessionID }, { system }) => {
+      const request = scratch.requests.get(sessionID);
+      const at = request ? system.findIndex((text) => text.startsWith(DEFINITION.prompt)) : -1;
+      // The project's instructions are for the agent, and would be paid for with each summary.
+      if (at >= 0) system[at] = request.system;
+    }),
+
+    async "chat.params"({ sessionID, agent }, output) {
+      if (agent === "compaction") state(sessionID).summarizing = false;
+      const request = scratch.requests.get(sessionID);
+      request?.signal.throwIfAborted();
+      if (request && output.maxOutputTokens > request.max_tokens) output.maxOutputTokens = request.max_tokens;
+    },
+
+    async "command.execute.before"({ command, sessionID, arguments: words }) {
+      if (command !== COMMAND) return;
+      const { text } = await withHistory("command", sessionID, { arguments: words }).catch((error) => ({
+        text: `Better Compact failed: ${error.message}`,
+      }));
+      await safely(answer)(sessionID, text);
+      // Nothing else keeps OpenCode from sending a command to the model.
+      throw new Error("Better Compact has answered this command.");
+    },
+
+    event: safely(async ({ event: { type, properties } }) => {
+      const session = properties?.sessionID ?? properties?.info?.id;
+      if (!states.has(session)) return;
+      if (type === "session.status" || type === "session.deleted") clearTimeout(states.get(session).timer);
+      if (type === "session.status" && properties.status.type === "idle") {
+        state(session).summarizing = false;
+        await whileIdle(session);
+      } else if (type === "session.deleted") {
+        states.delete(session);
+        bridge.forget(session);
+      }
+    }),
+
+    tool: {
+      [recall.name]: {
+        description: recall.description,
+        args: recall.parameters.properties,
+        async execute(given, { sessionID, abort }) {
+          const params = { session: sessionID, project, arguments: given };
+          const { text, images } = await bridge.call("recall", params, { signal: abort });
+          const attachments = images.map(({ mimeType, data }) => ({
+            type: "file",
+            mime: mimeType,
+            url: `data:${mimeType};base64,${data}`,
+          }));
+          return { output: text, attachments };
+        },
+      },
+    },
+
+    // OpenCode would call every argument required.
+    "tool.definition": safely(({ toolID }, output) => {
+      if (toolID === recall.name && output.description === recall.description) output.jsonSchema = recall.parameters;
+    }),
+
+    async dispose() {
+      disposed = true;
+      for (const { timer } of states.values()) clearTimeout(timer);
+      bridge.close();
+      await Promise.race([scratch.settled(), new Promise((resolve) => setTimeout(resolve, 5_000).unref())]);
+    },
+  };
+}
+
+export default { id: "better-compact", server };

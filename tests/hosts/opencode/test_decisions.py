@@ -1,0 +1,164 @@
+"""The child's answers, with no OpenCode and a clock of our own."""
+
+import io
+import itertools
+import json
+
+import pytest
+
+from better_compact import InvalidInput
+from better_compact.formats.opencode import FORMAT
+from better_compact.hosts.bridge.peer import Peer
+from better_compact.hosts.bridge.protocol import Request
+from better_compact.hosts.bridge.sessions import Sessions
+from better_compact.hosts.opencode import child
+from better_compact.hosts.opencode.model import Model
+from better_compact.settings import Settings
+from better_compact.store import Store
+from support.opencode_messages import assistant, filler, tool, user
+
+CLAUDE = {"provider": "fake", "id": "scripted", "name": "claude-x", "limit": {"context": 70_000, "output": 8_000}}
+START = 1_000_000
+
+
+class Plugin:
+    """Calls the child as the shim does."""
+
+    def __init__(self, folder):
+        self.folder, self.now, self.model = folder, START, CLAUDE
+        self.store = Store(folder / "store")
+        self.methods = child.methods(Sessions(self.store, FORMAT, Peer(io.BytesIO())))
+        self.revisions = itertools.count()
+
+    def settings(self, **settings):
+        (self.folder / ".opencode").mkdir(exist_ok=True)
+        (self.folder / ".opencode/better-compact.json").write_text(json.dumps(settings))
+
+    def call(self, method, history=None, **params):
+        params = {"session": "s", "project": str(self.folder), "model": self.model, **params}
+        if history is not None:
+            changed = {str(at): message for at, message in enumerate(history)}
+            params["delta"] = {"revision": next(self.revisions), "length": len(history), "changed": changed}
+        return self.methods[method](Request(params))
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    (tmp_path / ".git").mkdir()
+    plugin = Plugin(tmp_path)
+    monkeypatch.setattr(child, "time", lambda: plugin.now)
+    return plugin
+
+
+def reply(*parts, at=START, usage=0, output=0, **info):
+    time = {"created": at * 1000, "completed": (at + 5) * 1000}
+    return assistant(*parts, time=time, tokens={"input": usage, "output": output}, **info)
+
+
+def history(steps, **info):
+    """About 4,000 tokens a step."""
+    return [user("Go"), *(reply(tool("bash", filler(n, 270), command=f"run {n}"), **info) for n in range(steps))]
+
+
+def test_a_session_left_open_is_compacted_a_minute_after_its_cache_expires(plugin):
+    messages = history(9)
+    assert not plugin.call("prepare", messages)["patches"]
+    plugin.now = START + 350
+    assert plugin.call("idle") == {"wait": 10, "due": False, "warnings": []}
+    plugin.now = START + 361
+    assert plugin.call("idle")["due"]
+    assert plugin.call("idle", messages, busy=True)["wait"]
+    assert plugin.call("idle", [*messages, reply("From another process", at=START + 300)])["wait"]
+    assert not plugin.call("idle")["due"]
+    done = plugin.call("idle", messages)
+    assert done["patches"] and "cold cache" in done["notice"]
+    assert plugin.call("idle") == {"warnings": []}
+
+
+@pytest.mark.parametrize(
+    ("latest", "settings", "is_cut"),
+    [
+        ({"error": {"name": "APIError"}}, {}, True),
+        ({"error": {"name": "MessageAbortedError"}}, {}, False),
+        ({"modelID": "another"}, {}, True),
+        ({}, {}, False),
+        ({"error": {"name": "APIError"}}, {"compaction": {"idle": {"enabled": False}}}, False),
+        ({"error": {"name": "APIError"}}, {"compaction": {"automatic": False}}, False),
+    ],
+)
+def test_only_this_models_requests_that_arrived_keep_the_cache_warm(plugin, latest, settings, is_cut):
+    plugin.settings(**settings)
+    plugin.now = START + 400
+    result = plugin.call("prepare", [*history(9), reply("Later", at=START + 200, **latest), user("Next")])
+    assert bool(result["patches"]) is is_cut
+
+
+def test_ask_asks_once_and_the_command_says_yes(plugin):
+    plugin.settings(compress={"permission": "ask"})
+    first, second = plugin.call("prepare", history(16)), plugin.call("prepare", history(16))
+    assert "Run /better-compact" in first["notice"] and not (second["notice"] or first["patches"] or second["patches"])
+    assert plugin.call("command", history(16), arguments="")["patches"]
+
+
+def test_deny_makes_no_plan_and_archives_nothing(plugin):
+    plugin.settings(compress={"permission": "deny"})
+    assert not plugin.call("prepare", history(16))["patches"]
+    assert "messages" not in plugin.call("native_input", messages=history(16))
+    assert not plugin.store.archive.folder.exists()
+
+
+def test_room_is_left_for_a_reply_as_long_as_the_sessions_longest(plugin):
+    def trigger(session, output):
+        plugin.settings(debug=True)
+        return plugin.call("prepare", history(1, usage=9_000, output=output), session=session)["log"]["trigger"]
+
+    assert trigger("a", 0) == 62_000 * 0.95
+    assert trigger("b", 5_000) + 5_000 < 62_000
+
+
+def test_a_session_older_than_the_plugin_counts_the_system_prompt_at_once(plugin):
+    messages = history(10)
+    assert not plugin.call("prepare", [*messages, reply("So", usage=48_000), user("Next")], session="a")["patches"]
+    assert plugin.call("prepare", [*messages, reply("So", usage=60_000), user("Next")], session="b")["patches"]
+
+
+def test_a_model_with_no_window_is_left_alone_with_a_warning(plugin):
+    plugin.model = {**CLAUDE, "limit": {"context": 0, "output": 0}}
+    result = plugin.call("prepare", history(30))
+    assert not result["patches"] and "limit.context" in result["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("model", "threshold"),
+    [
+        (Model(context=200_000, output_limit=64_000), 168_000),
+        (Model(context=400_000, input_limit=272_000, output_limit=128_000), 252_000),
+        (Model(context=400_000, input_limit=272_000, reserved=50_000), 222_000),
+        (Model(context=16_000), None),
+    ],
+)
+def test_opencodes_threshold(model, threshold):
+    assert model.native_threshold == threshold
+
+
+def test_cache_lifetimes():
+    models = [Model(name="claude-x"), Model(name="claude-x", long_cache=True), Model(subscription=True), Model()]
+    assert [model.cache_lifetime(Settings()) for model in models] == [300, 3_600, 3_600, None]
+    assert [model.cache_lifetime(Settings(cache_ttl=9)) for model in models] == [300, 3_600, 3_600, 9]
+
+
+def test_effort_falls_back_to_a_level_that_the_model_has():
+    variants = Model(variant="xhigh", variants=("medium", "high", "xhigh")).variant_by_effort()
+    assert variants == {"inherit": "xhigh", "low": None, "medium": "medium", "high": "high", "max": "high"}
+
+
+def test_every_row_of_the_dialog_saves_what_it_shows(plugin):
+    for row in plugin.call("dialog")["rows"]:
+        text = next((choice for choice in row["choices"] if choice != row["text"]), "50")
+        text = "20" if row["name"] == "target_percent" else text
+        assert "Saved in" in plugin.call("save", name=row["name"], text=text)
+        assert {each["name"]: each["text"] for each in plugin.call("dialog")["rows"]}[row["name"]] == text
+    with pytest.raises(InvalidInput, match="recentToolTokens must be a whole number"):
+        plugin.call("save", name="recent_tool_tokens", text="lots")
+    with pytest.raises(InvalidInput):
+        plugin.call("save", name="side_base_url", text="http://127.0.0.1:1")
