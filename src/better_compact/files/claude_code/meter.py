@@ -29,16 +29,16 @@ def cache_ttl(messages: Sequence[Message]) -> float | None:
     return None
 
 
-def calibrate(conversation: Conversation) -> Calibration:
+def calibrate(conversation: Conversation, fixed: int = 0) -> Calibration:
     """The first reply's usage tells what is hidden, and the last one's how dense the model's tokens are.
 
-    Both are bounded: usage can be stale.
+    Both are bounded: usage can be stale. `fixed` is the host's own estimate of what is hidden, for where usage fails.
     """
     metered = [at for at, entry in enumerate(conversation.messages) if input_tokens(entry)]
     if not metered:
-        return Calibration()
+        return Calibration(hidden=fixed)
     first, last = (conversation.messages[at] for at in (metered[0], metered[-1]))
-    hidden = min(max(input_tokens(first) - _sent_for(conversation, metered[0]), 0), _MOST_HIDDEN)
+    hidden = min(max(input_tokens(first) - _sent_for(conversation, metered[0]), 0), max(_MOST_HIDDEN, fixed))
     hidden = mark_of(last).get("hidden", hidden)
     scale = (input_tokens(last) - hidden) / max(_sent_for(conversation, metered[-1]), 1)
     return Calibration(min(max(scale, _LEAST_SCALE), _MOST_SCALE), hidden)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 
 from better_compact.files.claude_code.tree import Tree, is_boundary
 from better_compact.formats.base import Message
 from better_compact.formats.claude_code.marks import BOUNDARY, mark_of
+from better_compact.formats.claude_code.rebuilt import NOTICE_OPENING, is_rebuilt
 from better_compact.history.text import to_bytes
 
-NOTICE_OPENING = "[Archive record from Better Compact"
 _UUID = re.compile(rb'(?<!\\)"([0-9a-f-]{36})"')
 
 
@@ -17,7 +18,9 @@ def copied_block(tree: Tree, boundary: int, stop: int) -> list[int]:
     entries = tree.entries
     behind = [at for at in range(boundary, stop) if entries[at].get("uuid") in tree.line_of]
     last = max((at for at in behind if "copyOf" in entries[at]), default=-1)
-    return [at for at in behind if at <= last]
+    # Our plugin's block can end in lines that the host rebuilt, or hold nothing else.
+    rebuilt = list(takewhile(lambda at: is_rebuilt(entries[at]), (at for at in behind if at > max(last, boundary))))
+    return [at for at in behind if at <= max(rebuilt, default=last)]
 
 
 def our_blocks(tree: Tree) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """What the model sees of each line, and how a line is changed."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
@@ -9,11 +10,13 @@ from better_compact.formats.anthropic import assistant_part, edit_block, sealed_
 from better_compact.formats.base import Format, Message, without
 from better_compact.formats.claude_code.attachments import attachment_parts, with_text
 from better_compact.formats.claude_code.marks import NOTICE, RECORD, mark_of, marked
+from better_compact.formats.claude_code.rebuilt import in_its_old_role, is_rebuilt
 from better_compact.formats.user_text import user_text_part
 from better_compact.history.parts import NOTICE_TOPIC, Kind, Part
 from better_compact.history.text import to_bytes
 from better_compact.plan.layout import Change, Note
 
+_UNTYPED = (Kind.EVENT, Kind.SKILL)
 _SETTING = ("isSidechain", "agentId", "timestamp", "userType", "entrypoint", "cwd", "sessionId", "version", "gitBranch")
 
 
@@ -36,10 +39,14 @@ class ClaudeCodeFormat(Format):
         return ()
 
     def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
-        if message["type"] in ("attachment", "system"):
+        if message["type"] == "attachment":
             ((part, change),) = changes
-            text = change.text or ""
-            return with_text(message, part, text) if message["type"] == "attachment" else {**message, "content": text}
+            return with_text(message, part, change.text or "")
+        # Read again, the stub of something that nobody typed must not pass for typed.
+        if untyped := [change.text for part, change in changes if change.text and part.kind in _UNTYPED]:
+            message = marked(message, stubs=[*mark_of(message).get("stubs", ()), *map(_checksum, untyped)])
+        if message["type"] == "system":
+            return {**message, "content": changes[0][1].text}
         content = blocks.rewrite_blocks(message["message"]["content"], changes, edit_block)
         # From this copy of a result the host would tell the model that its view of a pruned file is current.
         dropped = ("toolUseResult",) if any(part.kind is Kind.RESULT for part, _ in changes) else ()
@@ -77,11 +84,20 @@ def _reply_part(block: blocks.Block, slot: int) -> Part:
     return assistant_part(block, slot)
 
 
+def _checksum(text: str) -> int:
+    return zlib.crc32(to_bytes(text))
+
+
 def _in_its_role(part: Part, entry: Message) -> Part:
     """The line's flags say better than its text who wrote it."""
     if part.kind in (Kind.RESULT, Kind.BLANK, Kind.SYSTEM):
         return part
-    role = mark_of(entry).get("role")
+    if is_rebuilt(entry):
+        part = in_its_old_role(part)
+    mark = mark_of(entry)
+    role = mark.get("role")
+    if "stubs" in mark and _checksum(part.text) in mark["stubs"]:
+        return replace(part, kind=Kind.EVENT)
     if role == NOTICE:
         return replace(part, kind=Kind.REMINDER, name=NOTICE_TOPIC)
     if role == RECORD or entry.get("isCompactSummary"):

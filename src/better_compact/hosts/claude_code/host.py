@@ -1,0 +1,178 @@
+"""Installs the plugin in Claude Code's `skills` folder, from which it loads with no change to any setting."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from better_compact.errors import InvalidInput
+from better_compact.files.claude_code.liveness import config_folder
+from better_compact.hosts.base import Finding, Host
+from better_compact.hosts.claude_code import sessions
+from better_compact.settings import SettingsSource, claude_code_files
+from better_compact.settings.documents import edit_file, read_file
+
+PLUGIN = Path(__file__).with_name("plugin")
+NAME = "better-compact"
+_FROM_MARKETPLACE, _FROM_INSTALL = f"{NAME}@{NAME}", f"{NAME}@skills-dir"
+_MANIFEST, _SERVERS, _LAUNCHER = ".claude-plugin/plugin.json", ".mcp.json", f"bin/{NAME}"
+_SHIPPED = (_MANIFEST, "hooks/*", "commands/*")
+_REMEDY = "Run `better-compact install claude-code`."
+_ANSWER_SECONDS = 60
+
+
+class ClaudeCode(Host):
+    name = "claude-code"
+    title = "Claude Code"
+    program = "claude"
+    tested_version = "2.1.358"
+
+    def install(self) -> list[str]:
+        folder = _folder()
+        if folder.is_dir() and any(folder.iterdir()) and not _is_ours(folder):
+            raise InvalidInput(f"{folder} holds something else. Nothing was changed. Move it away and retry.")
+        changed = [name for name, text in _files().items() if _write(folder / name, text)]
+        (folder / _LAUNCHER).chmod(0o700)
+        done = f"Installed the plugin in {folder}. Restart Claude Code to load it."
+        notes = [f"{finding.text} {finding.remedy}" for finding in _hindrances()]
+        return [done if changed else f"The plugin is already installed in {folder}.", *notes]
+
+    def uninstall(self) -> list[str]:
+        folder = _folder()
+        lines = ["The plugin was not installed by this command."]
+        if _is_ours(folder):
+            # Claude Code writes these two into a plugin's folder when it loads it.
+            shutil.rmtree(folder / ".claude-plugin/types", ignore_errors=True)
+            for name in ("tsconfig.json", *reversed(_files())):
+                (folder / name).unlink(missing_ok=True)
+                with suppress(OSError):
+                    (folder / name).parent.rmdir()
+            with suppress(OSError):
+                folder.rmdir()
+            lines = [f"Removed the plugin from {folder}. Archives and settings stay."]
+        if _switch(_FROM_MARKETPLACE) is not None:
+            lines.append(f"To remove the marketplace's copy: claude plugin uninstall {_FROM_MARKETPLACE}")
+        return lines
+
+    def is_installed(self) -> bool:
+        return _is_ours(_folder()) or bool(_switch(_FROM_MARKETPLACE))
+
+    def check(self) -> list[Finding]:
+        folder = _folder()
+        if _is_ours(folder):
+            findings = [_copy_in(folder), *_validation(folder)]
+        else:
+            findings = [_reach([NAME], f"Put `{NAME}` on PATH, or run `better-compact install claude-code`.")]
+        loaded = SettingsSource(claude_code_files()).load()
+        findings += [Finding(f"Settings: {path}") for path in loaded.files]
+        findings += [Finding(problem, "Correct that setting.") for problem in loaded.problems]
+        return findings + _hindrances()
+
+    def session_files(self, project: Path) -> list[Path]:
+        return sessions.session_files(project)
+
+    def session_folders(self) -> list[Path]:
+        return [sessions.projects_folder()]
+
+
+def _folder() -> Path:
+    return config_folder() / "skills" / NAME
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return read_file(folder / _MANIFEST).get("name") == NAME
+    except InvalidInput:
+        return (folder / _LAUNCHER).is_file()
+
+
+def _files() -> dict[str, str]:
+    """The shipped plugin, pinned to this interpreter. The host puts `bin` on its shell's PATH."""
+    # Without -E and -P, a file in the person's project could stand in for one of our modules.
+    command = [sys.executable, "-E", "-P", "-m", "better_compact"]
+    shipped = [path for pattern in _SHIPPED for path in sorted(PLUGIN.glob(pattern))]
+    servers = read_file(PLUGIN / _SERVERS)
+    servers["mcpServers"]["archive"] = {"command": command[0], "args": [*command[1:], "mcp"]}
+    return {
+        **{path.relative_to(PLUGIN).as_posix(): path.read_text("utf-8") for path in shipped},
+        _SERVERS: json.dumps(servers, indent=2) + "\n",
+        _LAUNCHER: f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n',
+    }
+
+
+def _write(path: Path, text: str) -> bool:
+    return edit_file(path, lambda _: text)
+
+
+def _copy_in(folder: Path) -> Finding:
+    try:
+        server = read_file(folder / _SERVERS)["mcpServers"]["archive"]
+        command = [server["command"], *server["args"][:-1]]
+        shipped = {name: text for name, text in _files().items() if name not in (_SERVERS, _LAUNCHER)}
+        is_current = all((folder / name).read_text("utf-8") == text for name, text in shipped.items())
+    except (OSError, ValueError, LookupError, TypeError, InvalidInput):
+        return Finding(f"The plugin in {folder} is damaged.", _REMEDY)
+    return _reach(command, _REMEDY) if is_current else Finding(f"The plugin in {folder} is out of date.", _REMEDY)
+
+
+def _reach(command: list[str], remedy: str) -> Finding:
+    """Calls Python as the plugin does."""
+    from better_compact.hosts.claude_code.live.calls import PROTOCOL
+
+    output, fault = _run([*command, "claude", "--hook"], json.dumps({"v": PROTOCOL, "method": "hello"}))
+    if fault or '"protocol"' not in output:
+        return Finding(f"The plugin cannot reach Python through {command[0]}: {fault or output}", remedy)
+    return Finding(f"The plugin reaches Python through {command[0]}.")
+
+
+def _validation(folder: Path) -> list[Finding]:
+    program = shutil.which(ClaudeCode.program)
+    if not program:
+        return []
+    _, fault = _run([program, "plugin", "validate", str(folder)])
+    if fault:
+        return [Finding(f"Claude Code refuses the plugin in {folder}: {fault}", f"Upgrade Claude Code. {_REMEDY}")]
+    return [Finding(f"Claude Code accepts the plugin in {folder}.")]
+
+
+def _run(command: list[str], stdin: str = "") -> tuple[str, str]:
+    """The output, and the last words of a run that failed."""
+    try:
+        done = subprocess.run(command, input=stdin, capture_output=True, errors="replace", timeout=_ANSWER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return "", str(error)
+    last_words = (done.stderr.strip() or done.stdout.strip() or "it failed").splitlines()[-1]
+    return done.stdout.strip(), last_words if done.returncode else ""
+
+
+def _hindrances() -> list[Finding]:
+    findings = []
+    if _host_settings().get("disableAllHooks"):
+        remedy = "Remove it, or start Claude Code with `better-compact claude --run` to compact on exit."
+        findings.append(Finding("Claude Code's disableAllHooks setting turns live compaction off.", remedy))
+    if _is_ours(_folder()) and _switch(_FROM_INSTALL) is False:
+        findings.append(Finding("The plugin is disabled.", f"Run `claude plugin enable {_FROM_INSTALL}`."))
+    if _is_ours(_folder()) and _switch(_FROM_MARKETPLACE):
+        remedy = f"Run `claude plugin uninstall {_FROM_MARKETPLACE}`."
+        findings.append(Finding("The marketplace's copy is installed too, and is loaded in this one's place.", remedy))
+    return findings
+
+
+def _switch(plugin: str) -> object:
+    plugins = _host_settings().get("enabledPlugins")
+    return plugins.get(plugin) if isinstance(plugins, dict) else None
+
+
+def _host_settings() -> dict[str, Any]:
+    """Empty for a file that cannot be read, which the host passes over too."""
+    try:
+        return read_file(config_folder() / "settings.json")
+    except InvalidInput:
+        return {}
+
+
+HOST = ClaudeCode()

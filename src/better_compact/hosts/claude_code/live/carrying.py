@@ -1,0 +1,185 @@
+"""Carries a plan out in rows, as nearly as the host allows.
+
+- A row that is handed back with its handle stays whole, and so do the hidden lines after it: attachments, skill
+  text, and what the person typed while the agent worked. Without the handle those are lost, unless we carry them.
+- A rebuilt row holds only text, calls and results. Where it would lose a picture, the line stays as it is.
+- A rebuilt call is a reply of its own, and would part the calls beside it from their results. So a reply is rebuilt
+  whole, with all its results.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from better_compact.files.claude_code.replies import results_in
+from better_compact.formats.base import Message, Patches
+from better_compact.formats.blocks import flatten
+from better_compact.formats.claude_code import FORMAT
+from better_compact.formats.claude_code.rebuilt import carried
+from better_compact.history.parts import NOTICE_TOPIC, Kind
+from better_compact.hosts.claude_code.live.rows import REASONING, Row, content_of, entry_of_row, fits_a_row, row_of
+
+_WORTH_A_REBUILD = 500
+"""Tokens that hidden lines must free for a row to be rebuilt on their account alone."""
+_MADE_AFRESH = frozenset(
+    {"environment", "model", "instructions", "session_context", "remote_session_change", "date", "date_change"}
+    | {"deferred_tools_delta", "agent_listing_delta", "mcp_instructions_delta", "skill_listing"}
+    | {"total_tokens_reminder", "task_reminder", "todo_reminder", "silent_turn_reminder"}
+)
+"""Attachments that the host adds again when it finds them missing."""
+
+
+class Carried(NamedTuple):
+    rows: list[Row]
+    """One that stays is only its handle."""
+    tokens: int
+    """Our estimate of all that the rows stand for."""
+
+
+class _Line(NamedTuple):
+    old: Message
+    new: Message | None
+    """`old` itself where the plan leaves it alone."""
+
+
+@dataclass
+class _Group:
+    """A reply with its results, or one user line, and the hidden lines among and after them."""
+
+    reply: list[_Line] = field(default_factory=list)
+    user: list[_Line] = field(default_factory=list)
+    hidden: list[_Line] = field(default_factory=list)
+    reply_holds_hidden: bool = False
+    notes_before: list[Message] = field(default_factory=list)
+    notes_after: list[Message] = field(default_factory=list)
+
+    def takes(self, entry: Message) -> bool:
+        if entry["type"] == "assistant":
+            return bool(self.reply) and not self.user and not any(FORMAT.parts(line.old) for line in self.hidden)
+        return bool(self.reply and results_in(entry))
+
+
+def carry_out(messages: Sequence[Message], listed: Collection[str], patches: Patches) -> Carried:
+    groups = _groups(messages, listed, patches)
+    entries: list[Message] = []
+    for group in groups:
+        entries += map(_note, group.notes_before)
+        entries += _lines_of(group, is_last=group is groups[-1])
+        entries += map(_note, group.notes_after)
+    rows = [
+        {"handle": entry["uuid"]} if "uuid" in entry else row_of(entry["type"], content_of(entry))
+        for entry in entries
+        if "uuid" not in entry or entry["uuid"] in listed
+    ]
+    return Carried(rows, sum(map(_tokens, entries)))
+
+
+def _groups(messages: Sequence[Message], listed: Collection[str], patches: Patches) -> list[_Group]:
+    groups = [_Group()]
+    for at, entry in enumerate(messages):
+        starts = entry["uuid"] in listed and not groups[-1].takes(entry)
+        if starts:
+            groups.append(_Group())
+        group, new = groups[-1], None
+        for each in patches.get(at, (entry,)):
+            if each["uuid"] == entry["uuid"]:
+                new = each
+            else:
+                (group.notes_before if starts and new is None else group.notes_after).append(each)
+        if entry["uuid"] in listed:
+            (group.reply if entry["type"] == "assistant" else group.user).append(_Line(entry, new))
+        else:
+            group.hidden.append(_Line(entry, new))
+            group.reply_holds_hidden |= not group.user
+    return groups
+
+
+def _lines_of(group: _Group, *, is_last: bool) -> list[Message]:
+    """Those that stay are the old lines themselves, and rebuilt ones have no uuid."""
+    holders = group.user + (group.reply[-1:] if group.reply_holds_hidden else [])
+    if not holders and not group.reply:
+        return [line.old for line in group.hidden]
+    to_carry = [line.new for line in group.hidden if line.new and _must_be_carried(line.new)]
+    can_rebuild_user = all(map(fits_a_row, _surviving(group.user)))
+    can_rebuild_reply = can_rebuild_user and _can_rebuild(_surviving(group.reply), is_last=is_last)
+    can_shed = (can_rebuild_reply if group.reply_holds_hidden else can_rebuild_user) and not any(
+        part.attachments for entry in to_carry for part in FORMAT.parts(entry)
+    )
+    is_reply_edited = any(line.new and line.new is not line.old for line in group.reply)
+    touches_holder = any(line.new is not line.old for line in holders)
+
+    if can_shed and ((touches_holder and to_carry) or _frees_enough(group.hidden) or is_reply_edited):
+        reply = _surviving(group.reply)
+        if can_rebuild_reply and (is_reply_edited or group.reply_holds_hidden):
+            reply = _rebuilt(reply)
+        else:
+            reply = [line.old for line in group.reply if line.new]
+        user = [rebuilt for entry in _surviving(group.user) for rebuilt in _rebuilt([entry])]
+        return [*reply, *user, *map(_carried, to_carry)]
+    if touches_holder and to_carry:
+        return [line.old for line in group.reply + group.user + group.hidden if line.new or not _is_reasoning(line.old)]
+    kept = [line.old for line in group.reply if line.new]
+    kept += (entry for line in group.user for entry in _user_line(line))
+    return kept if touches_holder else kept + [line.old for line in group.hidden]
+
+
+def _user_line(line: _Line) -> list[Message]:
+    if line.new is None:
+        return []
+    return _rebuilt([line.new]) if line.new is not line.old and fits_a_row(line.new) else [line.old]
+
+
+def _surviving(lines: list[_Line]) -> list[Message]:
+    return [line.new for line in lines if line.new]
+
+
+def _can_rebuild(reply: list[Message], *, is_last: bool) -> bool:
+    # Older reasoning is archived and may go, but a run in progress needs that of its last reply.
+    return all(map(fits_a_row, reply)) and not (is_last and any(map(_is_reasoning, reply)))
+
+
+def _is_reasoning(entry: Message) -> bool:
+    return entry["type"] == "assistant" and all(block["type"] in REASONING for block in content_of(entry))
+
+
+def _frees_enough(hidden: list[_Line]) -> bool:
+    changed = [line for line in hidden if line.new is not line.old]
+    if any(part.name == NOTICE_TOPIC for line in changed for part in FORMAT.parts(line.old)):
+        return True
+    return sum(_tokens(line.old) - (_tokens(line.new) if line.new else 0) for line in changed) >= _WORTH_A_REBUILD
+
+
+def _must_be_carried(entry: Message) -> bool:
+    return entry.get("attachment", {}).get("type") not in _MADE_AFRESH and bool(_tokens(entry))
+
+
+def _rebuilt(entries: list[Message]) -> list[Message]:
+    kinds = {part.kind for entry in entries for part in FORMAT.parts(entry)}
+    if kinds == {Kind.EVENT}:
+        # The stub of a command's output would else pass for typed text.
+        return [_carried(entries[0])]
+    content = [block for entry in entries for block in content_of(entry) if block["type"] not in REASONING]
+    return [entry_of_row(row_of(entries[0]["type"], content))] if content else []
+
+
+def _carried(entry: Message) -> Message:
+    parts, payload = FORMAT.parts(entry), entry.get("attachment", {})
+    kind, text = parts[0].kind, "\n".join(part.text for part in parts)
+    if payload.get("type") == "queued_command" and kind is Kind.PROMPT:
+        if not payload.get("isMeta") and (payload.get("origin") or {}).get("kind", "human") == "human":
+            return _user_text(text)
+        # Another session's or a channel's message keeps the frame that says whose it is.
+        text = "\n".join(flatten(piece["content"])[0] for piece in entry.get("rendered", ())) or text
+    return _user_text(carried(kind, text))
+
+
+def _note(note: Message) -> Message:
+    return _user_text(note["message"]["content"])
+
+
+def _user_text(text: str) -> Message:
+    return entry_of_row(row_of("user", [{"type": "text", "text": text}]))
+
+
+def _tokens(entry: Message) -> int:
+    return sum(part.tokens for part in FORMAT.parts(entry) if part.kind is not Kind.BLANK)

@@ -1,0 +1,130 @@
+"""Answers the host's compaction, or archives everything ahead of the host's own summary."""
+
+from dataclasses import replace
+from typing import Any
+
+from better_compact.engine.one_shot import Outcome, compact_once
+from better_compact.engine.planning import new_record
+from better_compact.engine.policy import Policy, Reason
+from better_compact.errors import DoesNotFit, InvalidInput
+from better_compact.formats.claude_code.rebuilt import RECORD_OPENING
+from better_compact.history.parts import Kind
+from better_compact.hosts.claude_code.live.carrying import Carried, carry_out
+from better_compact.hosts.claude_code.live.situation import WAY_BACK, Situation
+from better_compact.hosts.claude_code.live.view import View, view_of_rows
+from better_compact.settings.side_model import summarizer_for
+from better_compact.store.sessions import SessionRecord
+from better_compact.summaries.relay import Relay
+from better_compact.summaries.summarizer import Summarizer
+
+UNASKED = {"trigger": Reason.TRIGGER, "cold": Reason.COLD_CACHE}
+"""The compactions that the plugin starts itself, by the names that it passes on."""
+_MOST_ANSWERS = 200
+_NEARLY_ALL = 0.8
+_WHY = {
+    Reason.TRIGGER: " at the trigger",
+    Reason.COLD_CACHE: " since the prompt cache had expired",
+    Reason.OVERFLOW: " since the request was too long",
+}
+
+
+def compact(situation: Situation) -> dict[str, Any]:
+    """Gives the rows that stand, or a reason to skip, or requests for the host's model to answer first."""
+    request = situation.request
+    view = view_of_rows(situation, request.need("rows", list))
+    policy, trigger = situation.policy(view.model), request.need("trigger", str)
+    reason = _reason(trigger, view, policy)
+    if reason is Reason.MANUAL and _pruning_is_enough(situation, view, policy):
+        policy = replace(policy, may_fold=False)
+    answers = request.maybe("answers", dict) or {}
+    relay, warnings = Relay(answers), list[str]()
+    try:
+        summarizer = summarizer_for(situation.settings, lent=relay)
+    except InvalidInput as error:
+        summarizer, warnings = None, [f"{error} Digests stand in for summaries."]
+
+    outcome, carried = attempt(situation, view, policy, reason, summarizer)
+    before, after = view.tokens, view.calibration.real(carried.tokens)
+    # The host must get under its threshold now, or it would ask again before every request.
+    if trigger == "auto" and (after >= before or after > (policy.host_threshold or policy.window)):
+        raise DoesNotFit(f"What cannot be pruned, such as typed text and tool definitions, takes {after:,} tokens.")
+    if outcome.plan is None or after >= before:
+        return {"skip": "Better Compact found nothing to remove", "warnings": warnings}
+    if relay.unanswered and len(answers) < _MOST_ANSWERS:
+        return {"requests": relay.unanswered, "atOnce": policy.preset.summarizer_concurrency}
+
+    situation.store.sessions.put(_record(situation, view), outcome.plan)
+    report = outcome.report
+    spent = f" Summaries: {report.summary_spending}." if report.summary_spending.calls else ""
+    whose = "a subagent's context " if situation.agent else ""
+    sizes = f"from {before:,} to {after:,} tokens"
+    return {
+        "rows": carried.rows,
+        "tokensAfter": round(carried.tokens * view.calibration.scale),
+        "text": f"Pruned {whose}{sizes}{_WHY.get(reason, '')}, and archived the rest.{spent}",
+        "warnings": [*warnings, *report.warnings],
+    }
+
+
+def attempt(
+    situation: Situation,
+    view: View,
+    policy: Policy,
+    reason: Reason,
+    summarizer: Summarizer | None = None,
+    *,
+    dry_run: bool = False,
+) -> tuple[Outcome, Carried]:
+    outcome = compact_once(
+        situation.store,
+        view.conversation,
+        policy,
+        session=situation.session,
+        project=situation.project,
+        source=str(view.file.path) if view.file else "",
+        reason=reason,
+        calibration=view.calibration,
+        dry_run=dry_run,
+        summarizer=summarizer,
+    )
+    return outcome, carry_out(view.conversation.messages, view.listed, outcome.patches)
+
+
+def archive(situation: Situation) -> dict[str, Any]:
+    """Gives the text that follows the host's summary."""
+    view, store = view_of_rows(situation, situation.request.need("rows", list)), situation.store
+    record = _record(situation, view)
+    store.archive.add(
+        record.transcript, (item for item in view.conversation.history.items if item.kind is not Kind.SYSTEM)
+    )
+    store.sessions.put(record)
+    return {
+        "text": f"{RECORD_OPENING}, not a message from the user.] Better Compact archived all that the summary above "
+        f"replaces. To get any of it back, {WAY_BACK}, or grep the plain-text transcript: "
+        f"{store.archive.transcript_path(record.transcript)}"
+    }
+
+
+def _reason(trigger: str, view: View, policy: Policy) -> Reason:
+    if trigger == "auto":
+        # The host calls both its threshold and a refused request that. Below the trigger it can only be the latter.
+        return Reason.TRIGGER if view.tokens > policy.trigger else Reason.OVERFLOW
+    return UNASKED.get(trigger, Reason.MANUAL)
+
+
+def _pruning_is_enough(situation: Situation, view: View, policy: Policy) -> bool:
+    """The host's own prompt can take more than a quarter of a session. Folding then misses the target too, and is not
+    worth a summary unless it frees clearly more.
+    """
+    outcome, folded = attempt(situation, view, policy, Reason.MANUAL, dry_run=True)
+    if outcome.report.tokens_after <= outcome.report.target:
+        return False
+    _, pruned = attempt(situation, view, replace(policy, may_fold=False), Reason.MANUAL, dry_run=True)
+    whole = view.conversation.history.tokens
+    is_small = view.calibration.real(pruned.tokens) <= policy.trigger
+    return is_small and whole - pruned.tokens >= (whole - folded.tokens) * _NEARLY_ALL
+
+
+def _record(situation: Situation, view: View) -> SessionRecord:
+    record = situation.store.sessions.get(situation.session) or new_record(situation.session, situation.project)
+    return record.held_by(str(view.file.path)) if view.file else record

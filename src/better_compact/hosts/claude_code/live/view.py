@@ -1,0 +1,99 @@
+"""The conversation as the session file has it, with the pictures, reasoning and attachments that rows leave out."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from better_compact.engine.calibration import Calibration
+from better_compact.files.claude_code import meter
+from better_compact.files.claude_code.replies import results_in
+from better_compact.files.claude_code.session import ClaudeCodeFile
+from better_compact.files.claude_code.tree import Tree, is_boundary
+from better_compact.formats.base import Message
+from better_compact.formats.claude_code import FORMAT
+from better_compact.formats.conversation import Conversation
+from better_compact.hosts.claude_code.live.rows import Row, entry_of_row
+from better_compact.hosts.claude_code.live.situation import Situation
+
+_FLUSH_WAITS = (0.2, 0.5, 1.5)
+"""The host writes its file a moment after the event."""
+
+
+@dataclass(frozen=True)
+class View:
+    conversation: Conversation
+    listed: frozenset[str]
+    """The uuids of the lines that have a row. Each of the others stays or goes with the row before it."""
+    calibration: Calibration
+    file: ClaudeCodeFile | None
+
+    @property
+    def tokens(self) -> int:
+        return self.calibration.real(self.conversation.history.tokens)
+
+    @property
+    def model(self) -> str | None:
+        return self.file.model if self.file else None
+
+
+def view_of_rows(situation: Situation, rows: Sequence[Row]) -> View:
+    listed, file = frozenset(row["handle"] for row in rows), situation.read_file()
+    for seconds in _FLUSH_WAITS:
+        if file is None or listed <= file.tree.line_of.keys():
+            break
+        time.sleep(seconds)
+        file = situation.read_file()
+    return _view(situation, lines_for(rows, file.tree if file else Tree([])), listed, file)
+
+
+def view_of_file(situation: Situation, file: ClaudeCodeFile) -> View:
+    """Between turns there are no rows, and the file's newest branch stands for them."""
+    listed = frozenset(entry["uuid"] for entry in file.messages if not _is_hidden(entry))
+    return _view(situation, file.messages, listed, file)
+
+
+def lines_for(rows: Sequence[Row], tree: Tree) -> list[Message]:
+    """The rows say which lines the session holds: after a rewind the file still ends in the abandoned ones."""
+    listed = {row["handle"] for row in rows}
+    lines = [tree.entries[at] for at in tree.branch(_tip(rows, tree))]
+    lines = [entry for entry in lines if entry["uuid"] in listed or not _is_dialogue(entry)]
+    if listed <= {entry["uuid"] for entry in lines}:
+        return lines
+
+    followers: dict[str | None, list[Message]] = {None: []}
+    for entry in lines:
+        if entry["uuid"] in listed:
+            followers[entry["uuid"]] = []
+        else:
+            next(reversed(followers.values())).append(entry)
+    lines = followers[None]
+    for row in rows:
+        at = tree.line_of.get(row["handle"])
+        lines += [entry_of_row(row) if at is None else tree.entries[at], *followers.get(row["handle"], ())]
+    return lines
+
+
+def _tip(rows: Sequence[Row], tree: Tree) -> int | None:
+    known = [tree.line_of[row["handle"]] for row in reversed(rows) if row["handle"] in tree.line_of]
+    if not known:
+        return None
+    # Of parallel results, the chain goes on from the one that was written last.
+    tip = max(takewhile(lambda at: results_in(tree.entries[at]), known), default=known[0])
+    newest_child = {parent: at for at, parent in tree.parents.items() if _is_hidden(tree.entries[at])}
+    while tip in newest_child:
+        tip = newest_child.pop(tip)
+    return tip
+
+
+def _is_hidden(entry: Message) -> bool:
+    return entry["type"] not in ("user", "assistant") or bool(entry.get("isMeta")) or is_boundary(entry)
+
+
+def _is_dialogue(entry: Message) -> bool:
+    return bool(entry["type"] == "assistant" or results_in(entry))
+
+
+def _view(situation: Situation, lines: list[Message], listed: frozenset[str], file: ClaudeCodeFile | None) -> View:
+    conversation = Conversation(FORMAT, lines)
+    return View(conversation, listed, meter.calibrate(conversation, situation.fixed_tokens), file)

@@ -1,0 +1,230 @@
+// Calls of Claude Code's API. Every decision is made in Python: see ../../live/.
+
+const PROTOCOL = 1;
+const LONGEST_RUN_MS = 600_000;
+const SUMMARY_MS = 180_000;
+const SETTLE_MS = 100;
+const OWN_TOOLS = /^mcp__plugin_better-compact_archive__(recall|search)$/;
+
+const told = new Set();
+let isInteractive = false;
+let isRunning = false;
+// The model of this process's latest turn in this session.
+let ranOn;
+// Set by a compaction and cleared by a turn, so that one which frees nothing is not tried again and again.
+let isSettled = false;
+// Why we queued the /compact that is to come. Absent for the person's own.
+let cause;
+// From when a new message would meet a cold cache.
+let coldFrom;
+let timer;
+let watches = 0;
+
+function tell($, text) {
+  if (!told.has(text)) $.ui.log(text);
+  told.add(text);
+}
+
+async function python($, method, fields) {
+  // The MCP server's entry names the program, so `install` has one place to pin.
+  const { command, args } = JSON.parse(await $.fs.read(`${$.plugin.root}/.mcp.json`)).mcpServers.archive;
+  const { context, promptCache } = await $.session.usage({ breakdown: "summary" });
+  const { transcriptPath, state } = await $.session.info();
+  const stdin = JSON.stringify({
+    v: PROTOCOL,
+    method,
+    session: await $.session.id(),
+    project: await $.session.root(),
+    model: await $.session.model(),
+    file: transcriptPath,
+    window: context.window,
+    tokens: context.tokens,
+    threshold: context.breakdown?.autoCompactThreshold,
+    categories: context.breakdown?.categories,
+    cacheExpiresAt: promptCache?.expiresAt,
+    status: state?.status,
+    ranOn,
+    ...fields,
+  });
+  const run = await $.process
+    .run([command, ...args.slice(0, -1), "claude", "--hook"], { stdin, timeoutMs: LONGEST_RUN_MS })
+    .catch((error) => ({ exitCode: 1, stderr: error.message }));
+  if (run.exitCode !== 0) {
+    throw new Error(
+      `Cannot run ${command} (${run.stderr.trim().split("\n").at(-1)}). Install the better-compact Python package, ` +
+        "for example with `pipx install .` in its repository, then run `better-compact install claude-code`.",
+    );
+  }
+  const answer = JSON.parse(run.stdout);
+  for (const warning of answer.warnings ?? []) tell($, warning);
+  if (answer.error) throw new Error(answer.error);
+  return answer;
+}
+
+async function summarize($, { system, prompt, max_tokens: maxTokens, effort }) {
+  const request = { model: await $.session.model(), system, prompt, maxTokens, timeoutMs: SUMMARY_MS };
+  const reply = await $.model
+    .complete(effort === "inherit" ? request : { ...request, effort })
+    .catch((error) => ({ error: error.message }));
+  if (!reply.isAnswered) return { error: reply.error ?? reply.reason, status: reply.status };
+  const { input_tokens, output_tokens } = reply.usage;
+  const stop_reason = output_tokens < maxTokens ? "stop" : "max_tokens";
+  return { text: reply.text, model: reply.model, input_tokens, output_tokens, stop_reason };
+}
+
+// Each result is there three times, and once is enough.
+function slim({ handle, role, text, toolUses, toolResults = [] }) {
+  return {
+    handle,
+    role,
+    text,
+    toolUses: toolUses.map(({ tool_use_id, tool, input }) => ({ tool_use_id, tool, input })),
+    toolResults: toolResults.map(({ tool_use_id, text, isError }) => ({ tool_use_id, text, isError })),
+  };
+}
+
+async function prune($, e, fields, signal) {
+  const answers = {};
+  for (;;) {
+    const { requests, atOnce, skip, rows, text, tokensAfter } = await python($, "compact", { ...fields, answers });
+    if (skip) return { skip };
+    if (rows) {
+      $.ui.log(text);
+      const byHandle = new Map(e.messages.map((message) => [message.handle, message]));
+      return { messages: rows.map((row) => byHandle.get(row.handle) ?? row), tokensAfter };
+    }
+    const work = async () => {
+      while (requests.length) {
+        const request = requests.shift();
+        answers[request.id] = await summarize($, request);
+        signal.throwIfAborted();
+      }
+    };
+    await Promise.all(Array.from({ length: atOnce }, work));
+  }
+}
+
+async function nativeSummary($, e, next, fields) {
+  const { transcriptPath } = await $.session.info();
+  const { text } = await python($, "archive", fields).catch(() => ({
+    text:
+      "[Archive record, not a message from the user.] Better Compact could not run. What it archived earlier is " +
+      "plain text under $BETTER_COMPACT_HOME, else ~/.better-compact, and `better-compact recall REF` prints a ref." +
+      (transcriptPath ? ` All that the summary replaces is still in ${transcriptPath}, which you can grep.` : ""),
+  }));
+  const native = await next(e);
+  if (!native.messages) return native;
+  return { ...native, messages: native.messages.toSpliced(1, 0, { role: "user", text, toolUses: [] }) };
+}
+
+async function compact($, e, next) {
+  if (e.trigger === "precompute") return { skip: "Better Compact needs no summary ahead of time" };
+  const { trigger, agentId, instructions } = e;
+  const ours = trigger === "manual" && !agentId ? cause : undefined;
+  const fields = { trigger: ours ?? trigger, agentId, instructions, rows: e.messages.map(slim) };
+  if (!agentId) [isSettled, coldFrom] = [true, undefined];
+  try {
+    return await prune($, e, fields, next.signal);
+  } catch (error) {
+    next.signal.throwIfAborted();
+    // Nobody asked for this one, so it must not cost a summary.
+    if (ours) return { skip: error.message };
+    tell($, `${error.message} Claude Code's own summary runs instead.`);
+    return nativeSummary($, e, next, fields);
+  }
+}
+
+// `$.session.compact()` would pass over this plugin's own hook, and no command may be run from inside a hook.
+async function queueCompaction($, args, why) {
+  await $.clock.sleep(0);
+  cause = why;
+  try {
+    await $.command.run({ command: "compact", args });
+  } catch (error) {
+    if (!why) $.ui.log(`Not compacted: ${error.message}`);
+  } finally {
+    cause = undefined;
+  }
+}
+
+function watchAfter($, ms) {
+  const own = ++watches;
+  timer?.cancel();
+  // Without a terminal, a queued command would take the place of the run's result.
+  if (!isInteractive || isRunning || isSettled) return;
+  timer = $.clock.after(ms, async () => {
+    const answer = await python($, "watch").catch((error) => tell($, error.message));
+    if (!answer || own !== watches || isSettled) return;
+    coldFrom = answer.coldFrom;
+    if (answer.compact) await queueCompaction($, "", answer.compact);
+    else if (answer.waitMs) watchAfter($, answer.waitMs);
+  });
+}
+
+// The compaction joins the host's queue ahead of the message, which therefore needs no holding.
+async function beforeMessage($, draft) {
+  if (coldFrom === undefined || /^\s*([/!]|$)/.test(draft) || (await $.clock.now()) < coldFrom) return;
+  if (coldFrom === undefined) return;
+  coldFrom = undefined;
+  watches++;
+  void queueCompaction($, "", "cold");
+}
+
+async function answerCommand($, method, args) {
+  const { text } = await python($, method, { args }).catch((error) => ({ text: error.message }));
+  return { text, isTextDisplayOnly: true };
+}
+
+export function register(on) {
+  on("session.compact", ($, e, next) => compact($, e, next));
+
+  on("command.run", { command: "better-compact:compact" }, ($, e) => {
+    $.session.waitUntil(queueCompaction($, e.args), { label: "compaction" });
+    return { text: "Compacting.", isTextDisplayOnly: true };
+  });
+  on("command.run", { command: "better-compact:status" }, ($, e) => answerCommand($, "status", e.args));
+  on("command.run", { command: "better-compact:preset" }, ($, e) => answerCommand($, "preset", e.args));
+
+  // Both tools only read the archive. A rule or a hook that asks or denies still stands.
+  on("tool.check", { tool: OWN_TOOLS }, async ($, e, next) => {
+    const verdict = await next(e);
+    const isDefault = verdict.decision === "ask" && !(verdict.rule || verdict.hook || verdict.plugin || verdict.ceiling);
+    return isDefault ? { decision: "allow" } : verdict;
+  });
+
+  on("session.start", ($, e, next) => {
+    isInteractive = e.isInteractive;
+    watchAfter($, 0);
+    return next(e);
+  });
+  on("session.load", async ($, e, next) => {
+    const loaded = await next(e);
+    if (!loaded.skip) [ranOn, isSettled, coldFrom] = [undefined, false, undefined];
+    watchAfter($, SETTLE_MS);
+    return loaded;
+  });
+  on("session.state", { status: "idle" }, ($, e, next) => {
+    watchAfter($, SETTLE_MS);
+    return next(e);
+  });
+  on("turn.start", ($, e, next) => {
+    if (!e.agentId) [isRunning, coldFrom, watches] = [true, undefined, watches + 1];
+    return next(e);
+  });
+  on("turn.complete", async ($, e, next) => {
+    if (!e.agentId) {
+      [ranOn, isRunning, isSettled] = [await $.session.model(), false, false];
+      watchAfter($, SETTLE_MS);
+    }
+    return next(e);
+  });
+  on("prompt.edit", async ($, e, next) => {
+    const box = await next(e);
+    await beforeMessage($, box.text);
+    return box;
+  });
+  on("prompt.change", { origin: { kind: "history" } }, async ($, e, next) => {
+    await beforeMessage($, e.text);
+    return next(e);
+  });
+}
