@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 from support.agent import Agent
 from support.dialects import SYSTEM, UNKNOWN_FIELD, WIRE_DIALECTS
+from support.host_dialects import HOST_DIALECTS
 from support.steps import Prompt, Step, sessions
 
-pytestmark = pytest.mark.parametrize("dialect", WIRE_DIALECTS, ids=lambda dialect: dialect.__name__)
+pytestmark = pytest.mark.parametrize("dialect", WIRE_DIALECTS + HOST_DIALECTS, ids=lambda dialect: dialect.__name__)
 
 
 def for_any_session(test):

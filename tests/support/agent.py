@@ -65,6 +65,4 @@ class Agent:
         answered = [(f"call_{len(self.calls) + n}", call) for n, call in enumerate(step.calls)]
         self.calls.update(answered)
         calls = [ToolCall(call.name, call.arguments, call_id) for call_id, call in answered]
-        self.history += self.dialect.reply(request, Reply(step.text, calls, step.thinking))
-        if answered:
-            self.history += self.dialect.results(answered)
+        self.history += self.dialect.step(request, Reply(step.text, calls, step.thinking), answered)

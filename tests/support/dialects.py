@@ -12,13 +12,16 @@ UNKNOWN_FIELD = {"x_future": {"kept": [1, 2]}}
 
 
 class Dialect:
-    """`prompt`, `reply` and `results` return the native messages to append."""
+    """`opening`, `prompt` and `step` return the native messages to append."""
 
     model = "scripted"
     history_key = "messages"
 
     def opening(self):
         return []
+
+    def step(self, request, reply, answered):
+        return self.reply(request, reply) + (self.results(answered) if answered else [])
 
     def on_wire(self, messages):
         return messages
