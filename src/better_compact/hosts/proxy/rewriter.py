@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from better_compact.engine.last_resort import last_valid_patches
 from better_compact.engine.models import binds_reasoning
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
@@ -105,8 +106,7 @@ class Rewriter:
                 outcome = live.prepare(policy, now=time.time(), usage=usage, reason=reason)
                 patches, turn.report = outcome.patches, outcome.report
             if turn.report is None:
-                plan = live.plan if live.plan and live.plan.fits(live.conversation.history) else None
-                patches = live.conversation.patches(plan)
+                patches = last_valid_patches(live)
             # A repair could answer a call whose result lies among the unread messages.
             if not (self._shadow or (turn.reading.fault and live.plan is None)):
                 turn.rewritten = _patched(turn, patches)
