@@ -29,6 +29,9 @@ def command(ref: str, lines: str | None, pattern: str | None, output: Path | Non
     """
     store = Store()
     content = store.archive.fetch(ref.strip())
+    attachments = [content] if isinstance(content, Attachment) else attachments_in(store, content)
+    if output and len(attachments) == 1 and content == f"[{attachments[0].media_type} {attachments[0].ref}]":
+        content = attachments[0]
     if isinstance(content, Attachment):
         click.echo(printable(str(_save(store, content, output))))
         return
@@ -42,8 +45,8 @@ def command(ref: str, lines: str | None, pattern: str | None, output: Path | Non
         click.echo(printable(text.removesuffix("\n")))
     else:
         click.echo(to_bytes(text), nl=False)
-    for attachment in attachments_in(store, text):
-        if attachment.media_type.startswith(("image/", "application/pdf")):
+    for attachment in attachments:
+        if attachment.ref in text and attachment.media_type.startswith(("image/", "application/pdf")):
             click.echo(printable(f"\n{attachment.ref} is in {_save(store, attachment, None)}"), err=True)
 
 

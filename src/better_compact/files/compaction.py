@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from better_compact.engine.one_shot import Outcome, compact_once
 from better_compact.engine.own_notes import file_receipts, knowing_own_notes
-from better_compact.engine.planning import new_record
+from better_compact.engine.planning import Planning, new_record
 from better_compact.engine.policy import Policy
 from better_compact.engine.report import Report
 from better_compact.errors import InvalidInput
@@ -95,7 +95,7 @@ def compact_file(store: Store, path: Path, terms: Terms, output: Path | None = N
             return Compaction(file, outcome.report, output)
         backup, warnings = (None, ()) if file.appends else _back_up(Backups(store.home), file, new)
         write_back(file, new.source.lines)
-        return Compaction(file, replace(outcome.report, warnings=outcome.report.warnings + warnings), path, backup)
+        return Compaction(file, _warning(outcome.report, *warnings), path, backup)
 
 
 def _from_backup(store: Store, file: SessionFile) -> SessionFile:
@@ -105,24 +105,32 @@ def _from_backup(store: Store, file: SessionFile) -> SessionFile:
 
 def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) -> Outcome:
     conversation = Conversation(knowing_own_notes(file.format, store), file.messages)
-    earlier = store.sessions.get(file.session)
+    policy, calibration = terms.policy(file), file.calibration(conversation)
+    known = store.sessions.get(file.session)
+    record = known or new_record(file.session, file.project)
     outcome = compact_once(
         store,
         conversation,
-        terms.policy(file),
+        policy,
         session=file.session,
         project=file.project,
-        calibration=file.calibration(conversation),
+        calibration=calibration,
         dry_run=terms.dry_run,
         summarizer=terms.summarizer,
     )
-    if not terms.dry_run and (outcome.plan or (earlier and output)):
-        record = store.sessions.get(file.session) or new_record(file.session, file.project)
+    if not terms.dry_run and (outcome.plan or (known and output)):
         # Only a wire format has nowhere to mark our notes.
         if outcome.plan and file.format.repairs:
             file_receipts(store, record.transcript, outcome.plan)
         store.sessions.put(record.held_by(str(output.resolve() if output else file.path)))
+    if outcome.report.tokens_after > (limit := terms.target_tokens or policy.window):
+        why = Planning(store, record, conversation, policy, calibration).does_not_fit(outcome.plan, limit)
+        return replace(outcome, report=_warning(outcome.report, str(why)))
     return outcome
+
+
+def _warning(report: Report, *warnings: str) -> Report:
+    return replace(report, warnings=report.warnings + warnings)
 
 
 def _back_up(backups: Backups, file: SessionFile, new: SessionFile) -> tuple[Path, tuple[str, ...]]:

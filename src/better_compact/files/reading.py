@@ -7,7 +7,7 @@ from pathlib import Path
 
 from better_compact.errors import InvalidInput
 from better_compact.files.base import SessionFile
-from better_compact.files.source import Source
+from better_compact.files.source import MAX_NESTING, Source
 
 TYPES: tuple[str, ...] = (
     # Modules of this package, tried in order. The wire formats come after all of them.
@@ -20,6 +20,11 @@ TYPES: tuple[str, ...] = (
 
 def read_session(path: Path) -> SessionFile:
     """Raises InvalidInput, with the cause, for a file that holds no session."""
+    if path.name.startswith("ses_") and path.parent.is_file():
+        from better_compact.files.opencode_database import read_stored
+
+        with reading_errors(path):
+            return read_stored(path)
     source = Source.read(path)
     with reading_errors(path):
         for file_type in _types():
@@ -42,7 +47,7 @@ def reading_errors(path: Path) -> Iterator[None]:
     except InvalidInput:
         raise
     except RecursionError:
-        raise InvalidInput(f"{path} nests its JSON too deeply; 200 levels are safe. Nothing was changed.") from None
+        raise InvalidInput(f"{path} nests too deeply; {MAX_NESTING} levels are safe. Nothing was changed.") from None
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
         raise InvalidInput(f"{path} is not laid out as expected ({cause}). Nothing was changed.") from error

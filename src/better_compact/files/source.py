@@ -13,6 +13,8 @@ from better_compact.errors import InvalidInput
 
 MAX_BYTES = 1 << 30
 MAX_LINES = 2_000_000
+MAX_NESTING = 200
+"""Always read. Deeper JSON is read as far as the interpreter's stack allows, and refused past that."""
 _decode = json.JSONDecoder().decode
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from better_compact.files.documents import DocumentFile
 from better_compact.files.lines import LinesFile
-from better_compact.files.source import Source
+from better_compact.files.source import Source, encode
 from better_compact.formats.base import Format
 from better_compact.formats.wire import format_of
 from better_compact.history.tokens import overhead_tokens
@@ -50,6 +50,12 @@ class MessageLines(LinesFile):
     @cached_property
     def live_lines(self) -> list[int]:
         return [at for at, entry in enumerate(self.source.entries) if entry]
+
+    @cached_property
+    def units(self) -> list[bytes]:
+        """A program that adds a turn may well write every line afresh, in its own spacing."""
+        source = self.source
+        return [encode(entry) if entry else line for line, entry in zip(source.lines, source.entries, strict=True)]
 
     @cached_property
     def format(self) -> Format:  # type: ignore[override]

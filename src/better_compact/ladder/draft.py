@@ -1,16 +1,20 @@
 """A plan in the making. It starts from the previous plan and only ever takes more away."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
 
 from better_compact.history.actions import Verb
-from better_compact.history.items import History
+from better_compact.history.items import History, Item
 from better_compact.history.parts import Kind
 from better_compact.history.text import ref_of, to_bytes
 from better_compact.ladder.goal import Goal
+from better_compact.ladder.stubs import bulky_arguments
 from better_compact.plan.model import Edit, Fold, Plan, Stage
+
+_STUB = re.compile(r"\[archived: [^\n]{0,200}; recall bc:\d{18}\](?:\n.{0,800})?", re.DOTALL)
 
 
 class Draft:
@@ -53,7 +57,7 @@ class Draft:
     def apply(self, edit: Edit, stage: Stage) -> bool:
         """Take the edit, unless it would free nothing."""
         saved = self.sizes[edit.item] - edit.tokens
-        if saved <= 0:
+        if saved <= 0 or (edit.text is not None and _is_stub(self.items[edit.item])):
             return False
         self.edits[edit.item] = edit
         self.sizes[edit.item] = edit.tokens
@@ -120,3 +124,8 @@ class Draft:
                 break
             tail = stop = start
         return tail
+
+
+def _is_stub(item: Item) -> bool:
+    """A file can hold the stubs of an earlier compaction. A stub of one would put its content two recalls away."""
+    return _STUB.fullmatch(item.body.text) is not None and not bulky_arguments(item)

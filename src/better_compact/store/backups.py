@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from better_compact.errors import StoreError
-from better_compact.store.disk import make_private_folder, replace_file, store_errors
+from better_compact.store.disk import make_private_folder, remove_leftovers, replace_file, store_errors
 from better_compact.store.sessions import key_of
 
 if sys.version_info >= (3, 14):
@@ -63,6 +63,7 @@ class Backups:
         header = {"version": BACKUP_VERSION, "file": str(file), "states": backup.states}
         with store_errors(self._home):
             make_private_folder(path.parent)
+            remove_leftovers(path)
             replace_file(path, _compressed([json.dumps(header).encode() + b"\n", *backup.original]))
         return path
 
