@@ -13,8 +13,6 @@ from better_compact.summaries.exchange import Transport
 from better_compact.summaries.spending import Spending
 from better_compact.summaries.summarizer import Summarizer, as_summarizer
 
-_ASSUMED_WINDOW = 32_000
-
 
 class RelevanceJudge:
     """Grades text against a task: by a side model where one is given, else by shared words. It stores nothing."""
@@ -54,7 +52,7 @@ class RelevanceJudge:
             return None
         return Asker(
             summarizer=self._summarizer,
-            window=window_of_side_model(self._summarizer, _ASSUMED_WINDOW),
+            window=window_of_side_model(self._summarizer),
             concurrency=Preset.summarizer_concurrency,
             memory=dict[str, str](),
             ledger=self._ledger,

@@ -7,7 +7,7 @@ import pytest
 from better_compact import Compactor, FitConfig, InvalidInput, RelevanceJudge, Summarizer, SummaryError, fit
 from support.dialects import AnthropicDialect, ChatDialect, ResponsesDialect
 from support.side_model import DEADLINE, SideModel, history_of, shaped, stages
-from support.steps import Prompt, Step, log, shell, todos
+from support.steps import Prompt, Step, chores, log, shell, todos
 
 TASK = "Fix the login timeout in the session store."
 ON_TOPIC = Step([shell("grep -rn loginTimeout .", "session_store.py:4: loginTimeout = 30")], "Looking.")
@@ -131,3 +131,13 @@ def test_without_a_side_model_the_digest_leaves_it_out(filtering):
 def test_bad_threshold_is_refused(threshold):
     with pytest.raises(InvalidInput, match="from 0 to 1"):
         Compactor(relevance_threshold=threshold)
+
+
+def test_no_summary_is_paid_for_where_filtering_leaves_next_to_nothing():
+    model = SideModel(lambda prompt: "\n".join(f"{number}: 0.0" for number in range(1, 21)))
+    history = history_of(ChatDialect(), [Prompt(TASK), *chores(200, lines=2)])
+
+    report = fit(history, config=FitConfig(3_000, relevance_filtering=True), summarizer=model).report
+
+    assert model.requests and "<steps>" not in model.prompts
+    assert (report.summaries, report.warnings) == (0, ())

@@ -19,9 +19,6 @@ from better_compact.summaries.cancellation import Cancellation
 from better_compact.summaries.summarizer import Summarizer
 from better_compact.summaries.workshop import Workshop
 
-_LEAST_WARM_GAIN = 0.1
-"""Breaking a warm cache rewrites the whole context, so it must free at least this share of it."""
-
 
 class LiveSession:
     """Update `conversation`, then call `prepare`. One caller at a time."""
@@ -115,10 +112,7 @@ class LiveSession:
         best = proposal.plan if proposal else previous
         if planning.tokens(best) > window:
             raise planning.does_not_fit(best, window)
-        if proposal is None:
-            return previous
-        before = planning.tokens(previous)
-        if reason is Reason.TRIGGER and before <= window and planning.tokens(best) > before * (1 - _LEAST_WARM_GAIN):
+        if proposal is None or not planning.policy.pays(reason, planning.tokens(previous), planning.tokens(best)):
             return previous
         planning.archive(proposal)
         plan = proposal.plan
@@ -160,7 +154,7 @@ def _reason_to_plan(
         return None
     if plan and policy.window < plan.window and tokens > policy.target():
         return Reason.MODEL_CHANGE
-    expired = pulse is not None and policy.cache_ttl is not None and now - pulse.at > policy.cache_ttl
-    if expired and (tokens > policy.target(Reason.COLD_CACHE) or planning.summaries.has_news(plan)):
+    idle = now - pulse.at if pulse else None
+    if policy.has_expired(idle) and planning.summaries.has_news(plan):
         return Reason.COLD_CACHE
-    return Reason.TRIGGER if tokens > policy.trigger else None
+    return policy.reason_to_cut(tokens, idle)

@@ -11,6 +11,7 @@ from better_compact.engine.policy import Policy
 from better_compact.errors import BetterCompactError
 from better_compact.history.items import History, Item
 from better_compact.history.text import to_bytes
+from better_compact.history.tokens import estimate_tokens
 from better_compact.ladder.summarized import Written, allot, with_summaries, without_summaries
 from better_compact.plan.model import Fold, Plan
 from better_compact.store import Store
@@ -24,6 +25,7 @@ from better_compact.summaries.workshop import Job
 from better_compact.summaries.writing import Brief, write
 
 _UNKNOWN_MODEL_WINDOW = 8_192
+_UNKNOWN_CALLABLE_WINDOW = 32_000
 _LEAST_NEW_PART = 300
 _STUB_LINE = re.compile(r"^\[archived[^\n]{0,300}(bc:\d{18})\]$", re.MULTILINE)
 
@@ -63,9 +65,11 @@ class Summarizing:
 
     def jobs(self, plan: Plan, room: int, summarizer: Summarizer, ledger: Ledger) -> dict[str, Job]:
         """The summaries that the plan has room for and lacks."""
+        # Under `fit` the window is the budget, which says nothing of any model.
+        lender = None if self.policy.window == self.policy.target_tokens else self.policy.window
         asker = Asker(
             summarizer=summarizer,
-            window=window_of_side_model(summarizer, self.policy.window),
+            window=window_of_side_model(summarizer, lender),
             concurrency=self.policy.preset.summarizer_concurrency,
             memory=_Memory(self.store, self.transcript),
             ledger=ledger,
@@ -97,6 +101,9 @@ class Summarizing:
             keep=self.policy.instructions,
             tokens=tokens,
         )
+        # Filtering may have left too little to summarize.
+        if sum(map(estimate_tokens, brief.steps)) < _LEAST_NEW_PART // 2:
+            return
         text = write(brief, asker).text
         # Later plans no longer know the instructions of this one.
         for key in {self._key(fold), self._key(fold, instructed=False)}:
@@ -140,11 +147,11 @@ class _Memory:
         self.store.summaries.put(key, text, self.transcript)
 
 
-def window_of_side_model(summarizer: Summarizer, lender: int) -> int:
+def window_of_side_model(summarizer: Summarizer, lender: int | None = None) -> int:
     """A callable is taken to be the conversation's own model, whose window is `lender`."""
     if summarizer.window is None and isinstance(summarizer.transport, HttpModel):
         return known_window(summarizer.transport.model) or _UNKNOWN_MODEL_WINDOW
-    return summarizer.window or max(lender, LEAST_WINDOW)
+    return summarizer.window or max(lender or _UNKNOWN_CALLABLE_WINDOW, LEAST_WINDOW)
 
 
 def _covering(fold: Fold, known: dict[tuple[int, ...], Written]) -> Written | None:
