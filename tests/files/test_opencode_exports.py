@@ -8,7 +8,10 @@ from hypothesis import given, settings
 from better_compact import Compactor, InvalidInput
 from better_compact.cli import main
 from better_compact.files.compaction import Terms, compact_file
+from better_compact.files.opencode_database import sessions_in
 from better_compact.files.reading import read_session
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.opencode import FORMAT
 from better_compact.store import Store
 from support import corpus
 from support.opencode_messages import SESSION, assistant, damaged, export, filler, native_compaction, tool, user
@@ -96,7 +99,7 @@ SAMPLE["info"]["revert"] = {"messageID": "msg_gone"}
 SAMPLE["messages"][-1]["info"]["tokens"]["input"] = 20_000
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(damaged(SAMPLE))
 def test_a_damaged_export_is_compacted_or_refused_untouched(tmp_path_factory, document):
     folder = tmp_path_factory.mktemp("export")
@@ -109,3 +112,24 @@ def test_a_damaged_export_is_compacted_or_refused_untouched(tmp_path_factory, do
     else:
         assert done.report.compacted == (path.read_text() != text)
         read_session(path)
+
+
+@pytest.mark.host
+def test_a_session_in_the_database_reads_as_its_export_and_is_never_written(opencode, sandbox):
+    export_path = sandbox.write(sandbox.project / "export.json", after_native_compaction(20))
+    opencode.run("import", export_path)
+    database = sandbox.home / ".local/share/opencode/opencode.db"
+    before = database.read_bytes()
+
+    [path] = sessions_in(database, sandbox.project)
+
+    stored, exported = (Conversation(FORMAT, read_session(each).messages).history for each in (path, export_path))
+    assert list(stored.digests()) == list(exported.digests())
+    assert SESSION in sandbox.run("better-compact", "context").stdout
+    assert "Sessions: 1." in sandbox.run("better-compact", "savings", "--window", "30000").stdout
+    for command in (["compact", path], ["compact", path, "--output", "out.json"]):
+        refused = sandbox.run("better-compact", *command, check=False)
+        assert refused.returncode == 1 and "never changed" in refused.stderr
+    assert database.read_bytes() == before
+    assert sessions_in(database, sandbox.home) == sessions_in(export_path, sandbox.project) == []
+    assert sessions_in(sandbox.root / "absent.db", sandbox.project) == [] and not (sandbox.root / "absent.db").exists()

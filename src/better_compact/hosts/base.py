@@ -40,6 +40,9 @@ class Host(ABC):
     def session_files(self, project: Path) -> list[Path]:
         """The files of this project's sessions, newest first. Empty for a host that keeps none."""
 
+    def last_written(self, session_file: Path) -> float:
+        return session_file.stat().st_mtime
+
     def session_folders(self) -> list[Path]:
         """Where every project's session files lie, at any depth. `gc` looks there for refs that are still in use."""
         return []

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from better_compact.errors import InvalidInput
+from better_compact.files.opencode_database import last_written, sessions_in
 from better_compact.hosts.base import Finding, Host
-from better_compact.hosts.opencode.places import config_folder, settings_for
+from better_compact.hosts.opencode.places import config_folder, database_path, settings_for
 from better_compact.hosts.opencode.plugin import SHIM
 from better_compact.settings.documents import edit_file, read_file
 from better_compact.settings.jsonc_edits import append_item, remove_items, remove_key
@@ -67,8 +68,10 @@ class OpenCode(Host):
         return findings + [Finding(problem, "Correct the file.") for problem in loaded.problems]
 
     def session_files(self, project: Path) -> list[Path]:
-        """OpenCode keeps its sessions in a database."""
-        return []
+        return sessions_in(database_path(), project)
+
+    def last_written(self, session_file: Path) -> float:
+        return last_written(session_file)
 
     @property
     def _folder(self) -> Path:

@@ -10,6 +10,11 @@ def config_folder() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "opencode"
 
 
+def database_path() -> Path:
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    return (data / "opencode" / (os.environ.get("OPENCODE_DB") or "opencode.db")).absolute()
+
+
 def settings_for(project: Path) -> SettingsSource:
     folders = [config_folder()]
     if extra := os.environ.get("OPENCODE_CONFIG_DIR"):
