@@ -7,6 +7,7 @@ import json
 import pytest
 
 from better_compact import InvalidInput
+from better_compact.formats.conversation import Conversation
 from better_compact.formats.opencode import FORMAT
 from better_compact.hosts.bridge.peer import Peer
 from better_compact.hosts.bridge.protocol import Request
@@ -93,6 +94,10 @@ def test_only_this_models_requests_that_arrived_keep_the_cache_warm(plugin, late
     assert bool(result["patches"]) is is_cut
 
 
+def test_a_model_that_the_session_has_not_used_is_cold(plugin):
+    assert "cold cache" in plugin.call("prepare", history(9, modelID="another"))["notice"]
+
+
 def test_ask_asks_once_and_the_command_says_yes(plugin):
     plugin.settings(compress={"permission": "ask"})
     first, second = plugin.call("prepare", history(16)), plugin.call("prepare", history(16))
@@ -105,6 +110,13 @@ def test_deny_makes_no_plan_and_archives_nothing(plugin):
     assert not plugin.call("prepare", history(16))["patches"]
     assert "messages" not in plugin.call("native_input", messages=history(16))
     assert not plugin.store.archive.folder.exists()
+
+
+def test_turned_off_it_still_makes_an_outgrown_history_fit_the_native_summary(plugin):
+    assert plugin.call("prepare", history(30))["patches"]
+    plugin.settings(enabled=False)
+    given = plugin.call("native_input", messages=history(30))["messages"]
+    assert Conversation(FORMAT, given).history.tokens <= 31_000
 
 
 def test_room_is_left_for_a_reply_as_long_as_the_sessions_longest(plugin):
@@ -142,9 +154,9 @@ def test_opencodes_threshold(model, threshold):
 
 
 def test_cache_lifetimes():
-    models = [Model(name="claude-x"), Model(name="claude-x", long_cache=True), Model(subscription=True), Model()]
-    assert [model.cache_lifetime(Settings()) for model in models] == [300, 3_600, 3_600, None]
-    assert [model.cache_lifetime(Settings(cache_ttl=9)) for model in models] == [300, 3_600, 3_600, 9]
+    models = [Model(name="claude-x"), Model(name="claude-x", long_cache=True), Model(name="gpt-5.6"), Model()]
+    assert [model.cache_lifetime(Settings()) for model in models] == [300, 3_600, 1_800, None]
+    assert [model.cache_lifetime(Settings(cache_ttl=9)) for model in models] == [300, 3_600, 1_800, 9]
 
 
 def test_effort_falls_back_to_a_level_that_the_model_has():

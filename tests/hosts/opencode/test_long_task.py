@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from better_compact.hosts.opencode.plugin import RECALL_TOOL
 from better_compact.store import Store
 from support.model_server import Reply, ToolCall, in_order, prefix_changes
 from support.model_server.request import unmarked
@@ -19,9 +20,11 @@ def uncached(messages):
 def test_one_prompt_of_twice_the_window_then_restart_and_fork(installed, server, sandbox):
     task = installed.long_task(140_000)
     ending = in_order(
-        Reply(calls=[ToolCall("recall", {"query": "checksum of part 0 is"})]),
+        Reply(calls=[ToolCall(RECALL_TOOL, {"query": "checksum of part 0 is"})]),
         lambda request: Reply(
-            calls=[ToolCall("recall", {"ref": re.search(r"bc:\d+", request.results[0].text)[0], "query": "checksum"})]
+            calls=[
+                ToolCall(RECALL_TOOL, {"ref": re.search(r"bc:\d+", request.results[0].text)[0], "query": "checksum"})
+            ]
         ),
     )
 
@@ -44,7 +47,7 @@ def test_one_prompt_of_twice_the_window_then_restart_and_fork(installed, server,
     before_recall, after_search, after_ref = requests[-3:]
     assert task.facts[0] not in before_recall.text
     assert task.facts[0] in after_search.results[-1].text and task.facts[0] in after_ref.results[-1].text
-    [recall] = [block.raw for block in requests[0].of_kind("tool") if block.name == "recall"]
+    [recall] = [block.raw for block in requests[0].of_kind("tool") if block.name == RECALL_TOOL]
     assert not recall["input_schema"].get("required")
 
     [record] = Store(sandbox.state).sessions.all()

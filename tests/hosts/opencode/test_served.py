@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from better_compact.hosts.opencode.plugin import RECALL_TOOL
 from better_compact.store import Store
 from support.model_server import Hang, Reply, Usage, in_order, prefix_changes
 from support.model_server.scripts import aside
@@ -57,9 +58,14 @@ def test_commands_answer_without_the_model(served, installed, server, use_settin
     wait_until(lambda: "tokens_after" in served.log)
     assert served.log.count("better-compact.json: compaction.preset must be") == 1
 
+    shown = sandbox.run("better-compact", "context").stdout
+    assert session in shown and "Plan    active" in shown
+
     use_settings(enabled=False)
     served.say(session, "Once more")
-    assert task.facts[0] in server.requests[-1].text and "recall" not in server.requests[-1].tool_names
+    assert task.facts[0] in server.requests[-1].text and set(sent.tool_names) - set(server.requests[-1].tool_names) == {
+        RECALL_TOOL
+    }
 
     # In the middle of a run it adds no message, and compacts before the next request.
     use_settings()
@@ -108,7 +114,7 @@ def test_native_compaction_still_works_and_leaves_no_plan(served, installed, ser
     served.say(session, "One too many")
 
     [summary] = server.summary_requests
-    assert server.refusals == [] and "call the recall tool" in summary.text
+    assert server.refusals == [] and RECALL_TOOL in summary.text
     assert "Scripted native summary" in server.agent_requests[-1].text
     assert store.sessions.get(session).plans == plans
     assert "Point 0: item 0" in store.archive.transcript_path(store.sessions.get(session).transcript).read_text()

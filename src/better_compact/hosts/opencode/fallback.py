@@ -9,6 +9,7 @@ from better_compact.engine.policy import Reason
 from better_compact.formats.conversation import Conversation, apply_patches
 from better_compact.formats.opencode import FORMAT
 from better_compact.hosts.bridge.protocol import Request
+from better_compact.hosts.opencode.plugin import RECALL_TOOL
 from better_compact.hosts.opencode.situation import Situation
 from better_compact.store.sessions import SessionRecord
 
@@ -20,7 +21,7 @@ def context(situation: Situation, request: Request) -> dict[str, Any]:
     transcript = situation.session.live.store.archive.transcript_path(record.transcript)
     line = (
         "End the summary with this note, word for word: The full earlier conversation is archived. "
-        f"To get any of it back, call the recall tool with a query, or grep {transcript}"
+        f"To get any of it back, call {RECALL_TOOL} with a query, or grep {transcript}"
     )
     return {"context": [line]}
 
@@ -42,9 +43,10 @@ def summary_input(situation: Situation, request: Request) -> dict[str, Any]:
 
 
 def _record(situation: Situation, request: Request) -> SessionRecord | None:
-    """None where we keep out of it."""
+    """None where we keep out of it. A session that our plans let outgrow the window stays ours to rescue."""
     live = situation.session.live
     record = live.store.sessions.get(live.id)
-    if not situation.is_served or (situation.settings.permission == "deny" and not (record and record.plans)):
+    is_welcome = situation.is_served and situation.settings.permission != "deny"
+    if not (is_welcome or (record and record.plans)):
         return None
     return record or new_record(live.id, request.need("project", str))

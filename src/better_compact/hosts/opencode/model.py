@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from better_compact.engine.models import known_window
+from better_compact.engine.models import known_window, usual_cache_ttl
 from better_compact.hosts.bridge.protocol import Request
 from better_compact.settings import Settings
 from better_compact.summaries.exchange import EFFORTS, nearest_effort
@@ -30,15 +30,13 @@ class Model:
     variant: str | None = None
     variants: tuple[str, ...] = ()
     long_cache: bool = False
-    subscription: bool = False
 
     @classmethod
     def described_in(cls, request: Request) -> Self:
         facts = Request(request.maybe("model", dict) or {})
         limit: dict[str, Any] = facts.maybe("limit", dict) or {}
-        provider = facts.maybe("provider", str)
         return cls(
-            key=f"{provider}/{facts.maybe('id', str)}",
+            key=f"{facts.maybe('provider', str)}/{facts.maybe('id', str)}",
             name=facts.maybe("name", str) or facts.maybe("id", str) or "",
             sdk=facts.maybe("sdk", str) or "",
             context=int(limit.get("context") or 0),
@@ -48,8 +46,6 @@ class Model:
             variant=facts.maybe("variant", str),
             variants=tuple(facts.maybe("variants", list) or ()),
             long_cache=facts.maybe("cacheTtl", str) == "1h",
-            # OpenCode prices OpenAI's models at nothing when it is signed in with ChatGPT.
-            subscription=provider == "openai" and facts.params.get("inputPrice") == 0,
         )
 
     @cached_property
@@ -68,12 +64,11 @@ class Model:
         return threshold if self.context and threshold > 0 else None
 
     def cache_lifetime(self, settings: Settings) -> float | None:
-        if "claude" in self.name.lower():
-            return _HOUR if self.long_cache else _MINUTES_5
-        if self.subscription:
+        if self.long_cache:
             return _HOUR
         # Others who serve Anthropic's API are sent the same five-minute markers, but may keep a cache longer.
-        return settings.cache_ttl or (_MINUTES_5 if self.sdk == "@ai-sdk/anthropic" else None)
+        marked = _MINUTES_5 if self.sdk == "@ai-sdk/anthropic" else None
+        return usual_cache_ttl(self.name) or settings.cache_ttl or marked
 
     def variant_by_effort(self) -> dict[str, str | None]:
         """Where there is no level at or below the one wanted, the model's default is nearer than the session's."""

@@ -9,11 +9,12 @@ from better_compact.engine.breakdown import stored_plan
 from better_compact.engine.calibration import Calibration
 from better_compact.engine.idle import CacheUse, cache_expiry
 from better_compact.engine.one_shot import Outcome
-from better_compact.engine.policy import Policy, Reason
+from better_compact.engine.policy import SHELL_WAY_BACK, Policy, Reason
 from better_compact.errors import StoreError
 from better_compact.formats.opencode.replies import Reply, replies_newest_first, tokens_before
 from better_compact.hosts.bridge.sessions import Session
 from better_compact.hosts.opencode.model import Model
+from better_compact.hosts.opencode.plugin import RECALL_TOOL
 from better_compact.settings import Settings
 from better_compact.store.sessions import Pulse
 
@@ -64,6 +65,7 @@ class Situation:
             cache_ttl=self.model.cache_lifetime(self.settings),
             model=self.model.name,
             host_threshold=threshold,
+            way_back=f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_WAY_BACK}",
         )
         return replace(policy, automatic=False) if self.refusal else policy
 
@@ -76,7 +78,11 @@ class Situation:
 
     @property
     def expiry(self) -> float | None:
-        return cache_expiry(self.cache_uses, self.model.key, self.model.cache_lifetime(self.settings))
+        """None where the cache's lifetime is not known, or nothing has been sent."""
+        if not (self._replies and (lifetime := self.model.cache_lifetime(self.settings))):
+            return None
+        # A model that has not been used here has nothing cached.
+        return cache_expiry(self.cache_uses, self.model.key, lifetime) or 0.0
 
     @cached_property
     def calibration(self) -> Calibration:

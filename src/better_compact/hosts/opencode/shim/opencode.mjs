@@ -61,7 +61,6 @@ export class OpenCode {
       limit: known?.limit,
       variants: Object.keys(known?.variants ?? {}),
       cacheTtl: known?.options?.cacheControl?.ttl,
-      inputPrice: known?.cost?.input,
     };
     const parent = this.#parents.get(session);
     return { session, project: this.project, parent, model, reserved: this.config.compaction?.reserved };
@@ -85,10 +84,11 @@ export class OpenCode {
   }
 
   print(text, stream = process.stdout) {
-    if (this.#prints) stream.write(`${text}\n`);
+    if (this.#prints) (process.argv.includes("json") ? process.stderr : stream).write(`${text}\n`);
   }
 
   #log(level, text, extra) {
-    this.client.app.log({ body: { service: "better-compact", level, message: `${TITLE}: ${text}`, extra } }).catch(() => {});
+    const body = { service: "better-compact", level, message: `${TITLE}: ${text}`, extra };
+    this.client.app.log({ body }).catch(() => {});
   }
 }

@@ -5,13 +5,16 @@ import { OpenCode, data, modelOf, view } from "./opencode.mjs";
 import { AGENT, DEFINITION, Scratch } from "./scratch.mjs";
 
 const COMMAND = "better-compact";
-const { recall } = installed;
+const recall = { ...installed.recall, name: installed.recallName };
 
 async function server(context) {
   const opencode = new OpenCode(context);
   const { client, project } = opencode;
   const scratch = new Scratch(client);
-  /** For each session: its `model`, the `variants` by effort, the idle `timer`, and whether it is `summarizing`. */
+  /**
+   * For each session: its `model`, the `variants` by effort, whether its last request `reached` Python,
+   * the idle `timer`, and whether OpenCode is `summarizing` it.
+   */
   const states = new Map();
   const state = (id) => states.get(id) ?? states.set(id, {}).get(id);
   const told = new Set();
@@ -43,7 +46,7 @@ async function server(context) {
     const held = Object.assign(state(session), { model: modelOf(messages) });
     const facts = await opencode.facts(session, held.model);
     const { messages: outgoing, result } = await bridge.transform("prepare", facts, messages);
-    held.variants = result?.variants ?? held.variants;
+    Object.assign(held, { reached: Boolean(result), variants: result?.variants ?? held.variants });
     opencode.relay(result);
     const prompt = result?.hide_recall && messages.findLast(({ info }) => info.role === "user");
     if (prompt) prompt.info.tools = { ...prompt.info.tools, [recall.name]: false };
@@ -66,7 +69,7 @@ async function server(context) {
       opencode.session(session),
       data(client.session.messages({ path: { id: session } })),
     ]);
-    const outline = stored.map(({ info, parts }) => view({ info, parts: parts.filter((p) => p.type === "compaction") }));
+    const outline = stored.map((each) => view({ ...each, parts: each.parts.filter((p) => p.type === "compaction") }));
     const messages = (await bridge.call("in_context", { outline, revert: info.revert })).map((at) => stored[at]);
     const facts = await opencode.facts(session, modelOf(messages));
     const result = await bridge.sync(method, { ...facts, ...params, busy: await opencode.isBusy(session) }, messages);
@@ -76,7 +79,7 @@ async function server(context) {
 
   const whileIdle = safely(async (session) => {
     const held = states.get(session);
-    if (!held?.model) return;
+    if (!held?.reached) return;
     let result = await bridge.call("idle", await opencode.facts(session, held.model));
     opencode.relay(result);
     if (result.due) result = await withHistory("idle", session);
@@ -188,7 +191,7 @@ async function server(context) {
 
     // OpenCode would call every argument required.
     "tool.definition": safely(({ toolID }, output) => {
-      if (toolID === recall.name && output.description === recall.description) output.jsonSchema = recall.parameters;
+      if (toolID === recall.name) output.jsonSchema = recall.parameters;
     }),
 
     async dispose() {
