@@ -1,7 +1,4 @@
-import os
 import shlex
-import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -10,9 +7,10 @@ from pathlib import Path
 import click
 
 from better_compact.cli.outcome import show
+from better_compact.cli.reopening import reopen
 from better_compact.cli.terminal import printable
 from better_compact.cli.terms import with_settings
-from better_compact.errors import BetterCompactError, InvalidInput
+from better_compact.errors import BetterCompactError
 from better_compact.files.compaction import Compaction, Terms, compact_file
 from better_compact.hosts.claude_code.sessions import find_session, resume_arguments
 from better_compact.ladder.presets import PRESETS
@@ -114,21 +112,6 @@ def _compact(path: Path, terms: Terms, *, resume: bool, as_json: bool) -> None:
     show(done, terms, as_json=as_json)
     arguments = resume_arguments(path.stem, done.file.model, done.report.tokens_after)
     if resume and not terms.dry_run:
-        _reopen(done, arguments)
+        reopen(["claude", *arguments], done.file.project, "CLAUDE_CONFIG_DIR")
     elif not as_json and (resume or done.written):
         click.echo(printable(f"To carry on: {shlex.join(['claude', *arguments])}"))
-
-
-def _reopen(done: Compaction, arguments: list[str]) -> None:
-    program = shutil.which("claude")
-    if not program:
-        raise InvalidInput(f"`claude` is not on the PATH. To carry on: {shlex.join(['claude', *arguments])}")
-    program = str(Path(program).absolute())
-    if "CLAUDE_CONFIG_DIR" in os.environ and os.environ["CLAUDE_CONFIG_DIR"].startswith("."):
-        os.environ["CLAUDE_CONFIG_DIR"] = str(Path(os.environ["CLAUDE_CONFIG_DIR"]).absolute())
-    if done.file.project and os.path.isdir(done.file.project):  # noqa: PTH112
-        os.chdir(done.file.project)
-    sys.stdout.flush()
-    if os.name == "posix":
-        os.execv(program, [program, *arguments])
-    sys.exit(subprocess.call([program, *arguments]))

@@ -1,6 +1,7 @@
 """Compaction whose result becomes the history itself: a closed file, or a host that stores what we return."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from better_compact.engine.calibration import Calibration
 from better_compact.engine.planning import Planning, new_record
@@ -10,8 +11,10 @@ from better_compact.formats.base import Patches
 from better_compact.formats.conversation import Conversation
 from better_compact.plan.model import Plan
 from better_compact.store import Store
-from better_compact.summaries.cancellation import Cancellation
-from better_compact.summaries.summarizer import Summarizer
+
+if TYPE_CHECKING:
+    from better_compact.summaries.cancellation import Cancellation
+    from better_compact.summaries.summarizer import Summarizer
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ def compact_once(
     reason: Reason = Reason.MANUAL,
     calibration: Calibration = Calibration(),  # noqa: B008
     dry_run: bool = False,
-    summarizer: Summarizer | None = None,
+    summarizer: "Summarizer | None" = None,
     wait: float = 120,
-    cancellation: Cancellation | None = None,
+    cancellation: "Cancellation | None" = None,
 ) -> Outcome:
     """Unless `dry_run`, all that the patches remove is durably archived when this returns. No plan is stored.
 

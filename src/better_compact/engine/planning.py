@@ -1,14 +1,14 @@
 """Makes a plan and archives what it removes. Live sessions and closed files both come through here."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from better_compact.engine.calibration import Calibration
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
-from better_compact.engine.summarizing import Summarizing
 from better_compact.errors import DoesNotFit
 from better_compact.formats.conversation import Conversation
 from better_compact.history.items import History
@@ -20,10 +20,13 @@ from better_compact.ladder.summarized import LABEL_TOKENS, room_for, without_sum
 from better_compact.plan.model import Plan
 from better_compact.store import Store
 from better_compact.store.sessions import SessionRecord, key_of
-from better_compact.summaries.cancellation import Cancellation
-from better_compact.summaries.relay import Relay
-from better_compact.summaries.summarizer import Summarizer
-from better_compact.summaries.workshop import Workshop
+
+if TYPE_CHECKING:
+    # Imported on use: most compactions have no side model, and its code takes a tenth of a command's time to load.
+    from better_compact.engine.summarizing import Summarizing
+    from better_compact.summaries.cancellation import Cancellation
+    from better_compact.summaries.summarizer import Summarizer
+    from better_compact.summaries.workshop import Workshop
 
 _LEAST_GAIN = 100
 
@@ -37,11 +40,20 @@ class Planning:
     conversation: Conversation
     policy: Policy
     calibration: Calibration = Calibration()  # noqa: RUF009
-    summarizer: Summarizer | None = None
-    workshop: Workshop = field(default_factory=Workshop)
+    summarizer: "Summarizer | None" = None
+    workshop: "Workshop | None" = None
+    """One that outlives this planning."""
 
     @cached_property
-    def summaries(self) -> Summarizing:
+    def _workshop(self) -> "Workshop":
+        from better_compact.summaries.workshop import Workshop
+
+        return self.workshop or Workshop()
+
+    @cached_property
+    def summaries(self) -> "Summarizing":
+        from better_compact.engine.summarizing import Summarizing
+
         return Summarizing(self.store, self.record.transcript, self.conversation.history, self.policy)
 
     def estimate(self, plan: Plan | None) -> int:
@@ -54,7 +66,7 @@ class Planning:
     def propose(self, reason: Reason, previous: Plan | None = None) -> Proposal | None:
         """Writes nothing, and calls no model. None if there is nothing worth removing."""
         goal = self._goal(reason, previous)
-        written = self.summaries.written(previous)
+        written = self.summaries.written(previous) if previous else []
         room = room_for(goal.target)
         taken = min(room, sum(estimate_tokens(each.text) + LABEL_TOKENS for each in written))
         # Only while the cache is cold is a summary reason enough for a new plan.
@@ -63,7 +75,7 @@ class Planning:
             goal,
             target=goal.target - taken,
             summary_room=room - taken if self.summarizer else 0,
-            off_topic=self.summaries.off_topic(),
+            off_topic=self.summaries.off_topic() if self.policy.relevance_threshold else frozenset(),
             must_void_reasoning=goal.must_void_reasoning or has_news,
         )
         bare = previous and without_summaries(previous)
@@ -96,23 +108,27 @@ class Planning:
     def start_summaries(self, plan: Plan | None, room: int | None = None) -> None:
         """Have written, in the background, what the plan lacks, and nothing else. `room` defaults to a next plan's."""
         if plan is None or self.summarizer is None:
-            self.workshop.cancel()
+            self._workshop.cancel()
             return
         room = room_for(self._goal(Reason.TRIGGER, plan).target) if room is None else room
-        self.workshop.run_only(self.summaries.jobs(plan, room, self.summarizer, self.workshop.ledger))
+        self._workshop.run_only(self.summaries.jobs(plan, room, self.summarizer, self._workshop.ledger))
 
-    def await_summaries(self, plan: Plan, room: int, seconds: float | None, cancellation: Cancellation | None) -> Plan:
+    def await_summaries(
+        self, plan: Plan, room: int, seconds: float | None, cancellation: "Cancellation | None"
+    ) -> Plan:
         """The plan, which must not be in use yet, with the summaries that are ready in time."""
         if self.summarizer is None or (cancellation and cancellation.cancelled):
             return plan
         self.start_summaries(plan, room)
-        self.workshop.wait(seconds, cancellation)
+        self._workshop.wait(seconds, cancellation)
         return self.summaries.placed(plan, room)
 
     def abandon_summaries(self, waited: float) -> list[str]:
         """Where there is no next plan for a late summary to wait for. Gives a warning if any is late."""
-        late = self.workshop.pending
-        self.workshop.cancel()
+        if not (self.summarizer or self.workshop):
+            return []
+        late = self._workshop.pending
+        self._workshop.cancel()
         return [f"No summary: the side model was not done in {waited:g} s. A digest stands in for it."] if late else []
 
     def archive(self, proposal: Proposal) -> None:
@@ -123,8 +139,7 @@ class Planning:
 
     def report(self, previous: Plan | None, plan: Plan | None, reason: Reason | None, *warnings: str) -> Report:
         fresh = plan if plan is not previous else None
-        transport = self.summarizer and self.summarizer.transport
-        return Report(
+        report = Report(
             raw_tokens=self.tokens(None),
             tokens_before=self.tokens(previous),
             tokens_after=self.tokens(plan),
@@ -135,9 +150,19 @@ class Planning:
             stages={name: round(freed * self.calibration.scale) for name, freed in fresh.stages} if fresh else {},
             transcript=plan.transcript if plan else None,
             summaries=sum(bool(fold.summary) for fold in plan.folds) if plan else 0,
-            summaries_pending=self.workshop.pending,
-            summary_spending=transport.spending if isinstance(transport, Relay) else self.workshop.ledger.spending,
-            warnings=(*warnings, *self.workshop.take_warnings()),
+            warnings=warnings,
+        )
+        return self._with_side_work(report) if self.summarizer or self.workshop else report
+
+    def _with_side_work(self, report: Report) -> Report:
+        from better_compact.summaries.relay import Relay
+
+        transport = self.summarizer and self.summarizer.transport
+        return replace(
+            report,
+            summaries_pending=self._workshop.pending,
+            summary_spending=transport.spending if isinstance(transport, Relay) else self._workshop.ledger.spending,
+            warnings=(*report.warnings, *self._workshop.take_warnings()),
         )
 
     def does_not_fit(self, plan: Plan | None, limit: int) -> DoesNotFit:

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 from better_compact.engine.calibration import Calibration
 from better_compact.engine.models import known_window, usual_cache_ttl
 from better_compact.engine.one_shot import Outcome
+from better_compact.engine.policy import Policy
 from better_compact.files.source import Source
 from better_compact.formats.base import Format, Message
 from better_compact.formats.conversation import Conversation
@@ -29,6 +30,8 @@ class SessionFile(ABC):
 
     appends: ClassVar[bool] = False
     """Whether `compacted` and `restored` only add lines. They are then appended to the file, with no backup."""
+    way_back: ClassVar[str] = Policy.way_back
+    """How the model recalls a ref in this file's host."""
     format: Format
 
     def __init__(self, source: Source) -> None:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from better_compact.engine.one_shot import Outcome, compact_once
 from better_compact.engine.own_notes import file_receipts, knowing_own_notes
@@ -21,7 +21,9 @@ from better_compact.formats.conversation import Conversation
 from better_compact.ladder.presets import PRESETS, Preset
 from better_compact.store import Store
 from better_compact.store.backups import Backup, Backups
-from better_compact.summaries.summarizer import Summarizer
+
+if TYPE_CHECKING:
+    from better_compact.summaries.summarizer import Summarizer
 
 KEEP_TOKENS = 25_000
 USUAL_WINDOW = 200_000
@@ -38,7 +40,7 @@ class Terms:
     from_backup: bool = False
     dry_run: bool = False
     instructions: str = ""
-    summarizer: Summarizer | None = None
+    summarizer: "Summarizer | None" = None
     relevance_threshold: float | None = None
 
     @property
@@ -57,6 +59,7 @@ class Terms:
             keep_tokens=usual_tail if self.keep_tokens is None else self.keep_tokens,
             target_tokens=self.target_tokens,
             instructions=self.instructions,
+            way_back=file.way_back,
             relevance_threshold=self.relevance_threshold,
         )
 

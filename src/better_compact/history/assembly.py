@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 
 from better_compact.history.items import Flaws, History, Interpreter, Item, Place
 from better_compact.history.parts import ASSISTANT_KINDS, Kind, Part
@@ -83,4 +82,4 @@ class Assembler:
         if call.step != self._step or not self._awaiting_results:
             self._displaced.append(index)
         self._replying = False
-        self._items[index] = replace(call, result=result, result_place=place)
+        self._items[index] = Item(call.part, call.place, call.step, self._interpret, result, place)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple
 
 from better_compact.history.actions import Action
+from better_compact.history.lazy import lazy
 from better_compact.history.parts import Kind, Part
 from better_compact.history.text import ref_of, to_bytes
 
@@ -33,7 +33,7 @@ class Item:
     result: Part | None = None
     result_place: Place | None = None
 
-    @property
+    @lazy
     def kind(self) -> Kind:
         return self.part.kind
 
@@ -46,11 +46,11 @@ class Item:
         """The part whose text a stub replaces."""
         return self.result or self.part
 
-    @cached_property
+    @lazy
     def action(self) -> Action:
         return self.interpret(self.part, self.result) if self.kind is Kind.CALL else Action()
 
-    @cached_property
+    @lazy
     def tokens(self) -> int:
         return self.part.tokens + (self.result.tokens if self.result else 0)
 
@@ -61,11 +61,11 @@ class Item:
             return self.part.content
         return f"{self.part.content}\n--- {'error' if self.failed else 'result'} ---\n{self.result.content}"
 
-    @cached_property
+    @lazy
     def ref(self) -> str:
         return ref_of(to_bytes(self.content)) if self.result else self.part.ref
 
-    @cached_property
+    @lazy
     def fingerprint(self) -> bytes:
         """Content and position within a step, but no id or cache marker."""
         return f"{self.kind} {self.step} {self.ref}\n".encode()
@@ -90,11 +90,11 @@ class History:
     items: tuple[Item, ...]
     flaws: Flaws
 
-    @cached_property
+    @lazy
     def tokens(self) -> int:
         return sum([item.tokens for item in self.items])
 
-    @cached_property
+    @lazy
     def steps(self) -> dict[int, list[int]]:
         """The items of each model reply, in order, under the index of the first."""
         steps: dict[int, list[int]] = {}

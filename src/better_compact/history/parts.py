@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from better_compact.history.lazy import lazy
 from better_compact.history.names import names_in
 from better_compact.history.text import readable, ref_of, strings_in, to_bytes
 from better_compact.history.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estimate_tokens
@@ -67,7 +67,7 @@ class Part:
     bound: bool = False
     """May leave only together with its whole step."""
 
-    @cached_property
+    @lazy
     def content(self) -> str:
         """All of it as plain text: what the archive holds and `recall` returns."""
         if self.kind is Kind.CALL:
@@ -75,20 +75,20 @@ class Part:
         marks = [f"[{attachment.media_type} {attachment.ref}]" for attachment in self.attachments]
         return "\n".join([self.text, *marks] if self.text else marks)
 
-    @cached_property
+    @lazy
     def ref(self) -> str:
         return ref_of(to_bytes(self.content))
 
-    @cached_property
+    @lazy
     def names(self) -> frozenset[str]:
         return names_in("\n".join(strings_in(self.arguments)) if self.kind is Kind.CALL else self.text)
 
-    @cached_property
+    @lazy
     def argument_tokens(self) -> Mapping[str, int]:
         # One more for the key and its punctuation.
         return {key: estimate_tokens("\n".join(strings_in(value))) + 1 for key, value in self.arguments.items()}
 
-    @cached_property
+    @lazy
     def tokens(self) -> int:
         if self.kind is Kind.CALL:
             return BLOCK_TOKENS + 1 + len(self.name) // 5 + sum(self.argument_tokens.values())

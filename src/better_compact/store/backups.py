@@ -1,7 +1,6 @@
 """Each compacted file as it would stand had it never been compacted: one backup a file, in a folder a session."""
 
 import json
-import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
@@ -12,11 +11,7 @@ from typing import NamedTuple
 from better_compact.errors import StoreError
 from better_compact.store.disk import make_private_folder, remove_leftovers, replace_file, store_errors
 from better_compact.store.sessions import key_of
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from better_compact.store.zstandard import zstd
 
 BACKUP_VERSION = 1
 
@@ -36,9 +31,7 @@ class Backup(NamedTuple):
 
 
 def state_of(lines: Sequence[bytes], units: Sequence[bytes]) -> State:
-    digest = blake2b(digest_size=16)
-    for line in lines:
-        digest.update(line)
+    digest = blake2b(repr([(zlib.crc32(line), len(line)) for line in lines]).encode(), digest_size=16)
     # A last line gains its ending when the next is added.
     return State(digest.hexdigest(), [zlib.crc32(unit.rstrip()) for unit in units])
 

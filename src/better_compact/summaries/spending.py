@@ -1,10 +1,12 @@
 """What side-model calls have cost."""
 
 from dataclasses import astuple, dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from better_compact.history.tokens import estimate_tokens
-from better_compact.summaries.exchange import SummaryReply, SummaryRequest
+
+if TYPE_CHECKING:
+    from better_compact.summaries.exchange import SummaryReply, SummaryRequest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,7 @@ class Spending:
         return f"{calls}, {self.input_tokens:,} tokens in, {self.output_tokens:,} out, {price}"
 
 
-def spending_on(reply: SummaryReply, request: SummaryRequest | None = None) -> Spending:
+def spending_on(reply: "SummaryReply", request: "SummaryRequest | None" = None) -> Spending:
     sent = reply.input_tokens or (estimate_tokens(request.system + request.prompt) if request else 0)
     received = reply.output_tokens or estimate_tokens(reply.text)
     cost = _list_price(reply.model, sent, received) if reply.cost is None and reply.model else reply.cost
