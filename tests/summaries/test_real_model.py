@@ -4,6 +4,7 @@ A small model writes poor summaries, so this proves the transport and the checks
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -25,7 +26,8 @@ def summarizer(replies):
     model = OpenAIModel(os.environ.get("REAL_MODEL", "local"), base_url=URL)
 
     async def recording(request):
-        replies.append(await model(request))
+        # A small model rambles up to any limit, which takes minutes on one core.
+        replies.append(await model(replace(request, max_tokens=250)))
         print(replies[-1])
         return replies[-1]
 
