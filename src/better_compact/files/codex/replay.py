@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from better_compact.errors import InvalidInput
+from better_compact.files.codex.truncation import as_replayed
 from better_compact.formats.base import Message
 from better_compact.formats.codex.items import FORMAT, ITEM_LINE, NOTICE, OWN_NOTE, RECORD
 from better_compact.history.parts import ASSISTANT_KINDS, Kind
@@ -63,7 +64,7 @@ class _Replay:
             self._replace_history(line)
             return
         if line.get("type") == ITEM_LINE:
-            self._add_item(line)
+            self._add_item(as_replayed(line))
         elif line.get("type") == "event_msg" and payload.get("type") == "thread_rolled_back":
             self._roll_back(payload["num_turns"])
         self.state = self.state._replace(since_boundary=Chain(line, self.state.since_boundary))

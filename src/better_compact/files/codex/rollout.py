@@ -7,11 +7,12 @@ from functools import cached_property
 
 from better_compact.engine.calibration import Calibration
 from better_compact.engine.one_shot import Outcome
+from better_compact.errors import InvalidInput
 from better_compact.files.base import Earlier, SessionFile
 from better_compact.files.codex import meter
 from better_compact.files.codex.ancestry import inherited_entries
 from better_compact.files.codex.lock import ensure_not_open, writer_lock
-from better_compact.files.codex.places import ID, home_of
+from better_compact.files.codex.places import ID, home_of, id_of, rollouts_of
 from better_compact.files.codex.replay import COMPACTED, RESTORED, State, listed, our_message, replay
 from better_compact.files.source import Source
 from better_compact.formats.base import Message
@@ -73,8 +74,12 @@ class Rollout(SessionFile):
             yield
 
     def ensure_closed(self) -> None:
-        if home_of(self.path):
-            ensure_not_open(self.path)
+        if not (home := home_of(self.path)):
+            return
+        ensure_not_open(self.path)
+        files = [path.resolve() for path in rollouts_of(home, self.session) if id_of(path) == self.session]
+        if self.path in files[:-1]:
+            raise InvalidInput(f"This session carries on in {files[-1]}. Nothing was changed. Give that file.")
 
     def compacted(self, outcome: Outcome, *, aggressive: bool) -> list[bytes]:
         return self._with_history(apply_patches(self.messages, outcome.patches), COMPACTED, outcome.report.tokens_after)
