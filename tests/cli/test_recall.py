@@ -84,3 +84,9 @@ def test_search_keeps_to_this_project_unless_asked(refs, throwaway_home, monkeyp
     result = cli("search", "zebra")
     assert not result.stdout and "--all" in result.stderr
     assert refs[0] in cli("search", "zebra", "--all").stdout
+
+
+def test_a_session_from_another_machine_is_searched_where_it_was_compacted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    compact(saved(recorded("one", "two", folder="/nowhere/project"), tmp_path))
+    assert "one-0 line 7" in cli("search", "one-0 line 7").stdout

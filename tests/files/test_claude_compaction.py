@@ -257,6 +257,14 @@ def test_restore_keeps_later_turns_when_the_host_removed_a_line_meanwhile(path, 
     assert contents(path)[: len(before)] == before and typed(path)[-1] == "Please do five"
 
 
+def test_a_file_that_was_replaced_is_not_mixed_with_the_old_backup(path):
+    compact(path)
+    path.write_bytes(other := recorded("five", "six", "seven").data())
+    assert "older backup" in compact(path)["warnings"][0]
+    cli("restore", path)
+    assert path.read_bytes() == other
+
+
 def test_a_boundary_is_undone_even_with_no_backup(path, tmp_path):
     compact(path, "--aggressive", "--output", copy := tmp_path / "copy.jsonl")
     for each in (path, copy):
@@ -285,7 +293,7 @@ def test_the_store_knows_each_file_and_keeps_one_private_backup(path, tmp_path):
     compact(path, "--output", copy := tmp_path / "copy.jsonl")
     store = Store()
     record = store.sessions.get(SESSION)
-    assert (record.source, record.copies, record.project) == (str(path), (str(copy),), "/home/dev/project")
+    assert (record.source, record.copies) == (str(path), (str(copy),))
     assert len(list(Backups(store.home).folder_of(SESSION).iterdir())) == 1
     assert all(not each.stat().st_mode & 0o077 for each in [store.home, *store.home.rglob("*")])
 

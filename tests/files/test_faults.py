@@ -50,6 +50,8 @@ def test_a_kill_or_a_full_disk_at_every_step(path, mishap, statuses, command):
         compact(path, *SMALL)
         original += carry_on(path, "two", steps=4)
         names.append("two")
+    if command == "restore":
+        assert compact(path, *SMALL)["compacted"]
     arguments = ("restore", path) if command == "restore" else ("compact", path, *SMALL)
     before, changed = path.read_bytes(), set()
     for status in aftermaths(path, mishap, *arguments):

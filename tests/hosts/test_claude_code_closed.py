@@ -106,9 +106,13 @@ def test_its_own_session_resumes_with_bound_thinking_and_is_restored(claude_code
 
 
 @MODES
-def test_a_session_that_was_full_resumes_without_the_hosts_own_compaction(claude_code, flags):
+@pytest.mark.parametrize("ends_in_thought", [False, True])
+def test_a_session_that_was_full_resumes_without_the_hosts_own_compaction(claude_code, flags, ends_in_thought):
     recorder = recorded(*(f"task{n}" for n in range(12)), folder=claude_code.sandbox.project)
     recorder.entries[-1]["message"]["usage"] = {"input_tokens": 199_000, "output_tokens": 5}
+    if ends_in_thought:
+        recorder.prompt("One more thing")
+        recorder.reply(thinking="Cut off here")
     path = saved(recorder, folder_of(claude_code))
     claude_code.sandbox.env["DISABLE_AUTO_COMPACT"] = "1"
     assert "too long" in claude_code.run("-p", "Go on", "--resume", SESSION, check=False).stdout

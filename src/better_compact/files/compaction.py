@@ -1,5 +1,6 @@
 """Compacts a closed file: plan, archive, verify, back up, and only then write."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -110,13 +111,15 @@ def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) ->
     conversation = Conversation(knowing_own_notes(file.format, store), file.messages)
     policy, calibration = terms.policy(file), file.calibration(conversation)
     known = store.sessions.get(file.session)
-    record = known or new_record(file.session, file.project)
+    # A session from another machine belongs, for `search`, to the folder in which it was compacted.
+    project = file.project if file.project and os.path.isdir(file.project) else None  # noqa: PTH112
+    record = known or new_record(file.session, project)
     outcome = compact_once(
         store,
         conversation,
         policy,
         session=file.session,
-        project=file.project,
+        project=project,
         calibration=calibration,
         dry_run=terms.dry_run,
         summarizer=terms.summarizer,

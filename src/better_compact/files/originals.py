@@ -1,6 +1,7 @@
 """Joins a file's backup with what the host has added to the file since."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from better_compact.errors import InvalidInput
 from better_compact.files.base import Earlier, SessionFile
@@ -22,7 +23,7 @@ def original_of(backups: Backups, file: SessionFile, now: State) -> list[bytes] 
         if backup := backups.load(path):
             if any(state.digest == now.digest for state in backup.states):
                 return backup.original
-            earlier = _compare(backup, now)
+            earlier = _compare(file, backup, now)
             if (path == own or earlier.is_intact) and (lines := file.unwound(earlier)) is not None:
                 return lines
     if own.exists():
@@ -33,12 +34,18 @@ def original_of(backups: Backups, file: SessionFile, now: State) -> list[bytes] 
     return None
 
 
-def _compare(backup: Backup, now: State) -> Earlier:
-    for state in sorted(backup.states, key=lambda state: -len(state.units)):
+def _compare(file: SessionFile, backup: Backup, now: State) -> Earlier:
+    for state in _states(file, backup):
         if now.units[: len(state.units)] == state.units:
             return Earlier(backup.original, list(range(len(state.units), len(now.units))), is_intact=True)
     added = min((_not_in(state, now) for state in backup.states), key=len)
     return Earlier(backup.original, added, is_intact=False)
+
+
+def _states(file: SessionFile, backup: Backup) -> Iterator[State]:
+    yield from sorted(backup.states, key=lambda state: -len(state.units))
+    # A restore that was killed leaves the original in place, and its backup too.
+    yield state_now(file.with_lines(backup.original))
 
 
 def _not_in(state: State, now: State) -> list[int]:

@@ -11,8 +11,8 @@ from better_compact.files.source import MAX_NESTING, Source
 
 TYPES: tuple[str, ...] = (
     # Modules of this package, tried in order. The wire formats come after all of them.
-    "codex",
     "claude_code",
+    "codex",
     "opencode",
     "pi",
 )

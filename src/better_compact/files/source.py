@@ -4,7 +4,6 @@ import codecs
 import json
 import os
 import stat
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -19,12 +18,13 @@ _decode = json.JSONDecoder().decode
 
 
 class Source:
-    def __init__(self, path: Path, lines: list[bytes], known: Mapping[bytes, Any] | None = None) -> None:
-        """`known` spares parsing the lines that another source has parsed."""
+    def __init__(self, path: Path, lines: list[bytes], earlier: "Source | None" = None) -> None:
+        """`earlier` spares parsing the lines that it has parsed or made."""
         self.path = path
         self.lines = lines
         """Each with its own ending, so that together they are the file."""
-        self._known = known or {}
+        self._earlier = earlier
+        self._made: list[tuple[bytes, dict[str, Any]]] = []
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -46,14 +46,16 @@ class Source:
 
     def with_lines(self, lines: list[bytes]) -> "Source":
         """Another state of the same file."""
-        parsed = dict(zip(self.lines, self.entries, strict=True)) if "entries" in vars(self) else None
-        return Source(self.path, lines, parsed)
+        return Source(self.path, lines, self)
 
     @cached_property
     def entries(self) -> list[dict[str, Any]]:
         """The object on each line. Empty for a line that is blank, torn or anything but an object."""
-        known = self._known
-        return [known.get(line) or entry_of(line) for line in self.lines] if known else list(map(entry_of, self.lines))
+        earlier = self._earlier
+        if earlier is None or "entries" not in vars(earlier):
+            return list(map(entry_of, self.lines))
+        known = {id(line): entry for line, entry in (*zip(earlier.lines, earlier.entries, strict=True), *earlier._made)}
+        return [known.get(id(line)) or entry_of(line) for line in self.lines]
 
     @cached_property
     def is_document(self) -> bool:
@@ -72,13 +74,15 @@ class Source:
                 raise InvalidInput(f"{self.path} {cause}: {error}. Nothing was changed.") from None
             return None
 
-    @property
+    @cached_property
     def newline(self) -> bytes:
         return b"\r\n" if self.lines and self.lines[0].endswith(b"\r\n") else b"\n"
 
-    def line_of(self, entry: Mapping[str, Any]) -> bytes:
+    def line_of(self, entry: dict[str, Any]) -> bytes:
         """A new line, with this file's line ending."""
-        return encode(entry) + self.newline
+        line = encode(entry) + self.newline
+        self._made.append((line, entry))
+        return line
 
     def followed_by(self, lines: list[bytes], more: list[bytes]) -> list[bytes]:
         """`lines` and then `more`, which must not run into a last line that was left open."""

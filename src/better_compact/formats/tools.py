@@ -22,8 +22,9 @@ _REPLACED_TEXT_KEYS = ("old_string", "oldString", "oldText", "old_str", "old_tex
 _SUBJECT_KEYS = ("description", "query", "url", "pattern", "name", "skill", "prompt")
 
 _NUMBERED_LINE = re.compile(r"^ *(\d+)(?:→|\t|: ?|\| ?)", re.MULTILINE)
-_NOT_SHOWN = re.compile(r"unchanged since|<persisted-output>|\[Superseded|\[archived", re.IGNORECASE)
-_CUT_SHORT = re.compile(r"truncated|showing lines|more lines|lines? omitted|use offset", re.IGNORECASE)
+_NOT_SHOWN = re.compile(r"unchanged since|<persisted-output>|\[superseded|\[archived")
+_CUT_SHORT = re.compile(r"truncated|showing lines|more lines|lines? omitted|use offset")
+"""Both are for lower-case text: to ignore case would make them several times slower."""
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:Update|Add|Delete) File: (.+)$", re.MULTILINE)
 _TASK_NUMBER = re.compile(r"#(\w+)")
 _FAILURE = re.compile(
@@ -56,7 +57,9 @@ def interpret(call: Part, result: Part | None) -> Action:
         return Action(Verb.EDIT, ", ".join(paths), changes=paths)
     if name in _SHELLS:
         whole_output = (
-            output is not None and not _CUT_SHORT.search(_edges(output)) and not _NOT_SHOWN.search(output, 0, _EDGE)
+            output is not None
+            and not _CUT_SHORT.search(_edges(output).lower())
+            and not _NOT_SHOWN.search(output[:_EDGE].lower())
         )
         folder = _first_text(arguments, ("workdir", "cwd"))
         return shell.interpret(_command(arguments), folder, output_is_whole=whole_output)
@@ -91,12 +94,13 @@ def _edges(text: str) -> str:
 
 def _read(path: str, arguments: Mapping[str, Any], output: str) -> tuple[Read, ...]:
     """The lines that came back. Only a read that asked for everything and was not cut covers the whole file."""
-    if _NOT_SHOWN.search(output, 0, _EDGE):
+    if _NOT_SHOWN.search(output[:_EDGE].lower()):
         return ()
     ranged = any(value is not None for key, value in arguments.items() if key not in (*_PATH_KEYS, "command"))
-    cut = bool(_CUT_SHORT.search(_edges(output)))
+    cut = bool(_CUT_SHORT.search(_edges(output).lower()))
     first = _NUMBERED_LINE.search(output, 0, _EDGE)
-    last = _NUMBERED_LINE.findall(output, max(0, len(output) - 10 * _EDGE))
+    ends = (_NUMBERED_LINE.findall(output, max(0, len(output) - reach)) for reach in (_EDGE, 10 * _EDGE))
+    last = first and next(filter(None, ends), None)
     offset = arguments.get("offset", 1)
     if first and last and len(first[1]) + len(last[-1]) < 20:
         lines = range(int(first[1]), int(last[-1]) + 1)

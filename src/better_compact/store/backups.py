@@ -31,9 +31,10 @@ class Backup(NamedTuple):
 
 
 def state_of(lines: Sequence[bytes], units: Sequence[bytes]) -> State:
-    digest = blake2b(repr([(zlib.crc32(line), len(line)) for line in lines]).encode(), digest_size=16)
-    # A last line gains its ending when the next is added.
-    return State(digest.hexdigest(), [zlib.crc32(unit.rstrip()) for unit in units])
+    # A last line gains its ending when the next is added, so endings count only through the lengths.
+    sums = [zlib.crc32(line.rstrip()) for line in lines]
+    digest = blake2b(repr((sums, list(map(len, lines)))).encode(), digest_size=16).hexdigest()
+    return State(digest, sums if units is lines else [zlib.crc32(unit.rstrip()) for unit in units])
 
 
 class Backups:

@@ -1,11 +1,14 @@
 """The host believes the last usage that a file records, whatever the file now holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from better_compact.engine.calibration import Calibration
 from better_compact.formats.base import Message, without
+from better_compact.formats.claude_code import FORMAT
 from better_compact.formats.claude_code.marks import MARK, mark_of, marked
 from better_compact.formats.conversation import Conversation
+from better_compact.history.parts import Kind
 
 _MOST_HIDDEN = 40_000
 """Of the host's system prompt and tools, which no file shows."""
@@ -16,7 +19,7 @@ _INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_token
 def input_tokens(entry: Message) -> int:
     """What the request for this reply held. 0 for any other line."""
     usage = entry["message"].get("usage") if entry.get("type") == "assistant" else None
-    return sum(count for count in map(usage.get, _INPUT) if type(count) is int) if type(usage) is dict else 0
+    return sum([count for count in map(usage.get, _INPUT) if type(count) is int]) if type(usage) is dict else 0
 
 
 def cache_ttl(messages: Sequence[Message]) -> float | None:
@@ -34,7 +37,11 @@ def calibrate(conversation: Conversation, fixed: int = 0) -> Calibration:
 
     Both are bounded: usage can be stale. `fixed` is the host's own estimate of what is hidden, for where usage fails.
     """
-    metered = [at for at, entry in enumerate(conversation.messages) if input_tokens(entry)]
+    every = range(len(conversation.messages))
+    ends = (
+        next((at for at in order if input_tokens(conversation.messages[at])), None) for order in (every, every[::-1])
+    )
+    metered = [at for at in ends if at is not None]
     if not metered:
         return Calibration(hidden=fixed)
     first, last = (conversation.messages[at] for at in (metered[0], metered[-1]))
@@ -46,12 +53,14 @@ def calibrate(conversation: Conversation, fixed: int = 0) -> Calibration:
 
 def corrections(messages: Sequence[Message], tokens: int, hidden: float) -> dict[int, Message]:
     """Put `tokens` on the last reply that has usage, and give one that we corrected before its true figures back."""
-    changed = {at: _uncorrected(entry) for at, entry in enumerate(messages) if "usage" in mark_of(entry)}
-    replies = [at for at, entry in enumerate(messages) if _is_reply(entry)]
-    last = next((at for at in reversed(replies) if input_tokens(messages[at])), replies[-1] if replies else None)
-    if last is not None:
-        entry = changed.get(last, messages[last])
-        changed[last] = marked(with_usage(entry, tokens), usage=entry["message"].get("usage"), hidden=round(hidden))
+    changed = {
+        at: _uncorrected(entry) for at, entry in enumerate(messages) if MARK in entry and "usage" in mark_of(entry)
+    }
+    newest = range(len(messages))[::-1]
+    metered = (at for at in newest if _is_reply(messages[at]) and input_tokens(messages[at]))
+    for at in list(_through_last_spoken(messages, metered)) or islice((n for n in newest if _is_reply(messages[n])), 1):
+        entry = changed.get(at, messages[at])
+        changed[at] = marked(with_usage(entry, tokens), usage=entry["message"].get("usage"), hidden=round(hidden))
     return changed
 
 
@@ -73,6 +82,14 @@ def reported(entry: Message) -> Message:
 
 def _uncorrected(entry: Message) -> Message:
     return {**without(entry, (MARK,)), "message": {**entry["message"], "usage": mark_of(entry)["usage"]}}
+
+
+def _through_last_spoken(messages: Sequence[Message], newest_first: Iterable[int]) -> Iterator[int]:
+    """The host drops a reply that was cut off while thinking, and then believes the one before."""
+    for at in newest_first:
+        yield at
+        if any(part.kind in (Kind.SPEECH, Kind.CALL) for part in FORMAT.parts(messages[at])):
+            return
 
 
 def _is_reply(entry: Message) -> bool:

@@ -65,8 +65,8 @@ class ClaudeCodeFile(LinesFile):
     @cached_property
     def window(self) -> int:
         """The file does not say, but only the long window lets a request grow past the usual one."""
-        largest = max(map(meter.input_tokens, self.source.entries), default=0)
-        return LONG_WINDOW if largest > USUAL_WINDOW else USUAL_WINDOW
+        is_long = any(meter.input_tokens(entry) > USUAL_WINDOW for entry in reversed(self.source.entries))
+        return LONG_WINDOW if is_long else USUAL_WINDOW
 
     @property
     def cache_ttl(self) -> float | None:
@@ -95,6 +95,8 @@ class ClaudeCodeFile(LinesFile):
     def unwound(self, earlier: Earlier) -> list[bytes] | None:
         """Lines that were edited since follow their originals, and the host lets the later of the two count."""
         source = self.source
+        if not (earlier.is_intact or any(map(mark_of, source.entries))):
+            return None
         stay = {entry_of(line).get("uuid") for line in earlier.original}
         stay.update(source.entries[at].get("uuid") for at in earlier.added)
         names = unwinding.stand_ins(self.tree, {at for uuid, at in self.tree.line_of.items() if uuid not in stay})
