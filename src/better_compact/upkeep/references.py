@@ -6,7 +6,7 @@ from pathlib import Path
 
 from better_compact.errors import StoreError
 from better_compact.store import Store
-from better_compact.store.compression import zstd
+from better_compact.store.zstandard import zstd
 from better_compact.upkeep.holdings import Holding
 
 _REF = re.compile(rb"bc:[0-9]{18}")
