@@ -211,12 +211,29 @@ def test_odd_bytes_come_back_as_they_were(path, flags):
     original = b"".join([*odd, *lines[1:], torn])
     path.write_bytes(original)
     path.chmod(0o640)
-    assert compact(path, *flags)["compacted"]
+    assert compact(path, *flags)["warnings"] == ["Line 2 and 2 more could not be read as JSON, and will stay."]
     assert path.read_bytes().startswith(b"".join(odd)) and torn in path.read_bytes().splitlines()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
     assert "cut \ud83d " in reachable(path)
     cli("restore", SESSION)
     assert path.read_bytes() == original
+
+
+@MODES
+def test_lines_of_an_odd_shape_stay_and_the_rest_is_compacted(path, flags):
+    lines = entries(path)
+    lines[2]["message"]["content"] = [{"type": "text", "text": None}]
+    lines[6]["message"], lines[8]["message"]["content"] = None, ["bare"]
+    lines.insert(9, {"type": "attachment", "uuid": "odd", "attachment": {}})
+    path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    assert compact(path, *flags)["compacted"]
+    assert len(typed(path)) == 4 and all(lines[at] in entries(path) for at in (2, 6, 8, 9))
+
+
+def test_torn_lines_that_would_join_into_json_stay_unreadable(path):
+    before = contents(path)
+    path.write_bytes(b'{"a":[1\n2]}\n{},0,{}\n' + path.read_bytes())
+    assert contents(path) == before and read_session(path).source.unreadable == [1, 2, 3]
 
 
 @MODES

@@ -13,6 +13,7 @@ from better_compact.engine.policy import Policy
 from better_compact.engine.report import Report
 from better_compact.errors import InvalidInput
 from better_compact.files.base import SessionFile
+from better_compact.files.lines import LinesFile
 from better_compact.files.originals import Diverged, original_of, state_now
 from better_compact.files.reading import read_session, reading_errors
 from better_compact.files.restoring import uncompacted
@@ -129,6 +130,11 @@ def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) ->
         if outcome.plan and file.format.repairs:
             file_receipts(store, record.transcript, outcome.plan)
         store.sessions.put(record.held_by(str(output.resolve() if output else file.path)))
+    if isinstance(file, LinesFile) and (odd := file.source.unreadable):
+        which = f"Line {odd[0]}" if len(odd) == 1 else f"Line {odd[0]} and {len(odd) - 1} more"
+        outcome = replace(
+            outcome, report=_warning(outcome.report, f"{which} could not be read as JSON, and will stay.")
+        )
     if outcome.report.tokens_after > (limit := terms.target_tokens or policy.window):
         why = Planning(store, record, conversation, policy, calibration).does_not_fit(outcome.plan, limit)
         return replace(outcome, report=_warning(outcome.report, str(why)))

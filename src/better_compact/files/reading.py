@@ -33,6 +33,8 @@ def read_session(path: Path) -> SessionFile:
                 file.messages  # noqa: B018
                 return file
     cause = "is not a session file" if any(map(bytes.strip, source.lines)) else "is empty"
+    if source.document is None and source.unreadable:
+        cause += f" (line {source.unreadable[0]} is not a JSON object)"
     raise InvalidInput(
         f"{path} {cause}. Give a Claude Code, Codex or pi session, an OpenCode export, "
         "or Anthropic or OpenAI messages as a JSON list, a request body or JSON Lines."

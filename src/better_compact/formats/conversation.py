@@ -24,13 +24,19 @@ class Conversation:
         self._parts: list[Sequence[Part]] = []
         self._assembler = self._new_assembler()
         self._layout: tuple[Plan | None, Layout] | None = None
+        self._patches: Patches | None = None
+        self.reuses_patches = False
+        """For a caller that never changes patches: it gets the same object for as long as they hold."""
         self.history = self._assembler.history()
         self.update(messages, owned=True)
 
     def update(self, messages: Sequence[Any], *, owned: bool = False) -> None:
         """Catch up with the whole history. Unless `owned`, keep copies, so that an edit in place is noticed."""
         known = self.messages
-        changed = [at for at, (new, old) in enumerate(zip(messages, known, strict=False)) if new != old]
+        pairs = enumerate(zip(messages, known, strict=False))
+        changed = [at for at, (new, old) in pairs if new is not old and new != old]
+        if changed and self._patches and changed[0] <= max(self._patches):
+            self._patches = None
         fresh = {
             at: read_message(self.format, at, messages[at], owned=owned)
             for at in [*changed, *range(len(known), len(messages))]
@@ -57,6 +63,8 @@ class Conversation:
         """What to change so that the messages follow `plan` and form a valid request."""
         if self._layout is None or self._layout[0] is not plan:
             self._layout = plan, lay_out(self.history, plan, repair=self.format.repairs)
+        elif self.reuses_patches and self._patches is not None:
+            return self._patches
         layout = self._layout[1]
         patches: Patches = {}
         for at, changes in layout.changes.items():
@@ -71,6 +79,7 @@ class Conversation:
             patches[at] = patches.get(at, [self.messages[at]]) + [self._inserted(extra, at) for extra in extras]
         if patches:
             self.format.finish(self.messages, patches)
+        self._patches = patches if self.reuses_patches else None
         return patches
 
     def _inserted(self, extra: Note | Answer | Moved, beside: int) -> Message:

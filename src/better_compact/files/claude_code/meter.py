@@ -18,7 +18,8 @@ _INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_token
 
 def input_tokens(entry: Message) -> int:
     """What the request for this reply held. 0 for any other line."""
-    usage = entry["message"].get("usage") if entry.get("type") == "assistant" else None
+    body = entry.get("message") if entry.get("type") == "assistant" else None
+    usage = body.get("usage") if type(body) is dict else None
     return sum([count for count in map(usage.get, _INPUT) if type(count) is int]) if type(usage) is dict else 0
 
 

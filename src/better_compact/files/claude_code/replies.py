@@ -21,7 +21,9 @@ def with_whole_replies(entries: Sequence[Message], chain: list[int], beside: Ite
         if reply in siblings:
             said = sorted(said + siblings.pop(reply))
         if answers:
-            found = {answers.pop(call) for at in said for call in _calls_in(entries[at]) if call in answers}
+            found = {
+                answers.pop(call) for at in said for call in _ids_in(entries[at], "tool_use", "id") if call in answers
+            }
             results = sorted({*results, *found}) if found else results
         ordered += said + results + rest
     return list(dict.fromkeys(ordered))
@@ -29,15 +31,13 @@ def with_whole_replies(entries: Sequence[Message], chain: list[int], beside: Ite
 
 def results_in(entry: Message) -> list[str]:
     """The ids of the calls that the line answers."""
-    content = entry["message"]["content"] if entry["type"] == "user" else None
-    return (
-        [block["tool_use_id"] for block in content if block["type"] == "tool_result"] if type(content) is list else []
-    )
+    return _ids_in(entry, "tool_result", "tool_use_id") if entry["type"] == "user" else []
 
 
-def _calls_in(entry: Message) -> list[str]:
+def _ids_in(entry: Message, kind: str, key: str) -> list[str]:
     content = entry["message"]["content"]
-    return [block["id"] for block in content if block["type"] == "tool_use"] if type(content) is list else []
+    blocks = content if type(content) is list else ()
+    return [str(block.get(key)) for block in blocks if type(block) is dict and block.get("type") == kind]
 
 
 def _replies(entries: Sequence[Message], chain: list[int]) -> Iterator[tuple[object, list[int], list[int], list[int]]]:

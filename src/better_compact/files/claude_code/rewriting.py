@@ -91,7 +91,7 @@ def _boundary(messages: Sequence[Message], report: Report, now: str) -> Message:
 
 def _is_worth_copying(entry: Message) -> bool:
     """Silent attachments can hold the host's state, such as the tools that were loaded."""
-    is_state = entry["type"] == "attachment" and not entry["attachment"]["type"].startswith("hook_")
+    is_state = entry["type"] == "attachment" and not str(entry["attachment"].get("type")).startswith("hook_")
     return bool(is_state or FORMAT.parts(entry))
 
 

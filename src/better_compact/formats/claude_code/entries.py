@@ -25,7 +25,15 @@ class ClaudeCodeFormat(Format):
     joins_replies = True
 
     def parts(self, message: Message) -> Sequence[Part]:
-        match message["type"]:
+        kind = message["type"]
+        try:
+            return self._parts(message, kind)
+        except (KeyError, TypeError, AttributeError):
+            # One odd line must not keep a session from being compacted. It stays as it is, and so does its step.
+            return [Part(Kind.SPEECH if kind == "assistant" else Kind.SYSTEM, pinned=True)]
+
+    def _parts(self, message: Message, kind: str) -> Sequence[Part]:
+        match kind:
             case "assistant" if not message.get("isApiErrorMessage"):
                 content = blocks.blocks_of(message["message"]["content"])
                 return [_reply_part(block, slot) for slot, block in enumerate(content)]
