@@ -80,7 +80,7 @@ def test_opencode_imports_a_compacted_export_and_goes_on(opencode, server, sandb
     document = after_native_compaction(40)
     document["messages"][-1]["info"]["tokens"] |= {"total": 199_000}
     path = sandbox.write(sandbox.project / "export.json", document)
-    sandbox.run("better-compact", "compact", path, "--target-tokens", "6000")
+    sandbox.run("better-compact", "compact", path, "--target-tokens", "3000")
     notes = [m["parts"][0]["text"] for m in read_session(path).messages if m["parts"][0].get("synthetic")]
 
     opencode.run("import", path)
@@ -127,6 +127,7 @@ def test_a_session_in_the_database_reads_as_its_export_and_is_never_written(open
     assert list(stored.digests()) == list(exported.digests())
     assert SESSION in sandbox.run("better-compact", "context").stdout
     assert "Sessions: 1." in sandbox.run("better-compact", "savings", "--window", "30000").stdout
+    sandbox.run("better-compact", "report", path, "--window", "30000", "--output", "report.html")
     for command in (["compact", path], ["compact", path, "--output", "out.json"]):
         refused = sandbox.run("better-compact", *command, check=False)
         assert refused.returncode == 1 and "never changed" in refused.stderr

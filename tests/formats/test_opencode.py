@@ -130,6 +130,15 @@ def test_context_starts_at_the_last_finished_native_compaction():
     assert in_context([*old, *failed]) == [0, 1, 2, 3]
 
 
+def test_a_call_that_could_not_be_rewritten_is_refused_when_it_is_read():
+    with pytest.raises(InvalidInput, match="metadata and time must be objects"):
+        items(assistant(tool("read", "text", state={"metadata": True})))
+
+
+def test_whatever_marks_a_summary_for_opencode_pins_it():
+    assert items(assistant("So far", summary=1))[0].part.pinned
+
+
 SAMPLE = [
     user("Go", PICTURE, text("file", synthetic=True, metadata={})),
     assistant(reasoning("hm", openai={"reasoningEncryptedContent": "x"}), text("so"), error=None),

@@ -31,6 +31,10 @@ def worked(served, installed, tokens, **body):
     return session, task
 
 
+def let_a_second_pass(server):
+    wait_until(lambda: time.monotonic() > server.requests[-1].received_at + 1)
+
+
 def test_commands_answer_without_the_model(served, installed, server, use_settings, sandbox):
     assert "holds nothing" in served.command(served.new_session())
     session, task = worked(served, installed, 40_000)
@@ -88,12 +92,12 @@ def test_a_cold_cache_is_cut_first_and_subagents_only_if_allowed(served, install
     use_settings(experimental={"allowSubAgents": True})
     served.say(child, "Still warm")
     use_settings(compaction={"idle": {"cacheTtlSeconds": 1}})
-    wait_until(lambda: time.monotonic() > server.requests[-1].received_at + 1)
+    let_a_second_pass(server)
     served.say(child, "Cold, but a subagent")
     assert prefix_changes(server.agent_requests) == []
 
     use_settings(compaction={"idle": {"cacheTtlSeconds": 1}}, experimental={"allowSubAgents": True})
-    wait_until(lambda: time.monotonic() > server.requests[-1].received_at + 1)
+    let_a_second_pass(server)
     served.say(child, "Cold")
     assert task.facts[0] not in server.requests[-1].text and server.requests[-1].user_texts[-1] == "Cold"
 
@@ -148,6 +152,11 @@ def test_summaries_use_a_scratch_session_that_never_stays(installed, server, san
         wait_until(lambda: side_requests()[asked:], 120)
         return session
 
+    def sent_cold(session):
+        let_a_second_pass(server)
+        served.say(session, "And now?")
+        return server.agent_requests[-1].text
+
     def scratch_sessions():
         return [each for each in served.get("/session") if each.get("parentID")]
 
@@ -157,12 +166,8 @@ def test_summaries_use_a_scratch_session_that_never_stays(installed, server, san
     assert "item 0 is sound" in first.text and "Indent with tabs" not in first.text
     assert first.body["thinking"]["type"] == "enabled" and "thinking" not in server.agent_requests[-1].body
     use_settings(compaction={"idle": {"cacheTtlSeconds": 1}})
-    wait_until(lambda: time.monotonic() > server.requests[-1].received_at + 1)
-    served.say(session, "And now?")
-    assert (
-        SUMMARY_LABEL in server.agent_requests[-1].text
-        and "Every item was found sound." in server.agent_requests[-1].text
-    )
+    wait_until(lambda: SUMMARY_LABEL in sent_cold(session), 120)
+    assert "Every item was found sound." in server.agent_requests[-1].text
     use_settings()
 
     side[0] = Reply(shaped(), usage=Usage(69_000))

@@ -102,7 +102,7 @@ def _assistant_parts(block: Block, slot: int, info: Block) -> Iterator[Part]:
     match block["type"]:
         case "text" if text_of(block).strip():
             # OpenCode finds the start of the context by its own summary, so that message has to stay.
-            is_summary = info.get("summary") is True
+            is_summary = bool(info.get("summary"))
             yield Part(Kind.RECORD if is_summary else Kind.SPEECH, slot, block["text"], pinned=is_summary)
         case "reasoning":
             notes = [each for each in (block.get("metadata") or {}).values() if isinstance(each, dict)]

@@ -14,6 +14,8 @@ def tool_parts(block: Block, slot: int) -> tuple[Part, Part]:
     arguments = state.get("input")
     if not isinstance(arguments, dict):
         raise TypeError("a call's input must be an object")
+    if not all(isinstance(state.get(key) or {}, dict) for key in ("metadata", "time")):
+        raise TypeError("a call's metadata and time must be objects")
     text, attachments = _output(state)
     # A provider checks the results of the tools that it ran itself.
     pinned = bool((block.get("metadata") or {}).get("providerExecuted"))
@@ -65,7 +67,4 @@ def _with_output(state: Block, text: str) -> Block:
 
 
 def _section(state: Block, key: str) -> Block:
-    section = state.get(key) or {}
-    if not isinstance(section, dict):
-        raise TypeError(f"a call's {key} must be an object")
-    return section
+    return state.get(key) or {}

@@ -19,7 +19,7 @@ from better_compact.settings import Settings
 from better_compact.store.sessions import Pulse
 
 _NO_WINDOW = 10**9
-_RECENT_REPLIES = 50
+_RECENT_REPLIES = 20
 _USUAL_PROMPT, _LARGE_PROMPT = 12_000, 40_000
 """OpenCode's system prompt and tools, until a reply has told their size."""
 
