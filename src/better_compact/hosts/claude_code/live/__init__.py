@@ -4,7 +4,8 @@ The host's hook is handed rows: a line's role, text, calls and results. It hands
 
     situation    what the plugin tells of the session
     view         the session file's lines for those rows, with all that the rows leave out
-    compaction   runs the ladder on that view
+    terms        runs the ladder on that view
+    compaction   answers the host's hook
     carrying     the nearest thing to the plan that rows can express
     rows         rows to lines, and lines to rows
     watch        when to compact between turns

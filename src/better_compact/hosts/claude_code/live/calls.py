@@ -16,7 +16,8 @@ _METHODS: dict[str, Callable[[Situation], dict[str, Any]]] = {
     "hello": lambda situation: {"protocol": PROTOCOL},
     "compact": compaction.compact,
     "archive": compaction.archive,
-    "watch": lambda situation: watch.watch(situation, time.time()),
+    "watch": lambda situation: watch.between_turns(situation, time.time()),
+    "message": lambda situation: watch.before_message(situation, time.time()),
     "status": lambda situation: commands.status(situation, time.time()),
     "preset": commands.preset,
 }

@@ -3,24 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
-from better_compact.engine.one_shot import Outcome, compact_once
 from better_compact.engine.planning import new_record
 from better_compact.engine.policy import Policy, Reason
 from better_compact.errors import DoesNotFit, InvalidInput
 from better_compact.formats.claude_code.rebuilt import RECORD_OPENING
 from better_compact.history.parts import Kind
-from better_compact.hosts.claude_code.live.carrying import Carried, carry_out
 from better_compact.hosts.claude_code.live.situation import WAY_BACK, Situation
+from better_compact.hosts.claude_code.live.terms import attempt, keeping_what_was_named, pruning_is_enough
 from better_compact.hosts.claude_code.live.view import View, view_of_rows
 from better_compact.settings.side_model import summarizer_for
 from better_compact.store.sessions import SessionRecord
 from better_compact.summaries.relay import Relay
-from better_compact.summaries.summarizer import Summarizer
 
 UNASKED = {"trigger": Reason.TRIGGER, "cold": Reason.COLD_CACHE}
 """The compactions that the plugin starts itself, by the names that it passes on."""
 _MOST_ANSWERS = 200
-_NEARLY_ALL = 0.8
 _WHY = {
     Reason.TRIGGER: " at the trigger",
     Reason.COLD_CACHE: " since the prompt cache had expired",
@@ -34,7 +31,8 @@ def compact(situation: Situation) -> dict[str, Any]:
     view = view_of_rows(situation, request.need("rows", list))
     policy, trigger = situation.policy(view.model), request.need("trigger", str)
     reason = _reason(trigger, view, policy)
-    if reason is Reason.MANUAL and _pruning_is_enough(situation, view, policy):
+    view = keeping_what_was_named(view, policy, reason)
+    if pruning_is_enough(situation, view, policy, reason):
         policy = replace(policy, may_fold=False)
     answers = request.maybe("answers", dict) or {}
     relay, warnings = Relay(answers), list[str]()
@@ -53,7 +51,7 @@ def compact(situation: Situation) -> dict[str, Any]:
     if relay.unanswered and len(answers) < _MOST_ANSWERS:
         return {"requests": relay.unanswered, "atOnce": policy.preset.summarizer_concurrency}
 
-    situation.store.sessions.put(_record(situation, view), outcome.plan)
+    situation.store.sessions.put(_record(situation), outcome.plan)
     report = outcome.report
     spent = f" Summaries: {report.summary_spending}." if report.summary_spending.calls else ""
     whose = "a subagent's context " if situation.agent else ""
@@ -66,34 +64,10 @@ def compact(situation: Situation) -> dict[str, Any]:
     }
 
 
-def attempt(
-    situation: Situation,
-    view: View,
-    policy: Policy,
-    reason: Reason,
-    summarizer: Summarizer | None = None,
-    *,
-    dry_run: bool = False,
-) -> tuple[Outcome, Carried]:
-    outcome = compact_once(
-        situation.store,
-        view.conversation,
-        policy,
-        session=situation.session,
-        project=situation.project,
-        source=str(view.file.path) if view.file else "",
-        reason=reason,
-        calibration=view.calibration,
-        dry_run=dry_run,
-        summarizer=summarizer,
-    )
-    return outcome, carry_out(view.conversation.messages, view.listed, outcome.patches)
-
-
 def archive(situation: Situation) -> dict[str, Any]:
     """Gives the text that follows the host's summary."""
     view, store = view_of_rows(situation, situation.request.need("rows", list)), situation.store
-    record = _record(situation, view)
+    record = _record(situation)
     store.archive.add(
         record.transcript, (item for item in view.conversation.history.items if item.kind is not Kind.SYSTEM)
     )
@@ -112,19 +86,6 @@ def _reason(trigger: str, view: View, policy: Policy) -> Reason:
     return UNASKED.get(trigger, Reason.MANUAL)
 
 
-def _pruning_is_enough(situation: Situation, view: View, policy: Policy) -> bool:
-    """The host's own prompt can take more than a quarter of a session. Folding then misses the target too, and is not
-    worth a summary unless it frees clearly more.
-    """
-    outcome, folded = attempt(situation, view, policy, Reason.MANUAL, dry_run=True)
-    if outcome.report.tokens_after <= outcome.report.target:
-        return False
-    _, pruned = attempt(situation, view, replace(policy, may_fold=False), Reason.MANUAL, dry_run=True)
-    whole = view.conversation.history.tokens
-    is_small = view.calibration.real(pruned.tokens) <= policy.trigger
-    return is_small and whole - pruned.tokens >= (whole - folded.tokens) * _NEARLY_ALL
-
-
-def _record(situation: Situation, view: View) -> SessionRecord:
+def _record(situation: Situation) -> SessionRecord:
     record = situation.store.sessions.get(situation.session) or new_record(situation.session, situation.project)
-    return record.held_by(str(view.file.path)) if view.file else record
+    return record.held_by(str(situation.path)) if situation.path else record

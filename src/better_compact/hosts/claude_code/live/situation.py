@@ -66,13 +66,17 @@ class Situation:
         milliseconds = self.request.params.get("cacheExpiresAt")
         return milliseconds / 1000 if milliseconds else None
 
-    def read_file(self) -> ClaudeCodeFile | None:
-        """None for a session that has written nothing."""
+    @property
+    def path(self) -> Path | None:
+        """Where the conversation is written, which may not have begun."""
         named = self.request.maybe("file", str)
-        paths = [Path(named)] if named else []
         if named and self.agent:
-            paths = list(Path(named).with_suffix("").glob(f"subagents/**/agent-{glob.escape(self.agent)}.jsonl"))
-        return next((ClaudeCodeFile(Source.read(path)) for path in paths if path.exists()), None)
+            return next(Path(named).with_suffix("").glob(f"subagents/**/agent-{glob.escape(self.agent)}.jsonl"), None)
+        return Path(named) if named else None
+
+    def read_file(self) -> ClaudeCodeFile | None:
+        path = self.path
+        return ClaudeCodeFile(Source.read(path)) if path and path.exists() else None
 
     def is_on(self, model: str | None) -> bool:
         """A reply names its model with a date, and without the suffix that chose the long window."""

@@ -4,20 +4,25 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 
 from better_compact.engine.calibration import Calibration
 from better_compact.files.claude_code import meter
 from better_compact.files.claude_code.replies import results_in
 from better_compact.files.claude_code.session import ClaudeCodeFile
 from better_compact.files.claude_code.tree import Tree, is_boundary
+from better_compact.files.source import Source, entry_of
 from better_compact.formats.base import Message
 from better_compact.formats.claude_code import FORMAT
 from better_compact.formats.conversation import Conversation
+from better_compact.history.text import to_bytes
 from better_compact.hosts.claude_code.live.rows import Row, entry_of_row
 from better_compact.hosts.claude_code.live.situation import Situation
+from better_compact.hosts.claude_code.sessions import session_files
 
 _FLUSH_WAITS = (0.2, 0.5, 1.5)
 """The host writes its file a moment after the event."""
+_MOST_SEARCHED = 50
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,13 @@ class View:
 
 def view_of_rows(situation: Situation, rows: Sequence[Row]) -> View:
     listed, file = frozenset(row["handle"] for row in rows), situation.read_file()
-    for seconds in _FLUSH_WAITS:
-        if file is None or listed <= file.tree.line_of.keys():
-            break
-        time.sleep(seconds)
-        file = situation.read_file()
+    if rows and not (file and listed & file.tree.line_of.keys()):
+        file = _forked_from(situation, rows[0]["handle"]) or file
+    else:
+        for seconds in _FLUSH_WAITS:
+            if file and not listed <= file.tree.line_of.keys():
+                time.sleep(seconds)
+                file = situation.read_file()
     return _view(situation, lines_for(rows, file.tree if file else Tree([])), listed, file)
 
 
@@ -72,6 +79,17 @@ def lines_for(rows: Sequence[Row], tree: Tree) -> list[Message]:
         at = tree.line_of.get(row["handle"])
         lines += [entry_of_row(row) if at is None else tree.entries[at], *followers.get(row["handle"], ())]
     return lines
+
+
+def _forked_from(situation: Situation, uuid: str) -> ClaudeCodeFile | None:
+    """A fork that has written nothing yet holds the lines of another session of the project."""
+    if situation.path is None or situation.agent:
+        return None
+    for path in session_files(Path(situation.project))[:_MOST_SEARCHED]:
+        with path.open("rb") as lines:
+            if any(to_bytes(uuid) in line and entry_of(line).get("uuid") == uuid for line in lines):
+                return ClaudeCodeFile(Source.read(path))
+    return None
 
 
 def _tip(rows: Sequence[Row], tree: Tree) -> int | None:

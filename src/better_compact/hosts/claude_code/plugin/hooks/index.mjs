@@ -7,6 +7,8 @@ const SETTLE_MS = 100;
 const OWN_TOOLS = /^mcp__plugin_better-compact_archive__(recall|search)$/;
 
 const told = new Set();
+// The host draws the kept messages anew, so a report waits until they stand, or it would scroll away.
+const reports = [];
 let isInteractive = false;
 let isRunning = false;
 // The model of this process's latest turn in this session.
@@ -15,14 +17,20 @@ let ranOn;
 let isSettled = false;
 // Why we queued the /compact that is to come. Absent for the person's own.
 let cause;
-// From when a new message would meet a cold cache.
-let coldFrom;
+// Until then Python has said that a message needs no compaction, so none waits for it.
+let quietUntil = 0;
+// While the host's threshold is lowered for a message: why, and the person's own values.
+let lowered;
 let timer;
 let watches = 0;
 
 function tell($, text) {
   if (!told.has(text)) $.ui.log(text);
   told.add(text);
+}
+
+function report($) {
+  for (const text of reports.splice(0)) $.ui.log(text);
 }
 
 async function python($, method, fields) {
@@ -89,7 +97,7 @@ async function prune($, e, fields, signal) {
     const { requests, atOnce, skip, rows, text, tokensAfter } = await python($, "compact", { ...fields, answers });
     if (skip) return { skip };
     if (rows) {
-      $.ui.log(text);
+      reports.push(text);
       const byHandle = new Map(e.messages.map((message) => [message.handle, message]));
       return { messages: rows.map((row) => byHandle.get(row.handle) ?? row), tokensAfter };
     }
@@ -120,9 +128,10 @@ async function nativeSummary($, e, next, fields) {
 async function compact($, e, next) {
   if (e.trigger === "precompute") return { skip: "Better Compact needs no summary ahead of time" };
   const { trigger, agentId, instructions } = e;
-  const ours = trigger === "manual" && !agentId ? cause : undefined;
+  const ours = agentId ? undefined : trigger === "manual" ? cause : lowered?.why;
+  await restoreThreshold($);
   const fields = { trigger: ours ?? trigger, agentId, instructions, rows: e.messages.map(slim) };
-  if (!agentId) [isSettled, coldFrom] = [true, undefined];
+  if (!agentId) isSettled = true;
   try {
     return await prune($, e, fields, next.signal);
   } catch (error) {
@@ -144,6 +153,7 @@ async function queueCompaction($, args, why) {
     if (!why) $.ui.log(`Not compacted: ${error.message}`);
   } finally {
     cause = undefined;
+    report($);
   }
 }
 
@@ -155,19 +165,38 @@ function watchAfter($, ms) {
   timer = $.clock.after(ms, async () => {
     const answer = await python($, "watch").catch((error) => tell($, error.message));
     if (!answer || own !== watches || isSettled) return;
-    coldFrom = answer.coldFrom;
+    quietUntil = answer.quietUntil ?? Infinity;
+    $.ui.log(`between turns: ${JSON.stringify(answer)}`, { to: "debug" });
     if (answer.compact) await queueCompaction($, "", answer.compact);
     else if (answer.waitMs) watchAfter($, answer.waitMs);
   });
 }
 
-// The compaction joins the host's queue ahead of the message, which therefore needs no holding.
-async function beforeMessage($, draft) {
-  if (coldFrom === undefined || /^\s*([/!]|$)/.test(draft) || (await $.clock.now()) < coldFrom) return;
-  if (coldFrom === undefined) return;
-  coldFrom = undefined;
-  watches++;
-  void queueCompaction($, "", "cold");
+// A message that is held and sent again would lose its mentions and pictures. So none is held: the host's threshold
+// is lowered for a moment, and the host compacts by itself between taking the message and sending it.
+async function beforeMessage($) {
+  const { tokens, window } = (await $.session.usage()).context;
+  const isQuiet = ranOn === (await $.session.model()) && (await $.clock.now()) < quietUntil;
+  if (!tokens || isQuiet || isSettled || lowered) return;
+  const busy = (await $.agent.list()).some(({ status }) => ["pending", "running", "waiting"].includes(status));
+  const { compact: why } = await python($, "message", { busy });
+  if (!why) return;
+  lowered = {
+    why,
+    percent: await $.env.get("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE"),
+    window: await $.env.get("CLAUDE_CODE_AUTO_COMPACT_WINDOW"),
+  };
+  await $.env.set("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", "1");
+  // With some models the host has no threshold until a window is named.
+  await $.env.set("CLAUDE_CODE_AUTO_COMPACT_WINDOW", lowered.window ?? String(window));
+}
+
+async function restoreThreshold($) {
+  if (!lowered) return;
+  const { percent, window } = lowered;
+  lowered = undefined;
+  await $.env.set("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", percent);
+  await $.env.set("CLAUDE_CODE_AUTO_COMPACT_WINDOW", window);
 }
 
 async function answerCommand($, method, args) {
@@ -178,6 +207,11 @@ async function answerCommand($, method, args) {
 export function register(on) {
   on("session.compact", ($, e, next) => compact($, e, next));
 
+  on("command.run", { command: "compact" }, async ($, e, next) => {
+    const outcome = await next(e);
+    $.clock.after(SETTLE_MS, () => report($));
+    return outcome;
+  });
   on("command.run", { command: "better-compact:compact" }, ($, e) => {
     $.session.waitUntil(queueCompaction($, e.args), { label: "compaction" });
     return { text: "Compacting.", isTextDisplayOnly: true };
@@ -198,8 +232,9 @@ export function register(on) {
     return next(e);
   });
   on("session.load", async ($, e, next) => {
+    await restoreThreshold($);
     const loaded = await next(e);
-    if (!loaded.skip) [ranOn, isSettled, coldFrom] = [undefined, false, undefined];
+    if (!loaded.skip) [ranOn, isSettled] = [undefined, false];
     watchAfter($, SETTLE_MS);
     return loaded;
   });
@@ -208,23 +243,28 @@ export function register(on) {
     return next(e);
   });
   on("turn.start", ($, e, next) => {
-    if (!e.agentId) [isRunning, coldFrom, watches] = [true, undefined, watches + 1];
+    if (!e.agentId) [isRunning, quietUntil, watches] = [true, 0, watches + 1];
     return next(e);
   });
   on("turn.complete", async ($, e, next) => {
+    report($);
     if (!e.agentId) {
+      await restoreThreshold($);
       [ranOn, isRunning, isSettled] = [await $.session.model(), false, false];
       watchAfter($, SETTLE_MS);
     }
     return next(e);
   });
-  on("prompt.edit", async ($, e, next) => {
-    const box = await next(e);
-    await beforeMessage($, box.text);
-    return box;
+  on("prompt.submit", async ($, e, next) => {
+    if (e.turnId || isRunning) return next(e);
+    await beforeMessage($).catch((error) => tell($, error.message));
+    const entered = await next(e);
+    if (entered.drop !== undefined) await restoreThreshold($);
+    return entered;
   });
-  on("prompt.change", { origin: { kind: "history" } }, async ($, e, next) => {
-    await beforeMessage($, e.text);
+  // Where the host's automatic compaction is off, no compaction has put the threshold back.
+  on("session.append", { door: "response" }, async ($, e, next) => {
+    await restoreThreshold($);
     return next(e);
   });
 }

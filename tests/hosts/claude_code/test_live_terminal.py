@@ -1,0 +1,112 @@
+"""The real Claude Code in a terminal: what happens between turns."""
+
+import time
+
+import pytest
+
+from support.claude_plugin import (
+    PRUNED,
+    asides,
+    boundaries,
+    install,
+    is_pruned,
+    leave_for_ages,
+    shell,
+    then,
+    use_settings,
+    work,
+)
+from support.model_server import Reply, in_order
+from support.sandbox import wait_until
+
+pytestmark = pytest.mark.host
+
+# The host's cache lasts five minutes. This plugin moves its expiry, as time would.
+AGEING = """
+export function register(on) {
+  on("session.usage", async ($, e, next) => {
+    const usage = await next(e);
+    const figures = usage.value ?? usage;
+    if (!figures.promptCache) return usage;
+    const aged = { ...figures, promptCache: { ...figures.promptCache, expiresAt: figures.promptCache.expiresAt - MS } };
+    return usage.value ? { value: aged } : aged;
+  });
+}
+"""
+
+
+def ageing(sandbox, seconds):
+    folder = sandbox.root / "ageing"
+    sandbox.write(folder / ".claude-plugin/plugin.json", {"name": "ageing"})
+    sandbox.write(folder / "hooks/hooks.json", {"modules": ["./index.mjs"]})
+    sandbox.write(folder / "hooks/index.mjs", AGEING.replace("MS", str(seconds * 1000)))
+    return "--plugin-dir", folder
+
+
+def say(terminal, server, text):
+    """Returns the request that the message is sent in."""
+    terminal.submit(text)
+    (request, *_) = wait_until(
+        lambda: [each for each in server.agent_requests if any(text in typed for typed in each.user_texts)],
+        90,
+        terminal.capture,
+    )
+    return request
+
+
+def test_the_presets_trigger_applies_between_turns_and_queued_words_survive(claude_code, server, sandbox):
+    host = install(claude_code)
+    use_settings(host, preset="custom", custom={"triggerPercent": 30, "targetPercent": 18})
+    gate = sandbox.project / "gate"
+    then(host, [Reply(calls=[shell("until [ -e gate ]; do sleep 0.1; done; seq 3000")])], 70_000)
+    terminal = host.terminal()
+    terminal.submit("Read all the parts.")
+    terminal.wait_for("until [ -e gate ]")
+    terminal.submit("Never touch main.")
+    wait_until(lambda: "Never touch main." in host.session_files()[-1].read_text())
+    gate.touch()
+    terminal.wait_for(f"at the trigger, {PRUNED}", 90)
+    assert not any(map(is_pruned, server.agent_requests))
+
+    server.script = in_order()
+    request = say(terminal, server, "And now?")
+    assert is_pruned(request) and request.tokens < 40_000
+    assert request.text.count("Never touch main.") == 1 and "\n1500\n" not in request.text
+    assert not asides(server) and not server.refusals
+
+
+def test_an_idle_session_is_compacted_once_the_hosts_cache_has_expired(claude_code, server, sandbox):
+    host = install(claude_code)
+    host.long_task(85_000, step_tokens=6_000)
+    terminal = host.terminal(*ageing(sandbox, 300 + 60 - 12))
+    terminal.submit("Read all the parts.")
+    wait_until(lambda: server.agent_requests and getattr(server.agent_requests[-1].answer, "text", "") == "Done.", 120)
+    last_sent = server.agent_requests[-1].received_at
+    terminal.type("/half a draft")
+    terminal.wait_for(f"since the prompt cache had expired, {PRUNED}", 90)
+    assert time.monotonic() - last_sent > 11
+    assert "/half a draft" in terminal.wait_for("Compacted")
+
+    terminal.press("C-u")
+    server.script = in_order()
+    assert is_pruned(say(terminal, server, "And now?"))
+    assert len(boundaries(host.session_files()[-1])) == 1
+    assert not asides(server)
+
+
+def test_a_cold_session_waits_for_a_message_which_keeps_its_mention(claude_code, server, sandbox):
+    host = install(claude_code)
+    work(host, 85_000)
+    path = host.session_files()[-1]
+    leave_for_ages(path)
+    sandbox.write(sandbox.project / "notes.txt", "The mentioned fact.")
+    log = sandbox.root / "debug.log"
+
+    server.script = in_order()
+    terminal = host.terminal("--resume", path.stem, "--debug-file", log)
+    wait_until(lambda: "quietUntil" in log.read_text(), 60)
+    assert not boundaries(path)
+    request = say(terminal, server, "Look at @notes.txt please")
+    assert is_pruned(request) and "The mentioned fact." in request.text
+    assert request.text.count("Look at @notes.txt please") == 1
+    assert not asides(server)

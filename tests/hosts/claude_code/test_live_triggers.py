@@ -1,0 +1,253 @@
+"""The real Claude Code, headless: each of its reasons to compact runs the ladder."""
+
+import json
+
+import pytest
+
+from better_compact.hosts.claude_code.live.situation import RECALL_TOOL
+from support.claude_plugin import (
+    PICTURE,
+    STUB,
+    asides,
+    boundaries,
+    calling,
+    install,
+    is_pruned,
+    next_request,
+    notices,
+    picture,
+    refs_in,
+    shell,
+    then,
+    use_settings,
+    work,
+)
+from support.model_server import Reply, ToolCall, in_order, prefix_changes
+from support.side_model import SUMMARY_LABEL, shaped
+
+pytestmark = pytest.mark.host
+
+
+def test_the_threshold_prunes_and_a_resume_matches(claude_code, server):
+    host = install(claude_code, window=100_000)
+    task = work(host, 135_000)
+    requests = server.agent_requests
+    cuts = prefix_changes(requests)
+    assert len(cuts) == len(boundaries(host.session_files()[-1])) == 2
+    assert all(is_pruned(requests[at]) and requests[at].tokens < 0.6 * requests[at - 1].tokens for at in cuts)
+    assert "Read all the parts." in requests[-1].user_texts
+
+    assert prefix_changes([requests[-1], next_request(host)]) == []
+    assert not asides(server) and not server.refusals
+    assert task.facts[0] in host.sandbox.run("better-compact", "search", task.facts[0]).stdout
+
+
+def test_a_request_that_is_too_long_is_pruned_and_sent_again(claude_code, server):
+    host = install(claude_code, window=200_000)
+    server.window = 55_000
+    work(host, 65_000)
+    (refused,) = [at for at, request in enumerate(server.requests) if request.refusal]
+    assert is_pruned(server.requests[refused + 1])
+    assert server.requests[-1].answer.text == "Done."
+    assert not asides(server)
+
+
+def test_compact_prunes_as_instructed_and_the_model_recalls_through_mcp(claude_code, server):
+    host = install(claude_code)
+    task = work(host, 70_000)
+    host.prompt("/compact keep part-002.txt", resume=True)
+
+    def recall(request):
+        assert RECALL_TOOL in notices(request)[0]
+        return calling(RECALL_TOOL, ref=refs_in(request)[0])
+
+    search = RECALL_TOOL.replace("__recall", "__search")
+    server.script = in_order(
+        calling("ToolSearch", query=f"select:{RECALL_TOOL},{search}"), recall, calling(search, query=task.facts[1])
+    )
+    host.prompt("What was the first checksum?", resume=True)
+    first, last = server.agent_requests[-4], server.agent_requests[-1]
+    assert is_pruned(first) and first.tokens < 45_000
+    assert [fact in first.text for fact in task.facts[:4]] == [False, False, True, False]
+    assert task.facts[0] in last.results[-2].text
+    assert task.facts[1] in last.results[-1].text
+    assert not asides(server) and not server.refusals
+
+
+def test_a_rule_against_recall_stands(claude_code, server):
+    host = install(claude_code, settings={"permissions": {"ask": [RECALL_TOOL]}})
+    server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, query="x"))
+    outcome = json.loads(host.prompt("Search.", "--output-format", "json").stdout)
+    assert [denial["tool_name"] for denial in outcome["permission_denials"]] == [RECALL_TOOL]
+
+
+def test_a_subagent_is_pruned(claude_code, server):
+    host = install(claude_code, window=100_000)
+    task = host.long_task(85_000, step_tokens=6_000)
+    main = in_order(
+        calling(
+            "Agent", description="Read", prompt="Subtask.", subagent_type="general-purpose", run_in_background=False
+        )
+    )
+    server.script = lambda request: task(request) if "Subtask." in request.user_texts else main(request)
+    host.prompt("Delegate.")
+    *_, last_of_subagent, last = server.agent_requests
+    assert is_pruned(last_of_subagent) and not notices(last)
+    assert task.facts[0] in host.sandbox.run("better-compact", "recall", refs_in(last_of_subagent)[0]).stdout
+    assert not asides(server) and not server.refusals
+
+
+@pytest.mark.parametrize("model", ["claude-sonnet-4-5", "claude-opus-5-6"])
+def test_what_the_hook_is_not_shown_is_kept_or_archived(claude_code, server, sandbox, model):
+    server.anthropic.binds_thinking = "opus" in model
+    host = install(claude_code, window=100_000, model=model)
+    sandbox.write(sandbox.project / "CLAUDE.md", "Ask before deleting.")
+    sandbox.write(sandbox.project / "lib/CLAUDE.md", "Tabs in lib.")
+    sandbox.write(sandbox.project / "lib/a.py", "".join(f"value_{n} = {n * n}\n" for n in range(400)))
+    sandbox.write(sandbox.project / "notes.txt", "".join(f"Note {n} says {n * 7919}.\n" for n in range(400)))
+    sandbox.write(sandbox.project / ".claude/skills/tidy/SKILL.md", "---\ndescription: Tidy\n---\n" + "Sort it. " * 900)
+    write = ToolCall("Write", {"file_path": str(sandbox.project / "b.txt"), "content": "A written line.\n" * 900})
+    opening = [
+        Reply("Three at once.", [shell("echo one"), write, shell("echo three")], "A private thought."),
+        Reply(calls=[host.tools.read(picture(host)), shell("seq 3000")]),
+        Reply(calls=[host.tools.read(sandbox.project / "lib/a.py")]),
+        calling("Skill", skill="tidy"),
+    ]
+    then(host, opening, 80_000)
+    host.prompt("Work from @notes.txt", "--allowedTools", "Skill")
+    last = server.agent_requests[-1]
+    assert is_pruned(last) and not asides(server) and not server.refusals
+
+    assert [call.call_id for call in last.calls[:3]] == [call.id for call in opening[0].calls]
+    assert "missing" not in last.text.partition("Three at once.")[2]
+    assert [last.text.count(text) for text in ("Ask before deleting.", "Tabs in lib.", "Work from @")] == [1, 1, 1]
+    (transcript,) = sandbox.state.glob("transcripts/*.txt")
+    for text in ("Note 200 says", "A private thought.", "A written line.", "value_200", "Sort it. Sort it."):
+        assert text not in last.text
+        assert text in transcript.read_text()
+    assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
+    assert prefix_changes([last, next_request(host)]) == []
+    assert not server.refusals
+
+
+def test_the_hosts_model_summarizes_where_pruning_is_not_enough(claude_code, server):
+    host = install(claude_code, window=100_000)
+    talk = [
+        Reply(" ".join(f"Stage {n} weighs batch {n * 1000 + k}." for k in range(450)), [shell(f"echo {n}")])
+        for n in range(14)
+    ]
+    agent = in_order(*talk)
+    summary = Reply(shaped(decisions=["The large batches go first."]))
+    server.script = lambda request: agent(request) if request.is_agent else summary
+    host.prompt("Order the batches.")
+    last = server.agent_requests[-1]
+    assert SUMMARY_LABEL in last.text and "The large batches go first." in last.text
+    assert {request.body["model"] for request in asides(server)} == {"claude-sonnet-4-5"}
+    assert not server.summary_requests and not server.refusals
+
+    host.prompt("/compact", resume=True)
+    again = next_request(host)
+    assert "The large batches go first." in again.text and len(notices(again)) == 1
+
+
+@pytest.mark.parametrize("fault", ["no store", "no python"])
+def test_after_a_failure_the_native_summary_runs_and_says_where_the_history_is(claude_code, server, sandbox, fault):
+    host = install(claude_code)
+    work(host, 40_000)
+    if fault == "no store":
+        sandbox.write(sandbox.state, "a file where the folder should be")
+    else:
+        servers = {"mcpServers": {"archive": {"command": str(sandbox.root / "gone"), "args": ["mcp"]}}}
+        sandbox.write(host.config_dir / "skills/better-compact/.mcp.json", servers)
+    output = host.prompt("/compact", "--output-format", "stream-json", "--verbose", resume=True).stdout
+    assert ("Cannot use the store" if fault == "no store" else "pipx install") in output
+    text = next_request(host).text
+    assert len(server.summary_requests) == 1 and "Scripted native summary" in text
+    assert f"still in {host.session_files()[-1]}" in text
+
+
+def test_what_cannot_be_pruned_enough_is_archived_before_the_native_summary(claude_code, server, sandbox):
+    host = install(claude_code, window=100_000)
+    sandbox.write(sandbox.project / "rules.txt", "".join(f"Rule {n}: mind {n * 7919}.\n" for n in range(5_000)))
+    server.script = in_order(Reply(calls=[shell("echo the-early-fact")]), Reply(calls=[shell("echo more")]))
+    host.prompt("Follow the rules.", "--append-system-prompt-file", "rules.txt", check=False)
+    assert server.summary_requests
+    (transcript,) = sandbox.state.glob("transcripts/*.txt")
+    assert any(f"plain-text transcript: {transcript}" in request.text for request in server.agent_requests)
+    assert "Follow the rules." in transcript.read_text()
+
+
+def test_a_closed_compaction_and_restore_understand_the_session(claude_code, server, sandbox):
+    host = install(claude_code, window=100_000)
+    write = ToolCall("Write", {"file_path": str(sandbox.project / "b.txt"), "content": "A written line.\n" * 900})
+    task = then(host, [Reply("Both.", [write, shell("echo two")])], 150_000)
+    host.prompt("Read all the parts.")
+    path = host.session_files()[-1]
+    assert len(boundaries(path)) >= 2
+    live = server.agent_requests[-1]
+
+    sandbox.run("better-compact", "claude", "--aggressive", "--keep-tokens", "1000")
+    closed = next_request(host, "After the closed one.")
+    assert closed.tokens < live.tokens and len(notices(closed)) == 1
+    work(host, closed.tokens + 15_000, "And more.", resume=True)
+    host.prompt("/compact", resume=True)
+    assert len(notices(next_request(host, "After the live one."))) == 1
+
+    sandbox.run("better-compact", "restore", path.stem)
+    assert boundaries(path) == []
+    restored = next_request(host.configure(window=1_000_000, model="claude-sonnet-4-5[1m]"))
+    assert [restored.text.count(fact) for fact in task.facts[3:]] == [1] * len(task.facts[3:])
+    assert "A written line." in restored.text and STUB not in restored.text and not notices(restored)
+    typed = ["Read all the parts.", "After the closed one.", "And more.", "After the live one.", "What now?"]
+    assert [text.strip() for text in restored.user_texts if text.strip() in typed] == typed
+    assert not server.summary_requests and not server.refusals
+
+
+def test_a_session_that_the_host_has_summarized_keeps_that_summary(claude_code, server):
+    work(claude_code, 30_000)
+    claude_code.prompt("/compact", resume=True)
+    host = install(claude_code)
+    work(host, 60_000, "Read on.", resume=True)
+    host.prompt("/compact", resume=True)
+    request = next_request(host)
+    assert is_pruned(request) and request.text.count("Scripted native summary") == 1
+
+
+def test_a_fork_and_a_session_with_no_file_are_pruned(claude_code, server, sandbox):
+    host = install(claude_code)
+    then(host, [Reply(calls=[host.tools.read(picture(host))])], 60_000)
+    host.prompt("Read all the parts.")
+    host.prompt("/compact", "--fork-session", resume=True)
+    assert is_pruned(next_request(host))
+    assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
+
+    work(host.configure(window=100_000), 75_000, "Read all the parts.", "--no-session-persistence")
+    assert is_pruned(server.agent_requests[-1])
+    assert not asides(server) and not server.refusals
+
+
+def test_the_commands_compact_show_the_plan_and_change_the_preset(claude_code, server, sandbox):
+    host = install(claude_code)
+    use_settings(host, preset="moderate")
+
+    def say(command):
+        return host.prompt(f"/better-compact:{command}", resume=True).stdout
+
+    work(host, 50_000)
+    count = len(server.requests)
+    assert "Preset moderate: compacts at 150,000" in (status := say("status")) and "No active plan" in status
+    assert "Preset max: compacts at 120,000" in say("preset max")
+    assert "must be" in say("preset huge")
+    assert json.loads((sandbox.state / "settings.json").read_text()) == {"claudeCode": {"preset": "max"}}
+    say("compact")
+    assert "Active plan: " in (status := say("status")) and "tool traffic" in status
+    assert len(server.requests) == count
+    request = next_request(host)
+    assert is_pruned(request) and "Active plan" not in request.text
+
+
+def test_a_short_session_is_left_alone(claude_code, server):
+    host = install(claude_code)
+    host.prompt("Hello.")
+    assert "nothing to remove" in host.prompt("/compact", resume=True).stdout
+    assert not server.summary_requests and not boundaries(host.session_files()[-1])
