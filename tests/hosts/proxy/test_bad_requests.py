@@ -92,6 +92,17 @@ def test_untouched_values_keep_their_spelling(rewriter):
     assert spelled in rewriter.begin(MESSAGES, data, {}).rewritten
 
 
+def test_marker_that_moves_within_the_archived_range_is_followed(rewriter):
+    talk, counts = long_talk(), []
+    for marked in ([], [2], [2, -1], [-1], []):
+        body = json.loads(talk.body())
+        for at in marked:
+            body["messages"][at]["content"][0]["cache_control"] = {"type": "ephemeral"}
+        counts.append(rewriter.begin(MESSAGES, json.dumps(body).encode(), {}).rewritten.count(b"cache_control"))
+
+    assert counts == [0, 1, 2, 1, 0]
+
+
 def nested_prompt(levels):
     return long_talk().body().replace(b'{"kept": [1, 2]}', b"[" * levels + b"]" * levels)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from better_compact.errors import InvalidInput
+from better_compact.formats.base import Message, Patches
 
 MAX_VALUES = 5_000_000
 MAX_MESSAGES = 100_000
@@ -91,8 +92,27 @@ class RequestBody:
         ]
         return max(stated, default=300 if self.api.format == "anthropic" else None)
 
-    def with_history(self, history: Iterable[Raw]) -> bytes:
-        return msgspec.json.encode({**self.fields, self.api.history_key: list(history)})
+
+class Splicer:
+    """Puts patches into the bodies of one conversation. While they are the same object, they are spelled once."""
+
+    def __init__(self) -> None:
+        self._patches: Patches = {}
+        self._opening: list[Raw | int] = []
+        """What stands for the messages up to the last that is patched: new text, or the index of a piece."""
+        self._stop = 0
+
+    def splice(self, body: RequestBody, messages: Sequence[Message], patches: Patches) -> bytes | None:
+        """`messages` are the body's, parsed. None where there is nothing to change."""
+        if not patches:
+            return None
+        if patches is not self._patches:
+            stop = max(patches) + 1
+            outgoing = ((at, new) for at in range(stop) for new in patches.get(at, [messages[at]]))
+            self._opening = [at if new is messages[at] else spell(new) for at, new in outgoing]
+            self._patches, self._stop = patches, stop
+        history = [body.history[each] if isinstance(each, int) else each for each in self._opening]
+        return msgspec.json.encode({**body.fields, body.api.history_key: [*history, *body.history[self._stop :]]})
 
 
 def parse(piece: Raw) -> Any:

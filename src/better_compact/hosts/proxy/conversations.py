@@ -8,13 +8,15 @@ prefix. A plan is only ever applied to the content that it was made for, whichev
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec import Raw
 
 from better_compact.engine.live import LiveSession
 from better_compact.formats.base import Format
+from better_compact.formats.http.request import Splicer
 from better_compact.hosts.proxy.bookmarks import Bookmarks
 from better_compact.hosts.proxy.clients import Client
 from better_compact.hosts.proxy.entries import Reading, read
@@ -33,6 +35,7 @@ class Tracked:
     size: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held to use `live`."""
+    splicer: Splicer = field(default_factory=Splicer)
     requests: int = 0
     usage: int | None = None
     """What the provider counted of the last request."""
@@ -53,32 +56,35 @@ class Conversations:
     def read(self, format: Format, pieces: Sequence[Raw]) -> Reading:
         with self._lock:
             known = [each.reading for each in self._by_stem.values() if each.live.conversation.format is format]
-        return read(format, pieces, max(known, key=lambda reading: reading.shared_with(pieces), default=Reading()))
+        return read(format, pieces, known)
 
     def find(self, client: Client, reading: Reading, size: int) -> Tracked:
         format, name = client.format, client.session
-        stems = list(reading.stems(f"{format.name} {name}"))
+        stems = reading.stems(f"{format.name} {name}")
+        stem = next(stems)
         with self._lock:
-            tracked = self._take(format, stems) or self._open(format, name)
-            if tracked.stem != stems[0]:
-                self._bookmarks.move(tracked.live.id, tracked.stem, stems[0])
-            tracked.stem, tracked.reading, tracked.size = stems[0], reading, size
+            tracked = self._take(format, chain([stem], stems))
+            tracked = tracked or self._tracked(f"{name or 'proxy'}{BRANCH_MARK}{secrets.token_hex(6)}", format)
+            if tracked.stem != stem:
+                self._bookmarks.move(tracked.live.id, tracked.stem, stem)
+            tracked.stem, tracked.reading, tracked.size = stem, reading, size
             self._by_stem[tracked.stem] = tracked
             while len(self._by_stem) > 1 and self._is_full():
                 self._by_stem.popitem(last=False)
         return tracked
 
-    def _take(self, format: Format, stems: list[str]) -> Tracked | None:
+    def _take(self, format: Format, stems: Iterable[str]) -> Tracked | None:
         for stem in stems:
             if stem in self._by_stem:
                 return self._by_stem.pop(stem)
             if session := self._bookmarks.session_at(stem):
-                return Tracked(LiveSession(self._store, session, format, project=self._project), stem)
+                return self._tracked(session, format, stem)
         return None
 
-    def _open(self, format: Format, name: str) -> Tracked:
-        session = f"{name or 'proxy'}{BRANCH_MARK}{secrets.token_hex(4)}"
-        return Tracked(LiveSession(self._store, session, format, project=self._project))
+    def _tracked(self, session: str, format: Format, stem: str = "") -> Tracked:
+        live = LiveSession(self._store, session, format, project=self._project)
+        live.conversation.reuses_patches = True
+        return Tracked(live, stem)
 
     def _is_full(self) -> bool:
         held = sum(each.size for each in self._by_stem.values())

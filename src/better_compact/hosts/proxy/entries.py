@@ -1,8 +1,9 @@
 """A request's messages, each read once however often the client sends it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
-from itertools import accumulate
+from itertools import chain, compress, count
+from operator import itemgetter, ne
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -22,6 +23,8 @@ class Entry(NamedTuple):
     mark: bytes
     """Stands for what was said, whatever its cache markers and spelling."""
     is_reply: bool
+    so_far: bytes = b""
+    """A hash of every mark up to and including this one."""
 
 
 class Reading(NamedTuple):
@@ -33,32 +36,29 @@ class Reading(NamedTuple):
 
     def shared_with(self, pieces: Sequence[Raw]) -> int:
         """How many opening pieces are the same, byte for byte."""
-        pairs = enumerate(zip(self.pieces, pieces, strict=False))
-        return next((at for at, (old, new) in pairs if old != new), min(len(self.pieces), len(pieces)))
+        return next(compress(count(), map(ne, self.pieces, pieces)), min(len(self.pieces), len(pieces)))
 
     def stems(self, scope: str) -> Iterator[str]:
         """Hashes of the history up to each of the model's replies, longest first. With no reply, one of it all."""
-        marks = [entry.mark for entry in self.entries]
-        said, ends = memoryview(b"".join(marks)), list(accumulate(map(len, marks)))
-        stops = [end for end, entry in zip(ends, self.entries, strict=True) if entry.is_reply] or [len(said)]
-        running, hashes, start = blake2b(scope.encode(), digest_size=16), [], 0
-        for stop in stops:
-            running.update(said[start:stop])
-            hashes.append(running.hexdigest())
-            start = stop
-        return reversed(hashes)
+        replies = (entry for entry in reversed(self.entries) if entry.is_reply)
+        for entry in chain([next(replies, self.entries[-1])], replies):
+            yield blake2b(scope.encode() + entry.so_far, digest_size=16).hexdigest()
 
 
-def read(format: Format, pieces: Sequence[Raw], earlier: Reading) -> Reading:
-    entries = []
-    for at, piece in enumerate(pieces):
-        if at < len(earlier.entries) and piece == earlier.pieces[at]:
-            entries.append(earlier.entries[at])
-            continue
+def read(format: Format, pieces: Sequence[Raw], known: Iterable[Reading]) -> Reading:
+    """`known` are other requests in the same format. The one that opens most like this spares us its messages."""
+    likenesses = ((reading.shared_with(pieces), reading) for reading in known)
+    shared, earlier = max(likenesses, key=itemgetter(0), default=(0, Reading()))
+    entries = list(earlier.entries[:shared])
+    for at in range(len(entries), len(pieces)):
         try:
-            entries.append(_entry(format, at, piece))
+            is_known = at < len(earlier.entries) and pieces[at] == earlier.pieces[at]
+            entry = earlier.entries[at] if is_known else _entry(format, at, pieces[at])
         except InvalidInput as error:
             return Reading(pieces, entries, str(error))
+        before = entries[-1].so_far if entries else b""
+        so_far = blake2b(before + entry.mark, digest_size=16).digest() if entry.mark else before
+        entries.append(entry._replace(so_far=so_far))
     return Reading(pieces, entries)
 
 

@@ -10,8 +10,7 @@ from better_compact.engine.models import binds_reasoning
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
 from better_compact.errors import BetterCompactError, DoesNotFit
-from better_compact.formats.base import Patches
-from better_compact.formats.http.request import Api, RequestBody, spell
+from better_compact.formats.http.request import Api, RequestBody
 from better_compact.formats.http.response import Refusal, UsageReader
 from better_compact.hosts.proxy.clients import Client, client_of
 from better_compact.hosts.proxy.codings import Unpacker
@@ -109,7 +108,7 @@ class Rewriter:
                 patches = last_valid_patches(live)
             # A repair could answer a call whose result lies among the unread messages.
             if not (self._shadow or (turn.reading.fault and live.plan is None)):
-                turn.rewritten = _patched(turn, patches)
+                turn.rewritten = tracked.splicer.splice(turn.body, live.conversation.messages, patches)
         if turn.report:
             self._console.record(live.id, turn.report)
 
@@ -125,16 +124,3 @@ class Rewriter:
         except Exception as error:
             # Not the error's own words, which could quote the request.
             self._console.warn_once(f"Compaction failed ({type(error).__name__}). Please report this. {outcome}")
-
-
-def _patched(turn: Turn, patches: Patches) -> bytes | None:
-    if not patches:
-        return None
-    history = []
-    for at, piece in enumerate(turn.body.history):
-        if at not in patches:
-            history.append(piece)
-        elif patches[at]:
-            original = turn.reading.entries[at].message
-            history += [piece if message is original else spell(message) for message in patches[at]]
-    return turn.body.with_history(history)
