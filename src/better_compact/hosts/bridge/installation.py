@@ -38,7 +38,7 @@ class Shim:
 
     def install(self, folder: Path) -> bool:
         """True if anything changed."""
-        if folder.is_dir() and not self.is_installed(folder) and any(folder.iterdir()):
+        if not self.is_installed(folder) and any(folder.glob("[!.]*")):
             raise InvalidInput(f"{folder} holds something else. Nothing was changed. Move it away and retry.")
         return any([_write(folder / name, text) for name, text in self._files(folder).items()])  # noqa: C419
 
@@ -71,11 +71,17 @@ class Shim:
         # Without the folder, the child leaves the copy as it is.
         if fault := _fault_in(command[:-1]):
             return [Finding(f"The plugin cannot reach Python at {command[0]}: {fault}", remedy)]
+        # A copy that another interpreter runs belongs to that one's release.
+        if command == self.command(folder) and (stale := self._differing(folder)):
+            return [Finding(f"The plugin in {folder} differs from this release in {', '.join(stale)}.", remedy)]
         return [Finding(f"The plugin in {folder} reaches Python at {command[0]}.")]
 
     def command(self, folder: Path) -> list[str]:
         # Without -E and -P, a file in the person's project could stand in for one of our modules.
         return [sys.executable, "-E", "-P", "-m", self.child, str(folder)]
+
+    def _differing(self, folder: Path) -> list[str]:
+        return [name for name, text in self._files(folder).items() if (folder / name).read_bytes() != text.encode()]
 
     def _files(self, folder: Path) -> dict[str, str]:
         recall = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": TOOL_PARAMETERS}

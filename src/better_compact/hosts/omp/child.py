@@ -1,5 +1,6 @@
 """Oh My Pi judges by the size of its stored history, so it is given compaction entries as well as patches."""
 
+from dataclasses import replace
 
 from better_compact.engine.one_shot import Outcome, compact_once
 from better_compact.engine.policy import Reason
@@ -17,6 +18,7 @@ from better_compact.hosts.omp.terms import terms_of
 from better_compact.hosts.pi_family import panel
 from better_compact.hosts.pi_family.service import Answer, Service, archive_history
 from better_compact.hosts.pi_family.situation import HostTerms, Model, Situation
+from better_compact.ladder.presets import PRESETS
 
 _REASONS = {
     "manual": Reason.MANUAL,
@@ -24,6 +26,8 @@ _REASONS = {
     "incomplete": Reason.OVERFLOW,
     "idle": Reason.COLD_CACHE,
 }
+_ENTRY_WINDOW = 200_000
+"""Keeps an entry's text below the 500,000 characters at which Oh My Pi cuts it on disk."""
 
 
 class OmpService(Service):
@@ -76,11 +80,11 @@ class OmpService(Service):
         return {**super().told(situation, outcome), "entry": entry}
 
     def _entry(self, situation: Situation) -> Answer | None:
-        live, request = situation.session.live, situation.request
+        live, request, policy = situation.session.live, situation.request, situation.policy
         stored = compact_once(
             live.store,
             live.conversation,
-            situation.policy,
+            replace(policy, window=min(policy.window, _ENTRY_WINDOW), preset=PRESETS["light"]),
             session=live.id,
             project=request.need("project", str),
             source=request.maybe("source", str) or "",

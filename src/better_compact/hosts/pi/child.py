@@ -5,6 +5,7 @@ from better_compact.errors import DoesNotFit
 from better_compact.formats.pi import FORMAT
 from better_compact.formats.pi.messages import OVERFLOW_SUMMARY
 from better_compact.hosts.bridge.child import serve
+from better_compact.hosts.bridge.peer import Method
 from better_compact.hosts.bridge.protocol import Request
 from better_compact.hosts.pi.host import HOST
 from better_compact.hosts.pi_family.service import Answer, Service, archive_history
@@ -14,6 +15,14 @@ _USUAL_RESERVE = 16_384
 
 
 class PiService(Service):
+    def methods(self) -> dict[str, Method]:
+        return {**super().methods(), "warming": self.warming}
+
+    def warming(self, request: Request) -> Answer:
+        """pi pays to keep its last request cached. After a new plan, no request will start like that one."""
+        with self.sessions.synced(request) as session:
+            return {"action": "stop"} if "unsent" in session.state else {}
+
     def terms(self, request: Request, model: Model) -> HostTerms:
         compaction = Request(request.maybe("compaction", dict) or {})
         override = Request(Request(compaction.maybe("modelOverrides", dict) or {}).maybe(model.key, dict) or {})

@@ -64,9 +64,13 @@ class Service(ABC):
             settings, moment = situation.loaded.settings, request.need("moment", str)
             expiry = situation.expiry if settings.automatic and settings.idle_enabled else None
             now, busy = situation.now, bool(request.maybe("busy", bool))
-        if moment == "message":
-            return {"compact": before_message(expiry, now=now, busy=busy)}
-        was_cold = moment == "opened" and expiry is not None and expiry <= now
+            if moment == "message":
+                return {"compact": before_message(expiry, now=now, busy=busy)}
+            # Oh My Pi has no event for a change of model.
+            state, model = situation.session.state, situation.model.key
+            is_new = moment == "opened" or state.get("watched", model) != model
+            state["watched"] = model
+        was_cold = is_new and expiry is not None and expiry <= now
         return while_idle(None if was_cold else expiry, now=now, busy=busy)._asdict()
 
     def status(self, request: Request) -> Answer:

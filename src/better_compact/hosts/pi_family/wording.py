@@ -38,7 +38,8 @@ def report(situation: Situation, outcome: Outcome) -> str:
     else:
         saved = now.raw_tokens - now.tokens_after
         rows.append(("Plan", f"keeps {saved:,} of {now.raw_tokens:,} tokens out of each request"))
-        rows += [("", f"{name}: {freed:,}") for name, freed in plan.stages]
+        cut = sum(freed for _, freed in plan.stages)
+        rows += [("", f"{name}: {freed / cut:.0%} of the latest cut") for name, freed in plan.stages if freed > 0]
         rows.append(("Archive", plan.transcript))
     if now.summaries or now.summaries_pending or now.summary_spending.calls:
         rows.append(("Summaries", f"{now.summaries} in use, {now.summaries_pending} under way; {now.summary_spending}"))

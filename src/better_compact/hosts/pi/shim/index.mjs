@@ -40,6 +40,7 @@ export default function betterCompact(api) {
   companion.on("session_compact", () => companion.refresh());
   companion.on("model_select", () => companion.refresh());
   companion.on("agent_settled", () => void companion.idle.check());
+  companion.on("cache_warming_decision", () => companion.call("warming").catch(() => undefined));
   companion.on("input", async (event) => ((await companion.idle.holds(event)) ? { action: "handled" } : undefined));
 
   // Any change made in `context` would fold later system messages into the first, and so rewrite the prefix.

@@ -1,0 +1,260 @@
+"""Each row of the table in docs/hosts/pi.md. The host's clock is moved, so that no test waits for a real cache."""
+
+import json
+import shutil
+
+import pytest
+
+from support.model_server import Fault, Hang, Reply, in_order
+from support.pi_family import TASK, Clock, Rpc, add_extension, entries, install, is_pruned, plans, reopened, worked
+from support.sandbox import wait_until
+
+pytestmark = pytest.mark.host
+both = pytest.mark.parametrize("host", ["pi", "omp"], indirect=True)
+EXPIRED = "The prompt cache has expired. Compacted"
+LIFETIME = 3_000
+"""Long, so that the real seconds of a slow test do not matter."""
+LARGE = 55_000
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+
+
+def set_up(host, settings=None, **model):
+    lifetime = {"promptCache": {"short": LIFETIME, "long": 10 * LIFETIME}} if host.program == "pi" else {}
+    host.configure(window=100_000, model_fields=lifetime | model)
+    own = {"idle": {"cacheTtlSeconds": LIFETIME}} if host.program == "omp" else {}
+    return Clock(install(host, **own | (settings or {})))
+
+
+def left_open(host, **options):
+    rpc = Rpc(host, **options)
+    host.long_task(LARGE, step_tokens=6_000)
+    rpc.prompt(TASK)
+    host.server.script = in_order()
+    return rpc
+
+
+def has_said_so(rpc):
+    return any(EXPIRED in notice for notice in rpc.notices)
+
+
+def break_store(sandbox):
+    """Returns what mends it."""
+    folder = sandbox.state / "transcripts"
+    shutil.rmtree(folder, ignore_errors=True)
+    return sandbox.write(folder, "a file in the folder's place").unlink
+
+
+@both
+def test_left_open_it_compacts_a_minute_after_expiry_and_says_so(host, server):
+    clock = set_up(host)
+    rpc = left_open(host)
+
+    clock.advance(LIFETIME)
+    clock.wait_for_checks()
+    assert not plans(host)
+    clock.advance(60)
+    rpc.wait(lambda: has_said_so(rpc))
+
+    assert "tokens sent" in rpc.status
+    rpc.prompt("Back")
+    assert is_pruned(server.agent_requests[-1])
+    assert len(rpc.notices) == 1
+    rpc.close()
+
+
+def test_it_waits_until_the_last_refresh_has_expired(pi, server, sandbox):
+    # pi refreshes a cache of 13 seconds every 3.
+    clock = set_up(pi, promptCache={"short": 13}, reasoning=False)
+    stop = sandbox.root / "stop"
+    decide = f"({{ action: process.getBuiltinModule('fs').existsSync({json.dumps(str(stop))}) ? 'stop' : 'warm' }})"
+    add_extension(pi, "warm", f"export default (api) => api.on('cache_warming_decision', () => {decide});")
+    rpc = left_open(pi)
+    rpc.wait(lambda: len(entries(pi, "usage")) >= 4)
+    stop.touch()
+    clock.wait_for_checks()
+    replied = max(entry["message"]["timestamp"] for entry in entries(pi, "message")) / 1000
+
+    clock.set(replied + 13 + 60 + 1)
+    clock.wait_for_checks()
+    assert not plans(pi)
+    clock.advance(60)
+
+    rpc.wait(lambda: has_said_so(rpc))
+
+
+def test_request_that_a_new_plan_has_replaced_is_not_kept_warm(pi):
+    set_up(pi, promptCache={"short": 13}, reasoning=False)
+    # The last handler to answer wins, so this one is loaded first.
+    add_extension(pi, "a-warm", "export default (api) => api.on('cache_warming_decision', () => ({ action: 'warm' }));")
+    rpc = left_open(pi)
+    rpc.wait(lambda: entries(pi, "usage"))
+
+    rpc.command("/better-compact")
+
+    rpc.wait(lambda: "expired" in rpc.command("/better-compact-report"))
+
+
+def test_busy_it_waits_and_a_message_sent_during_the_run_is_not_held(pi, server, sandbox):
+    clock = set_up(pi)
+    rpc = left_open(pi)
+    mend = break_store(sandbox)
+    server.script = in_order(Reply(calls=[pi.tools.shell("touch started; until [ -e go ]; do sleep 0.1; done")]))
+    ended = len(rpc.of("agent_settled"))
+    rpc.request("prompt", message="Run something slow")
+    wait_until((sandbox.project / "started").exists)
+
+    clock.advance(2 * LIFETIME)
+    clock.wait_for_checks()
+    rpc.request("prompt", message="Meanwhile", streamingBehavior="steer")
+    (sandbox.project / "go").touch()
+    rpc.wait(lambda: len(rpc.of("agent_settled")) > ended)
+
+    assert "Meanwhile" in server.agent_requests[-1].user_texts
+    assert rpc.notices == []
+    mend()
+    clock.advance(2 * LIFETIME)
+    rpc.wait(lambda: has_said_so(rpc))
+
+
+@both
+def test_print_run_after_expiry_compacts_first_or_fails_without_sending(host, server, sandbox):
+    clock = set_up(host)
+    worked(host, LARGE)
+    clock.advance(LIFETIME + 1)
+    mend, asked = break_store(sandbox), len(server.requests)
+
+    failed = host.prompt("Later", resume=True, check=False)
+
+    assert failed.returncode == 1
+    assert "Your message was not sent" in failed.stderr
+    assert "Cannot use the store" in failed.stderr
+    assert len(server.requests) == asked
+    assert "Later" not in host.session_files()[-1].read_text()
+
+    mend()
+    assert EXPIRED in host.prompt("Later", resume=True).stderr
+    assert is_pruned(server.agent_requests[-1])
+    assert server.agent_requests[-1].user_texts[-1] == "Later"
+
+
+@both
+def test_held_message_returns_to_the_editor_and_enter_retries(host, server, sandbox):
+    clock = set_up(host)
+    worked(host, LARGE)
+    clock.advance(LIFETIME + 1)
+    mend, asked = break_store(sandbox), len(server.agent_requests)
+    server.script = in_order(Reply("Received at last."))
+    terminal = reopened(host)
+
+    terminal.submit("Words worth keeping")
+    terminal.wait_for("Your message was not sent")
+    terminal.wait_for("Words worth keeping")
+    assert len(server.agent_requests) == asked
+    mend()
+    terminal.press("Enter")
+
+    terminal.wait_for("Received at last.")
+    assert is_pruned(server.agent_requests[-1])
+    assert server.agent_requests[-1].user_texts[-1] == "Words worth keeping"
+
+
+def test_held_message_says_how_many_images_to_attach_again(pi, server, sandbox):
+    clock = set_up(pi)
+    worked(pi, LARGE)
+    clock.advance(LIFETIME + 1)
+    break_store(sandbox)
+    rpc, asked = Rpc(pi, "-c"), len(server.requests)
+
+    rpc.request("prompt", message="See these", images=[{"type": "image", "mimeType": "image/png", "data": PIXEL}] * 2)
+
+    assert [event["text"] for event in rpc.wait(lambda: rpc.ui("set_editor_text"))] == ["See these"]
+    assert "Attach its 2 images again." in rpc.notices[-1]
+    assert len(server.requests) == asked
+
+
+def test_too_small_to_compact_the_message_is_sent_as_usual(pi, server, sandbox):
+    clock = set_up(pi)
+    worked(pi, 10_000)
+    clock.advance(2 * LIFETIME)
+    break_store(sandbox)
+
+    assert pi.prompt("Later", resume=True).stderr == ""
+    assert server.agent_requests[-1].user_texts == [TASK, "Later"]
+
+
+def test_cold_session_that_is_opened_waits_for_a_message(pi, server):
+    clock = set_up(pi)
+    worked(pi, LARGE)
+    clock.advance(2 * LIFETIME)
+    rpc = Rpc(pi, "-c")
+
+    for _ in range(3):
+        assert "expired" in rpc.command("/better-compact-report")
+    assert not plans(pi)
+    rpc.prompt("Now")
+
+    assert has_said_so(rpc)
+    assert is_pruned(server.agent_requests[-1])
+
+
+def test_switch_to_a_cold_model_waits_for_a_message(pi, server, sandbox):
+    clock = set_up(pi)
+    models = json.loads((pi.config_dir / "models.json").read_text())
+    offered = models["providers"]["fake"]["models"]
+    offered.append({**offered[0], "id": "other"})
+    sandbox.write(pi.config_dir / "models.json", models)
+    rpc = left_open(pi)
+
+    rpc.request("set_model", provider="fake", modelId="other")
+    clock.advance(2 * LIFETIME)
+    for _ in range(10):
+        assert "expired" in rpc.command("/better-compact-report")
+    assert not plans(pi)
+    clock.advance(-2 * LIFETIME)
+    rpc.prompt("Now")
+
+    assert server.agent_requests[-1].body["model"] == "other"
+    assert is_pruned(server.agent_requests[-1])
+
+
+@pytest.mark.parametrize(("answer", "keeps_cache"), [(Hang(), True), (Fault(400), False)])
+def test_aborted_request_counts_and_a_failed_one_does_not(pi, server, answer, keeps_cache):
+    clock = set_up(pi)
+    rpc = left_open(pi)
+    clock.advance(LIFETIME - 500)
+    server.script, ended = in_order(answer), len(rpc.of("agent_settled"))
+    rpc.request("prompt", message="Unlucky")
+    rpc.wait(lambda: server.requests[-1].answer is answer)
+    if keeps_cache:
+        rpc.request("abort")
+    rpc.wait(lambda: len(rpc.of("agent_settled")) > ended)
+
+    clock.advance(1_000)
+    rpc.prompt("Again")
+
+    assert is_pruned(server.agent_requests[-1]) != keeps_cache
+
+
+def test_clock_set_back_compacts_nothing_until_a_later_request_has_expired(pi):
+    clock = set_up(pi)
+    rpc = left_open(pi)
+
+    clock.advance(-86_400)
+    clock.wait_for_checks()
+    rpc.prompt("A day earlier")
+    assert not plans(pi)
+    clock.advance(LIFETIME + 61)
+
+    rpc.wait(lambda: has_said_so(rpc))
+
+
+def test_long_retention_and_turning_it_off(pi, server):
+    clock = set_up(pi)
+    worked(pi, LARGE)
+
+    clock.advance(2 * LIFETIME)
+    pi.prompt("Still warm", resume=True, env={"PI_CACHE_RETENTION": "long"})
+    clock.advance(2 * LIFETIME)
+    install(pi, idle={"enabled": False}).prompt("Cold, and left alone", resume=True)
+
+    assert not any(map(is_pruned, server.agent_requests))

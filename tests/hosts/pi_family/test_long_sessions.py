@@ -1,0 +1,228 @@
+"""The real pi and the real Oh My Pi, against the scripted server."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+
+import better_compact
+from support.model_server import Fault, Hang, Reply, in_order, prefix_changes
+from support.pi_family import NOTICE, TASK, Rpc, add_extension, entries, install, is_pruned, then_recall
+from support.side_model import SUMMARY_LABEL, shaped
+
+pytestmark = [pytest.mark.host, pytest.mark.parametrize("host", ["pi", "omp"], indirect=True)]
+
+
+def notice_of(request):
+    return [(at, block.text) for at, block in enumerate(request.blocks) if block.text.startswith(NOTICE)]
+
+
+def test_one_prompt_of_twice_the_window(host, server):
+    server.anthropic.binds_thinking = True
+    install(host.configure(window=70_000, model_fields={"id": "scripted-opus-5-5"}))
+    task = host.long_task(140_000)
+    server.script = then_recall(task, "checksum of part 0 is")
+
+    done = host.prompt(TASK, "--model", "fake/scripted-opus-5-5")
+
+    assert "Done." in done.stdout
+    assert "Better Compact" not in done.stderr
+    assert task.raw_tokens >= 140_000
+    assert server.refusals == []
+    assert server.summary_requests == []
+    assert all(entry["details"] == {"betterCompact": 1} for entry in entries(host, "compaction"))
+    requests = server.agent_requests
+    assert max(request.tokens for request in requests) < 70_000
+    assert all(any(text.endswith(TASK) for text in request.user_texts) for request in requests)
+    plans = [at for at in range(1, len(requests)) if notice_of(requests[at]) != notice_of(requests[at - 1])]
+    assert 2 <= len(plans) <= 5
+    assert prefix_changes(requests) == plans
+    for at in set(range(1, len(requests))) - set(plans):
+        assert requests[at].usage.cache_read == requests[at - 1].tokens
+    *_, before, searched, recalled = requests
+    assert is_pruned(before)
+    assert task.facts[0] not in before.text
+    assert task.facts[0] in searched.results[-1].text
+    assert task.facts[0] in recalled.results[-1].text
+
+
+def test_plan_survives_resume_and_fork_and_the_history_stays_whole(host, server):
+    install(host.configure(window=100_000))
+    task = host.long_task(100_000, step_tokens=6_000)
+    host.prompt(TASK)
+    first, file = len(server.agent_requests) - 1, host.session_files()[-1]
+    server.script = in_order()
+
+    host.prompt("Resumed", resume=True)
+    host.prompt("Forked", "--fork", file)
+
+    last, resumed, forked = server.agent_requests[first:]
+    assert is_pruned(last)
+    assert "Resumed" in forked.text
+    assert prefix_changes([last, resumed, forked]) == []
+    assert all(fact in file.read_text() for fact in task.facts)
+    if host.program == "pi":
+        assert {entry["type"] for entry in entries(host)}.isdisjoint({"compaction", "context_edit", "custom"})
+        assert "[archived" not in file.read_text()
+
+
+def test_plan_survives_going_back_and_forth_in_the_tree(host, server):
+    add_extension(
+        install(host),
+        "go",
+        """export default (api) => api.registerCommand("go", { async handler(text, ctx) {
+          const said = (entry) => entry.message?.role === "assistant" && entry.message.content[0].text === text;
+          await ctx.navigateTree(ctx.sessionManager.getEntries().find(said).id, { summarize: false });
+          ctx.ui.notify("There");
+        }});""",
+    )
+    rpc = Rpc(host)
+    server.script = in_order(Reply("Early"))
+    rpc.prompt("Start")
+    host.long_task(50_000, step_tokens=6_000)
+    rpc.prompt(TASK)
+    rpc.command("/better-compact")
+    server.script = in_order(Reply("Late"))
+    rpc.prompt("Compacted")
+
+    rpc.command("/go Early")
+    rpc.prompt("Elsewhere")
+    assert rpc.status is None
+    rpc.command("/go Late")
+    rpc.prompt("Back")
+
+    compacted, elsewhere, back = server.agent_requests[-3:]
+    assert is_pruned(compacted)
+    assert not is_pruned(elsewhere)
+    assert TASK not in elsewhere.text
+    assert prefix_changes([compacted, back]) == []
+
+
+@pytest.mark.parametrize("api", ["openai-responses", "openai-completions"])
+def test_small_window_on_other_apis(host, server, api):
+    window = {"pi": 24_000, "omp": 48_000}[host.program]
+    install(host.configure(window=window, api=api))
+    host.long_task(window + 30_000, step_tokens=5_000)
+
+    assert "Done." in host.prompt(TASK).stdout
+
+    assert server.refusals == []
+    assert server.summary_requests == []
+    assert is_pruned(server.agent_requests[-1])
+    assert TASK in server.agent_requests[-1].text
+
+
+def test_overflow_is_recovered_from_with_no_summary(host, server):
+    install(host.configure(window=200_000))
+    # The provider's real limit is far below what the host was told.
+    server.window = 60_000
+    host.long_task(75_000, step_tokens=6_000)
+
+    assert "Done." in host.prompt(TASK).stdout
+
+    assert [refusal.rule for refusal in server.refusals] == ["too_long"]
+    assert server.summary_requests == []
+    assert is_pruned(server.agent_requests[-1])
+    assert any(text.endswith(TASK) for text in server.agent_requests[-1].user_texts)
+
+
+def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, server):
+    install(host, summaryEffort="low")
+    talk = "I weighed the order of the batches against their size, and did the large ones first. " * 120
+    steps = in_order(*(Reply(f"Stage {n}: {talk}", [host.tools.shell(f"echo {n}")]) for n in range(20)))
+    answers = iter([Fault(400, message="effort is not supported")])
+    summary = Reply(shaped(decisions=["Did the large batches first."]))
+    server.script = lambda request: steps(request) if request.is_agent else next(answers, summary)
+    rpc = Rpc(host)
+    rpc.prompt(TASK)
+
+    assert "Summaries are being written" in rpc.command("/better-compact")
+    rpc.wait(lambda: " 0 under way" in rpc.command("/better-compact-report"))
+    rpc.prompt("Go on")
+
+    asked = [request for request in server.requests if "Stage 1:" in request.text and not request.is_agent]
+    assert {(request.body["model"], request.headers.get("x-api-key")) for request in asked} <= {
+        (server.agent_requests[0].body["model"], server.agent_requests[0].headers.get("x-api-key"))
+    }
+    assert SUMMARY_LABEL in server.agent_requests[-1].text
+    assert "Did the large batches first." in server.agent_requests[-1].text
+
+    steps = in_order(*(Reply(f"Round {n}: {talk}", [host.tools.shell(f"echo {n}")]) for n in range(20)))
+    summary = Hang()
+    rpc.prompt("More")
+    rpc.command("/better-compact")
+    (hung, *_) = rpc.wait(lambda: [request for request in server.requests if isinstance(request.answer, Hang)])
+    rpc.prompt("And on")
+    assert not hung.hung_up
+    rpc.close()
+    assert server.refusals == []
+
+
+def test_second_copy_is_inert_and_a_killed_child_comes_back(host, server, sandbox):
+    install(host)
+    copy = shutil.copytree(next(host.config_dir.glob("extensions/better-compact-*")), sandbox.root / "copy")
+    rpc = Rpc(host, "-e", copy / "index.mjs")
+    host.long_task(45_000, step_tokens=6_000)
+    rpc.prompt(TASK)
+    rpc.command("/better-compact")
+    rpc.prompt("First")
+
+    (child,) = children_of(rpc)
+    os.kill(child.pid, signal.SIGKILL)
+    rpc.prompt("Second")
+
+    first, second = server.agent_requests[-2:]
+    assert first.text.count(NOTICE) == 1
+    assert [name for name in first.tool_names if "recall" in name] == ["better_compact_recall"]
+    assert prefix_changes([first, second]) == []
+    assert len(rpc.notices) == 1
+    (successor,) = children_of(rpc)
+    rpc.close()
+    rpc.wait(lambda: not successor.is_running() or successor.status() == psutil.STATUS_ZOMBIE)
+
+
+def children_of(rpc):
+    running = [each for each in psutil.Process(rpc.process.pid).children(True) if each.status() != psutil.STATUS_ZOMBIE]
+    return [each for each in running if any(word.endswith(".child") for word in each.cmdline())]
+
+
+def test_package_upgraded_and_then_removed_under_a_running_host(host, server, sandbox):
+    venv = sandbox.root / "venv"
+    sandbox.run(sys.executable, "-m", "venv", "--without-pip", venv)
+    (site,) = venv.glob("lib/*/site-packages")
+    package = shutil.copytree(Path(better_compact.__file__).parent, site / "better_compact")
+    sandbox.write(site / "others.pth", sysconfig.get_path("purelib"))
+    sandbox.run(venv / "bin" / "python", "-m", "better_compact", "install", host.program)
+    rpc = Rpc(host)
+    host.long_task(45_000, step_tokens=6_000)
+    rpc.prompt(TASK)
+    rpc.command("/better-compact")
+    rpc.prompt("Old release")
+
+    release = shutil.copytree(package, sandbox.root / "release")
+    for name, old, new in [
+        ("wording.py", "tokens sent", "tokens go out"),
+        ("shim/idle.mjs", "// Asks", "// New: asks"),
+    ]:
+        path = release / "hosts" / "pi_family" / name
+        path.write_text(path.read_text().replace(old, new))
+    package.rename(sandbox.root / "old")
+    release.rename(package)
+    rpc.prompt("New release")
+    assert "tokens go out" in rpc.status
+    assert "// New: asks" in next(host.config_dir.glob("extensions/*/idle.mjs")).read_text()
+    assert len(rpc.notices) == 1
+
+    venv.rename(sandbox.root / "gone")
+    rpc.prompt("No release")
+    rpc.prompt("Still none")
+    assert prefix_changes(server.agent_requests[-4:]) == []
+    assert is_pruned(server.agent_requests[-1])
+    assert len(rpc.notices) == 2, json.dumps(rpc.notices)
+    assert "better-compact doctor" in rpc.notices[1]

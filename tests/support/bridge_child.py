@@ -1,0 +1,44 @@
+"""A child for the bridge's own tests. Its `prepare` shouts every message whose text is "patch me"."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from better_compact.errors import InvalidInput
+from better_compact.formats.pi import FORMAT
+from better_compact.hosts.bridge.child import serve
+
+
+def methods(sessions):
+    def prepare(request):
+        mishap(request)
+        with sessions.synced(request) as session:
+            held = session.live.conversation.messages
+            patches = {at: [{**m, "content": "PATCHED"}, m] for at, m in enumerate(held) if m["content"] == "patch me"}
+            changed = list(map(int, request.params["delta"]["changed"]))
+            return {"patches": session.changes_to(patches), "held": held, "changed": changed, "pid": os.getpid()}
+
+    def mishap(request):
+        match request.maybe("mishap", str):
+            case "slow":
+                request.cancellation.wait()
+                Path("cancelled").touch()
+                time.sleep(600)
+            case "freeze":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            case "die":
+                os._exit(3)
+            case "refuse":
+                raise InvalidInput(f"It is {time.time_ns():,} tokens too large.")
+            case "print":
+                print("Stray output")
+
+    return {
+        "prepare": prepare,
+        "ask": lambda request: sessions.peer.call("answer", request.params, request.cancellation),
+    }
+
+
+if __name__ == "__main__":
+    serve(None, FORMAT, methods)
