@@ -11,7 +11,7 @@ import pytest
 from better_compact.files import writing
 from better_compact.hosts.claude_code.sessions import resume_arguments
 from better_compact.store import Store
-from support.closed import SESSION, carry_on, cli, contents, project_folder, recorded, saved, typed
+from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
 
 OTHER = "0a1b2c3d-9999-4222-8333-444455556666"
 
@@ -82,6 +82,16 @@ def test_a_dry_run_writes_nothing_and_opens_nothing(path):
 def test_the_last_tokens_stay_raw(path, flags, raw):
     cli("claude", *flags)
     assert sum("line 199" in text and "line 100" in text for text in contents(path)) == raw
+
+
+def test_with_only_talk_left_it_names_the_flag_that_goes_further(config, project):
+    recorder = recorded(folder=project)
+    for step in range(40):
+        recorder.prompt(f"Tell me of {step}")
+        recorder.reply(output_of(f"talk{step}"))
+    saved(recorder, project_folder(config, project))
+    assert "Nothing to compact. --aggressive" in cli("claude").output
+    assert "To undo" in cli("claude", "--aggressive").output
 
 
 def test_from_backup_restores_keeps_later_turns_and_compacts_again(path):

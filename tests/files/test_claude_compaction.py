@@ -290,6 +290,12 @@ def test_a_boundary_is_undone_even_with_no_backup(path, tmp_path):
     assert copy.read_bytes() == path.read_bytes()
 
 
+def test_a_compacted_copy_with_no_backup_is_not_called_uncompacted(path, tmp_path):
+    assert "no compaction to undo" in cli("restore", path).output
+    compact(path, "--output", copy := tmp_path / "copy.jsonl")
+    assert "holds no backup" in cli("restore", copy, fails=True).output
+
+
 def test_a_moved_file_finds_its_backup(path, tmp_path):
     original = path.read_bytes()
     compact(path)

@@ -1,6 +1,7 @@
 """The real Claude Code, on sessions that were compacted while it was closed."""
 
 import json
+import shlex
 import uuid
 
 import pytest
@@ -119,6 +120,20 @@ def test_a_session_that_was_full_resumes_without_the_hosts_own_compaction(claude
     ours(claude_code, "claude", *flags)
     del claude_code.sandbox.env["DISABLE_AUTO_COMPACT"]
     assert resumed(claude_code, path).tokens < 80_000
+
+
+def test_a_session_that_stays_large_is_reopened_on_the_long_context_model(claude_code):
+    recorder = recorded("one", folder=claude_code.sandbox.project, model="claude-opus-4-6")
+    for step in range(100):
+        recorder.reply(output_of(f"talk{step}"))
+    saved(recorder, folder_of(claude_code))
+    claude_code.configure(window=1_000_000)
+    del claude_code.sandbox.env["CLAUDE_CODE_AUTO_COMPACT_WINDOW"]
+    _, *arguments = shlex.split(ours(claude_code, "claude").stdout.partition("To carry on: ")[2])
+    claude_code.run("-p", "Go on", *arguments)
+    (request,) = claude_code.server.agent_requests
+    assert request.tokens > 200_000 and not claude_code.server.summary_requests
+    assert request.body["model"] == "claude-opus-4-6" and "context-1m" in request.headers["anthropic-beta"]
 
 
 @MODES

@@ -7,9 +7,10 @@ import click
 
 from better_compact.cli.terminal import printable
 from better_compact.engine.report import Report
-from better_compact.files.compaction import Compaction, Terms
+from better_compact.files.compaction import KEEP_TOKENS, Compaction, Terms
 
 _BAR = 24
+_FOLDING = "--aggressive also folds old steps."
 
 
 def show(done: Compaction, terms: Terms, *, as_json: bool = False) -> None:
@@ -44,9 +45,10 @@ def _lines(done: Compaction, terms: Terms) -> list[str]:
     if report.summaries or report.summary_spending.calls:
         lines.append(f"Summaries: {report.summaries} ({report.summary_spending}).")
     if not report.compacted:
-        lines.append("Nothing to compact.")
-    if report.tokens_after > report.target and report.compacted and terms.target_tokens is None:
-        stay = "Typed text and the latest steps stay." if terms.aggressive else "--aggressive also folds old steps."
+        could_fold = not terms.may_fold and report.tokens_after > 3 * KEEP_TOKENS
+        lines.append("Nothing to compact." + (f" {_FOLDING}" if could_fold else ""))
+    elif report.tokens_after > report.target and terms.target_tokens is None:
+        stay = "Typed text and the latest steps stay." if terms.aggressive else _FOLDING
         lines.append(f"That is above the target. {stay}")
     if terms.dry_run:
         return [*lines, "Dry run: nothing was written."]

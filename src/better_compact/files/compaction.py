@@ -16,7 +16,7 @@ from better_compact.files.base import SessionFile
 from better_compact.files.lines import LinesFile
 from better_compact.files.originals import Diverged, original_of, state_now
 from better_compact.files.reading import read_session, reading_errors
-from better_compact.files.restoring import uncompacted
+from better_compact.files.restoring import to_restore
 from better_compact.files.verification import verify
 from better_compact.files.writing import one_at_a_time, write_back, write_copy
 from better_compact.formats.conversation import Conversation
@@ -104,7 +104,7 @@ def compact_file(store: Store, path: Path, terms: Terms, output: Path | None = N
 
 
 def _from_backup(store: Store, file: SessionFile) -> SessionFile:
-    lines = uncompacted(store, file)
+    lines = to_restore(store, file)
     return file if lines is None else file.with_lines(lines)
 
 

@@ -7,6 +7,7 @@ from better_compact.files.base import SessionFile
 from better_compact.files.originals import original_of, state_now
 from better_compact.files.reading import read_session, reading_errors
 from better_compact.files.writing import one_at_a_time, write_back
+from better_compact.history.parts import NOTICE_TOPIC, Kind
 from better_compact.store import Store
 from better_compact.store.backups import Backups
 
@@ -18,11 +19,23 @@ def restore_file(store: Store, path: Path) -> bool:
         with file.held():
             file.ensure_closed()
             with reading_errors(path):
-                lines = uncompacted(store, file)
+                lines = to_restore(store, file)
             if lines is not None:
                 write_back(file, lines)
             Backups(store.home).path_of(file.session, file.path).unlink(missing_ok=True)
             return lines is not None
+
+
+def to_restore(store: Store, file: SessionFile) -> list[bytes] | None:
+    """As `uncompacted`, for a person who asked: a compaction that cannot be undone is an error."""
+    lines = uncompacted(store, file)
+    parts = (part for message in file.messages for part in file.format.parts(message))
+    if lines is None and any(part.kind is Kind.REMINDER and part.name == NOTICE_TOPIC for part in parts):
+        raise InvalidInput(
+            f"{file.path} was compacted, but {store.home} holds no backup of it. Nothing was changed. "
+            "If it is a fork or a copy, restore the session that it came from. Else check BETTER_COMPACT_HOME."
+        )
+    return lines
 
 
 def uncompacted(store: Store, file: SessionFile) -> list[bytes] | None:
