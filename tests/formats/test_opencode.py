@@ -38,7 +38,8 @@ def prepare(compactor, messages):
 def test_a_completed_shell_command_fails_by_its_exit_status(compactor, metadata, failed):
     call = tool("bash", filler(1, 300), state={"metadata": metadata}, command="make")
     assert items(assistant(call))[0].failed is failed
-    sent = prepare(compactor, [user("Go"), assistant(call), *work(14)]).messages
+    mended = assistant(tool("bash", "Built.", command="make"))
+    sent = prepare(compactor, [user("Go"), assistant(call), mended, *work(14)]).messages
     assert sent[1]["parts"][1]["state"]["output"].startswith("[archived: failed" if failed else "[archived: ok")
 
 

@@ -4,6 +4,8 @@ from support.model_server import ToolCall, Tools
 
 from .base import MAX_OUTPUT, Host
 
+SEES_PICTURES = {"input": ["text", "image"], "output": ["text"]}
+
 
 class OpenCode(Host):
     program = "opencode"
@@ -24,14 +26,27 @@ class OpenCode(Host):
         self.sandbox.write(config_dir / "package-lock.json", lock)
 
     def _write_settings(
-        self, url: str, window: int, sdk: str = "@ai-sdk/anthropic", settings: dict | None = None
+        self,
+        url: str,
+        window: int,
+        sdk: str = "@ai-sdk/anthropic",
+        model: str = "scripted",
+        settings: dict | None = None,
     ) -> None:
         """`sdk` may also be @ai-sdk/openai-compatible (chat) or @ai-sdk/openai (Responses)."""
         self.sandbox.env |= {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_DISABLE_AUTOUPDATE": "1"}
         fake = {
             "npm": sdk,
             "options": {"baseURL": f"{url}/v1", "apiKey": "dummy"},
-            "models": {"scripted": {"reasoning": True, "limit": {"context": window, "output": MAX_OUTPUT}}},
+            "models": {
+                "scripted": {
+                    "id": model,
+                    "reasoning": True,
+                    "attachment": True,
+                    "modalities": SEES_PICTURES,
+                    "limit": {"context": window, "output": MAX_OUTPUT},
+                }
+            },
         }
         defaults = {"model": "fake/scripted", "provider": {"fake": fake}, "enabled_providers": ["fake"]}
         self.sandbox.write(self.config_dir / "opencode.json", defaults | (settings or {}))
