@@ -55,7 +55,8 @@ def test_a_skill_a_todo_list_a_failure_and_a_picture(installed, server, sandbox,
 
     requests = server.agent_requests
     assert "Done." in run.stdout and (server.refusals, server.summary_requests) == ([], [])
-    assert 1 <= len(cuts := prefix_changes(requests)) == run.stderr.count("Compacted from")
+    cuts = prefix_changes(requests)
+    assert 1 <= len(cuts) == run.stderr.count("Compacted from")
     before, after = requests[cuts[0] - 1], requests[cuts[0]]
     assert "skill line 50" in before.text and "skill line 50" not in after.text
     assert all("Newest plan" in request.text for request in requests[3:])
