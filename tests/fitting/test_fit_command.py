@@ -11,7 +11,7 @@ from support.dialects import AnthropicDialect, ResponsesDialect
 from support.model_server import Fault, Reply
 from support.side_model import DEADLINE, SUMMARY_LABEL, faithful_reply, long_history
 
-HISTORY = long_history(ResponsesDialect())
+HISTORY = long_history(ResponsesDialect(), 70)
 
 
 @pytest.fixture

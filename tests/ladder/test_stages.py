@@ -117,6 +117,13 @@ def test_what_the_work_needs_outlasts_newer_output(tmp_path):
     assert json.loads(request.calls[1].text)["new_string"] == written
 
 
+def test_no_step_is_folded_where_stubbing_plain_output_is_enough(tmp_path):
+    work = [Step([shell(f"./job {n}", log(n, 130))]) for n in range(36)]
+    last = Agent(tmp_path, window=30_000).play([TASK, *work])
+    assert last.result.plan.edits
+    assert not last.result.plan.folds
+
+
 def test_an_error_that_a_later_attempt_mended_is_not_kept(tmp_path):
     error = shell("./migrate --apply", f"{log(3, 90)}\nError: column missing", failed=True)
     agent = Agent(tmp_path, window=20_000)

@@ -232,10 +232,14 @@ def test_server_that_refuses_max_tokens_gets_the_newer_name(server):
 def test_input_too_large_for_the_side_model_is_split_and_all_of_it_is_read(server, transport, window):
     server.script, server.window = good, 4_000
 
-    assert prepared(compactor_for(transport, window=window)).summaries == 1
+    compactor = compactor_for(transport, window=window)
+    assert prepared(compactor).summaries == 1
 
+    sent = json.dumps(compactor.prepare([*AnthropicDialect().prompt("main"), *HISTORY[1:]], "main").messages)
+    folded = [stage for stage in range(40) if f"Stage {stage}:" not in sent]
     read = "\n".join(request.text for request in server.requests if not request.refusal)
-    assert all(needle(stage) in read for stage in range(30))
+    assert len(folded) > 20
+    assert all(needle(stage) in read for stage in folded)
     assert bool(server.refusals) == (window > server.window)
 
 

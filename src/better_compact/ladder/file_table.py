@@ -8,27 +8,29 @@ from better_compact.history.tokens import estimate_tokens
 from better_compact.ladder.draft import Draft
 from better_compact.ladder.excerpts import base_name
 from better_compact.ladder.file_index import FileIndex
-from better_compact.ladder.goal import Goal
 
 _TABLE_SHARE = 23
 """A little under a twentieth of the target, so that it keeps to that by an exact count too."""
+_ARCHIVED_PER_TABLE_TOKEN = 5
 _LONGEST_PATH = 200
 _MOST_REFUSALS = 20
 
 
-def file_table_room(goal: Goal) -> int:
-    return goal.target // _TABLE_SHARE
+def file_table_room(draft: Draft) -> int:
+    """None where every message stays, or where so little has to go that a table would undo the gain."""
+    room = draft.goal.target // _TABLE_SHARE
+    is_worth_it = draft.history.tokens - draft.goal.target >= _ARCHIVED_PER_TABLE_TOKEN * room
+    return room if draft.goal.may_fold and is_worth_it else 0
 
 
 def file_table(draft: Draft) -> str:
-    """Empty while every step is still in view, since calls and stubs then name the files."""
-    if not draft.folds:
+    if not (room := file_table_room(draft)):
         return ""
     index = FileIndex(draft)
     root = _root(index.touched)
     heading = "Files in the archived steps (* changed, + read), with names used in each"
     heading += f". Folders are under {one_line(root, _LONGEST_PATH)}" if root else ":"
-    names = _choose(index, root, file_table_room(draft.goal) - estimate_tokens(heading))
+    names = _choose(index, root, room - estimate_tokens(heading))
     return "\n".join([heading, *_lines(index, root, names)]) if names else ""
 
 

@@ -14,12 +14,8 @@ def notice(draft: Draft, setting: Setting, removed_ref: str) -> str:
     return f"{text}\n{table}" if table else text
 
 
-def explanation_room(setting: Setting) -> int:
-    return block_tokens(_explanation(setting, _LONGEST_REF))
-
-
-def table_room(draft: Draft) -> int:
-    return file_table_room(draft.goal)
+def room_for(draft: Draft, setting: Setting) -> int:
+    return block_tokens(_explanation(setting, _LONGEST_REF)) + file_table_room(draft)
 
 
 def _explanation(setting: Setting, removed_ref: str) -> str:

@@ -30,7 +30,7 @@ def make_plan(history: History, goal: Goal, setting: Setting, previous: Plan | N
         return None
     draft = Draft(history, goal, previous)
     if draft.tokens + (previous.notice_tokens if previous else 0) > goal.target:
-        draft.target -= notice.explanation_room(setting)
+        draft.target -= notice.room_for(draft, setting)
         _climb(draft)
     elif goal.binds_reasoning and goal.must_void_reasoning:
         pruning.void_reasoning(draft)
@@ -39,9 +39,6 @@ def make_plan(history: History, goal: Goal, setting: Setting, previous: Plan | N
 
 def _climb(draft: Draft) -> None:
     goal = draft.goal
-    if draft.folds:
-        draft.target -= notice.table_room(draft)
-    table_is_allowed_for = bool(draft.folds)
     if goal.binds_reasoning:
         pruning.void_reasoning(draft)
     oversized.shorten_pastes(draft)
@@ -49,8 +46,8 @@ def _climb(draft: Draft) -> None:
     take(draft, pruning.superseded(draft), Stage.SUPERSEDED)
 
     take(draft, pruning.spent_arguments(draft), Stage.OLD_TOOLS)
-    ranked = value.rank(draft)
-    working_set = _best(draft, ranked, _working_room(draft)) if goal.may_fold else []
+    ranked, needed = value.rank(draft)
+    working_set = _best(draft, needed, _working_room(draft)) if goal.may_fold else []
     recent = _best(draft, ranked, goal.recent_tools - _tail_tool_tokens(draft))
     take(
         draft, pruning.tool_traffic(draft, ranked[: len(ranked) - max(len(recent), len(working_set))]), Stage.OLD_TOOLS
@@ -61,7 +58,7 @@ def _climb(draft: Draft) -> None:
     if not goal.may_fold:
         take(draft, pruning.bare_stubs(draft), Stage.REMAINING_TOOLS)
     elif draft.excess > 0:
-        draft.target -= goal.summary_room + (0 if table_is_allowed_for else notice.table_room(draft))
+        draft.target -= goal.summary_room
         oversized.shorten_records(draft)
         _fold(draft, working_set)
 

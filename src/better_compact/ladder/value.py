@@ -4,6 +4,7 @@ An agent mostly goes back to text that it wrote itself, then to files that it is
 """
 
 from math import sqrt
+from typing import NamedTuple
 
 from better_compact.history.actions import Verb
 from better_compact.history.items import Item
@@ -25,10 +26,19 @@ _HALF_LIFE = 50_000
 """Tokens of later work that halve an item's worth. As many since its file was last changed halve it again."""
 _NARRATION_TOKENS = 40
 """What stays in view along with a call."""
+_LEAST_NEEDED = 0.04
+"""Worth per token below which whole traffic gives way to its stub before any step is folded."""
 
 
-def rank(draft: Draft) -> list[int]:
+class Ranking(NamedTuple):
     """Old tool traffic that still shows its content, least valuable for its size first."""
+
+    all: list[int]
+    needed: list[int]
+    """The end of `all` that the work is likely to go back to."""
+
+
+def rank(draft: Draft) -> Ranking:
     items, words = draft.items, draft.goal.keep_words
     work = _Work(draft)
 
@@ -37,7 +47,9 @@ def rank(draft: Draft) -> list[int]:
         return asked_for, work.worth(index) / (draft.sizes[index] + _NARRATION_TOKENS)
 
     traffic = (index for index in draft.old(Kind.CALL, Kind.EVENT, Kind.RESULT) if draft.shows_content(index))
-    return sorted((index for index in traffic if items[index].kind is not Kind.CALL or items[index].result), key=merit)
+    merits = {index: merit(index) for index in traffic if items[index].kind is not Kind.CALL or items[index].result}
+    ranked = sorted(merits, key=merits.__getitem__)
+    return Ranking(ranked, [index for index in ranked if merits[index] >= (False, _LEAST_NEEDED)])
 
 
 def reply_under_discussion(draft: Draft) -> list[int]:
