@@ -108,9 +108,9 @@ class PiFile(LinesFile):
     @cached_property
     def _version(self) -> int:
         version: int = self._header.get("version") or 1
-        if version > layout.NEWEST_VERSION:
+        if version not in range(1, layout.NEWEST_VERSION + 1):
             raise InvalidInput(
-                f"{self.path} is a version {version} session, and versions up to {layout.NEWEST_VERSION} are known. "
+                f"{self.path} is a version {version!r:.20} session, and versions up to {layout.NEWEST_VERSION} are known. "
                 "Nothing was changed. Upgrade Better Compact."
             )
         return version

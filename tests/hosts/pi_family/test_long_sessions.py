@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import shutil
 import signal
+import string
 import sys
 import sysconfig
 from pathlib import Path
@@ -132,10 +134,16 @@ def test_overflow_is_recovered_from_with_no_summary(host, server):
     assert any(text.endswith(TASK) for text in server.agent_requests[-1].user_texts)
 
 
+def talkative(host, name, steps=16):
+    """Oh My Pi breaks off a reply that repeats itself."""
+    chance = random.Random(name)
+    talk = lambda: " ".join("".join(chance.choices(string.ascii_lowercase, k=5)) for _ in range(1_000))  # noqa: E731
+    return in_order(*(Reply(f"{name} {n}: {talk()}", [host.tools.shell(f"echo {n}")]) for n in range(steps)))
+
+
 def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, server):
     install(host, summaryEffort="low")
-    talk = "I weighed the order of the batches against their size, and did the large ones first. " * 120
-    steps = in_order(*(Reply(f"Stage {n}: {talk}", [host.tools.shell(f"echo {n}")]) for n in range(20)))
+    steps = talkative(host, "Stage")
     answers = iter([Fault(400, message="effort is not supported")])
     summary = Reply(shaped(decisions=["Did the large batches first."]))
     server.script = lambda request: steps(request) if request.is_agent else next(answers, summary)
@@ -147,13 +155,13 @@ def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, serv
     rpc.prompt("Go on")
 
     asked = [request for request in server.requests if "Stage 1:" in request.text and not request.is_agent]
-    assert {(request.body["model"], request.headers.get("x-api-key")) for request in asked} <= {
+    assert {(request.body["model"], request.headers.get("x-api-key")) for request in asked} == {
         (server.agent_requests[0].body["model"], server.agent_requests[0].headers.get("x-api-key"))
     }
     assert SUMMARY_LABEL in server.agent_requests[-1].text
     assert "Did the large batches first." in server.agent_requests[-1].text
 
-    steps = in_order(*(Reply(f"Round {n}: {talk}", [host.tools.shell(f"echo {n}")]) for n in range(20)))
+    steps = talkative(host, "Round")
     summary = Hang()
     rpc.prompt("More")
     rpc.command("/better-compact")
@@ -161,6 +169,17 @@ def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, serv
     rpc.prompt("And on")
     assert not hung.hung_up
     rpc.close()
+    assert server.refusals == []
+
+
+def test_print_run_ends_though_a_summary_never_does(host, server):
+    install(host.configure(window=70_000))
+    steps = talkative(host, "Stage", 30)
+    server.script = lambda request: steps(request) if request.is_agent else Hang()
+
+    assert "Done." in host.prompt(TASK).stdout
+
+    assert any(isinstance(request.answer, Hang) and "Stage 1:" in request.text for request in server.requests)
     assert server.refusals == []
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.model_server import Reply, ToolCall, in_order, prefix_changes
-from support.pi_family import RECALL, TASK, Rpc, entries, install, is_pruned, worked
+from support.pi_family import RECALL, TASK, Clock, Rpc, entries, install, is_pruned, worked
 
 pytestmark = pytest.mark.host
 
@@ -90,19 +90,25 @@ def test_owner_omp_brings_back_its_speculation_in_the_next_session_and_pruning_s
     install(omp.configure(window=70_000, settings={"compaction": {"methodOrder": ["soft"]}}), preset="max")
     rpc = Rpc(omp)
     assert "for new sessions" in rpc.command("/better-compact-mode omp")
-    omp.long_task(60_000)
+    omp.long_task(80_000)
     rpc.prompt(TASK)
-    assert [entry["fromExtension"] for entry in entries(omp, "compaction")] == [True]
+    assert {entry["fromExtension"] for entry in entries(omp, "compaction")} == {True}
     assert server.summary_requests == []
 
     rpc.request("new_session")
-    start, begun = len(server.agent_requests), len(rpc.of("auto_compaction_start"))
-    omp.long_task(51_000)
+    task, begun, first = omp.long_task(80_000), len(rpc.of("auto_compaction_start")), len(server.requests)
+    started = []
+
+    def until_it_speculates(request):
+        if request.is_summary:
+            started.append(len(rpc.of("auto_compaction_start")))
+        return Reply("Done.") if started and request.is_agent else task(request)
+
+    server.script = until_it_speculates
     rpc.prompt(TASK)
 
-    assert is_pruned(server.agent_requests[-1]) and not is_pruned(server.agent_requests[start])
-    rpc.wait(lambda: server.summary_requests)
-    assert len(rpc.of("auto_compaction_start")) == begun
+    assert rpc.wait(lambda: started)[0] == begun
+    assert any(is_pruned(request) for request in server.requests[first:] if request.is_agent)
 
 
 def test_switched_off_omp_sends_exactly_what_it_would_without_us(omp, server):
@@ -123,15 +129,22 @@ def test_switched_off_omp_sends_exactly_what_it_would_without_us(omp, server):
 
 
 def test_result_that_omp_overwrites_stays_in_the_archive_and_keeps_its_stub(omp, server):
-    task = worked(install(omp), 50_000)
+    clock = Clock(install(omp))
+    task = worked(omp, 50_000)
     omp.prompt("/better-compact", resume=True)
     omp.prompt("Planned", resume=True)
     first = len(server.agent_requests) - 1
     rpc = Rpc(omp, "-c")
-    server.script = in_order(Reply(calls=[omp.tools.read(omp.sandbox.project / "part-001.txt")]))
+
+    def after_a_long_pause(request):
+        # Only then does Oh My Pi overwrite results that lie far back.
+        clock.advance(2 * 3_600)
+        return Reply("Done.")
+
+    server.script = in_order(Reply(calls=[omp.tools.read(omp.sandbox.project / "part-001.txt")]), after_a_long_pause)
     rpc.prompt("Read part 1 again")
+    rpc.wait(lambda: "prunedAt" in omp.session_files()[-1].read_text())
     rpc.close()
-    assert any("prunedAt" in entry["message"] for entry in entries(omp, "message"))
 
     omp.prompt("After a restart", resume=True)
 

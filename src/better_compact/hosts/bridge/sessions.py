@@ -59,6 +59,8 @@ class Session:
     def changes_to(self, patches: Patches) -> dict[int, list[Message | None] | None]:
         """How `patches` differ from those that the shim holds. Return it under the key "patches"."""
         sent, self._sent, messages = self._sent, patches, self.live.conversation.messages
+        if patches is sent:
+            return {}
         changes: dict[int, list[Message | None] | None] = dict.fromkeys(sent.keys() - patches.keys())
         for at, patch in patches.items():
             if patch != sent.get(at):

@@ -102,6 +102,7 @@ class Service(ABC):
     def situation(self, request: Request) -> Iterator[Situation]:
         model = model_in(request)
         with self.sessions.synced(request, self.received) as session:
+            session.live.conversation.reuses_patches = True
             yield Situation(session, request, self.source(request).load(), model, self.terms(request, model))
 
     def received(self, session: Session, message: Message) -> Message:

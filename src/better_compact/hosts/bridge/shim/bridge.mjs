@@ -20,7 +20,7 @@ export class Bridge {
 
   /**
    * `handlers` are what Python may call: `async (params, signal) => result`.
-   * `onProblem(text, params)` hears once of each failure that `transform` survives.
+   * `onProblem(text, params, error)` hears once of each failure that `transform` survives.
    * `view(message)` may leave out fields that Python has no use for. A patched message then lacks them.
    */
   constructor({ command }, { handlers = {}, onProblem = () => {}, view, deadline = DEADLINE, rest = REST } = {}) {
@@ -117,10 +117,10 @@ export class Bridge {
     const kind = error.code === "failed" ? error.message.replace(/[\d,]+/g, "") : error.code;
     if (this.#told.has(kind)) return;
     this.#told.add(kind);
-    const remedy = error.code === "died" || error.code === "deadline" ? " Run `better-compact doctor`." : "";
+    const remedy = error.isUnreachable ? " Run `better-compact doctor`." : "";
     const text = `${error.message}${remedy} Requests go out with the last valid plan, or unchanged.`;
     try {
-      this.#options.onProblem(text, params);
+      this.#options.onProblem(text, params, error);
     } catch {
       // The host may have closed the session meanwhile.
     }

@@ -8,6 +8,7 @@ export class BridgeError extends Error {
   constructor(code, message) {
     super(message);
     this.code = code;
+    this.isUnreachable = code === "died" || code === "deadline";
   }
 }
 

@@ -80,7 +80,7 @@ export default function betterCompact(api) {
       answering.set(hooks.answers);
       await setPruning(hooks.prunes);
     } catch (error) {
-      companion.warn(`${error.message} Run \`better-compact doctor\`. Until then Oh My Pi runs without it.`);
+      companion.failed(error);
     }
   }
 

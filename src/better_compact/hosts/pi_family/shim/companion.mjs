@@ -20,7 +20,7 @@ function sharedBridge() {
   };
   return (shared.bridge ??= new Bridge(installed, {
     handlers: { summarize: relay("summarize"), recordedRefs: relay("recordedRefs") },
-    onProblem: (text, { session }) => serving(session)?.warn(text),
+    onProblem: (text, { session }, error) => serving(session)?.failed(error, text),
     view: withoutDetails,
   }));
 }
@@ -92,7 +92,7 @@ export class Companion {
   /** After the session, its branch or its model has changed. */
   refresh() {
     if (!this.ctx?.hasUI) return;
-    this.ask("status").catch((error) => this.warn(error.message));
+    this.ask("status").catch((error) => this.failed(error));
     this.idle.check("opened");
   }
 
@@ -102,10 +102,17 @@ export class Companion {
     else if (this.isMain) process.stderr.write(`${text}\n`);
   }
 
-  warn(text) {
-    if (this.#told.has(text)) return;
-    this.#told.add(text);
+  warn(text, kind = text) {
+    if (this.#told.has(kind)) return;
+    this.#told.add(kind);
     this.say(`Better Compact: ${text}`, "warning");
+  }
+
+  /** While Python is out of reach every call fails, and that is said once. */
+  failed(error, text = error.message) {
+    if (!error.isUnreachable) return this.warn(text);
+    const meanwhile = "Until then requests go out with the last valid plan, or unchanged.";
+    this.warn(`${error.message} Run \`better-compact doctor\`. ${meanwhile}`, "unreachable");
   }
 
   #show(result) {

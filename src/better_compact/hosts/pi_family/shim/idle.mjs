@@ -38,7 +38,7 @@ export class IdleWatch {
       else if (compact) companion.say((await companion.compact({ idle: true })).text);
       else if (wait !== null) this.#timer = setTimeout(() => this.check(), wait * 1000).unref();
     } catch (error) {
-      if (round === this.#round) companion.warn(`Idle compaction failed. ${error.message}`);
+      if (round === this.#round) companion.failed(error, `Idle compaction failed. ${error.message}`);
     }
   }
 
