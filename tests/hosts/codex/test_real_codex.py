@@ -146,6 +146,8 @@ def test_neither_side_writes_while_the_other_holds_the_lock(codex, server):
 
 def test_resume_opens_the_terminal_and_the_model_recalls_over_mcp(codex, server):
     codex.sandbox.env["BETTER_COMPACT_HOME"] = str(codex.sandbox.root / "elsewhere")
+    # Codex does not otherwise wait for a server that is slow to start.
+    codex.configure(settings="mcp_optional_startup_grace_ms = 60000")
     codex.sandbox.run("better-compact", "install", "codex")
     task, _, _ = work(codex)
 

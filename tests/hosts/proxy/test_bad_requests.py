@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from better_compact.formats.conversation import MAX_NESTING
-from better_compact.formats.http.request import MAX_MESSAGES, MAX_VALUES, api_at
+from better_compact.formats.http.request import MAX_MESSAGES, MAX_VALUES, RequestBody, api_at
 from better_compact.formats.http.response import Refusal, UsageReader, refusal_in
 from better_compact.hosts.proxy import conversations
 from better_compact.hosts.proxy.console import Console
@@ -101,6 +101,13 @@ def test_marker_that_moves_within_the_archived_range_is_followed(rewriter):
         counts.append(rewriter.begin(MESSAGES, json.dumps(body).encode(), {}).rewritten.count(b"cache_control"))
 
     assert counts == [0, 1, 2, 1, 0]
+
+
+def test_tools_argument_does_not_shorten_the_caches_life():
+    talk = long_talk()
+    talk.history[-2]["content"][0]["input"]["ttl"] = "1m"
+
+    assert RequestBody.split(MESSAGES, talk.body()).cache_lifetime == 300
 
 
 def nested_prompt(levels):

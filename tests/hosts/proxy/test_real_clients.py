@@ -1,6 +1,8 @@
 """Clients that know nothing of Better Compact, each on a task of twice the window."""
 
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import anthropic
@@ -8,9 +10,10 @@ import openai
 import pytest
 
 from better_compact import Compactor
-from support.model_server import LongTask
+from support.model_server import LongTask, Usage, prefix_changes
 from support.proxy import TOOLS, reachable_from
 from support.reading_task import READING, assert_stayed_within_window
+from support.sandbox import REPO
 
 PROMPT = "Read every part. Ask before you edit."
 
@@ -64,6 +67,51 @@ def test_claude_code(start, claude_code, server, sandbox):
     assert "Done." in claude_code.prompt(PROMPT).stdout
 
     assert_nothing_was_lost(server, sandbox, task, proxy)
+
+
+def documented_line(program, proxy):
+    (line,) = re.findall(rf"^(?:\w+=\S+ )?{program}(?: -.*)?$", (REPO / "docs/proxy.md").read_text(), re.MULTILINE)
+    return line.replace("http://127.0.0.1:8787", proxy.url)
+
+
+def long_task_after(host, unseen):
+    """The provider counts `unseen` tokens more than it is sent, so a short task gets to where the host summarizes."""
+    task = host.long_task(115_000, step_tokens=6_000)
+    host.server.window = None
+    host.server.script = lambda request: replace(task(request), usage=Usage(unseen + request.tokens))
+
+
+def assert_we_cut_first(server, proxy):
+    assert server.refusals == server.summary_requests == []
+    assert 1 <= len(prefix_changes(server.agent_requests)) == proxy.output.count("(trigger)") <= 3
+    assert "Warning" not in proxy.output
+
+
+@pytest.mark.host
+def test_documented_line_cuts_before_codex_would(start, codex, server, sandbox):
+    proxy, config = start(window=None), codex.config_dir / "config.toml"
+    usual = re.sub(r"(?m)^model_(provider|context_window) = .*", "", config.read_text())
+    config.write_text(f'openai_base_url = "{server.url}/v1"\n{usual}')
+    long_task_after(codex, 150_000)
+
+    sandbox.run(
+        "sh", "-c", f"{documented_line('codex', proxy)} exec Read.", env={"CODEX_API_KEY": "dummy"}, timeout=300
+    )
+
+    assert_we_cut_first(server, proxy)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("model", "unseen"), [("claude-sonnet-4-6", 80_000), ("default", 270_000)])
+def test_documented_line_cuts_before_claude_code_would(start, claude_code, server, sandbox, model, unseen):
+    proxy = start(window=None)
+    claude_code.configure(model=model)
+    del sandbox.env["CLAUDE_CODE_AUTO_COMPACT_WINDOW"]
+    long_task_after(claude_code, unseen)
+
+    sandbox.run("sh", "-c", f"{documented_line('claude', proxy)} -p Read.", timeout=300)
+
+    assert_we_cut_first(server, proxy)
 
 
 def anthropic_loop(url, read):

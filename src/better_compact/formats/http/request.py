@@ -90,7 +90,8 @@ class RequestBody:
             for piece in (*marked, *self.history[-_MARKED_MESSAGES:])
             for number, unit in _STATED_LIFETIME.findall(piece)
         ]
-        return max(stated, default=300 if self.api.format == "anthropic" else None)
+        # A tool's argument can look like a marker. Too long a lifetime costs little, and too short a one the cache.
+        return max([*stated, 300]) if self.api.format == "anthropic" else max(stated, default=None)
 
 
 class Splicer:

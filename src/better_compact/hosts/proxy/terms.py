@@ -42,10 +42,21 @@ class Terms:
         return replace(loaded.settings, preset=self._options.preset) if self._options.preset else loaded.settings
 
     def policy(self, body: RequestBody, client: Client) -> Policy:
+        model = body.model
+        stated = self._options.window or (_LONG_WINDOW if client.has_long_window else 0)
+        learned = self._learned.get((model, client.has_long_window), UNKNOWN_WINDOW)
+        window = min(stated or known_window(model) or UNKNOWN_WINDOW, learned)
+        threshold = client.threshold(model, stated)
+        if window == UNKNOWN_WINDOW and threshold is None:
+            self._console.warn_once(
+                f"The window of model {model!r} is not known, so it is compacted only once the provider refuses a "
+                "request. Start the proxy with --window TOKENS."
+            )
         policy = self._settings_now().policy(
-            window=self._window(body.model, client.has_long_window),
-            cache_ttl=body.cache_lifetime or usual_cache_ttl(body.model),
-            model=body.model,
+            window=window,
+            host_threshold=threshold,
+            cache_ttl=body.cache_lifetime or usual_cache_ttl(model),
+            model=model,
             way_back=client.way_back,
             overhead=sum(_tokens_in(bytes(piece)) for piece in body.overhead),
         )
@@ -54,16 +65,6 @@ class Terms:
     def learn_window(self, body: RequestBody, client: Client, window: int) -> None:
         if len(self._learned) < _MOST_MODELS:
             self._learned[body.model, client.has_long_window] = window
-
-    def _window(self, model: str | None, is_long: bool) -> int:
-        given = self._options.window or (_LONG_WINDOW if is_long else known_window(model))
-        window = min(given or UNKNOWN_WINDOW, self._learned.get((model, is_long), UNKNOWN_WINDOW))
-        if window == UNKNOWN_WINDOW:
-            self._console.warn_once(
-                f"The window of model {model!r} is not known, so it is compacted only once the provider refuses a "
-                "request. Start the proxy with --window TOKENS."
-            )
-        return window
 
 
 @lru_cache(maxsize=16)
