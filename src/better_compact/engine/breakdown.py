@@ -9,7 +9,7 @@ from better_compact.engine.calibration import Calibration
 from better_compact.history.items import History, Item
 from better_compact.history.parts import Kind
 from better_compact.history.text import one_line
-from better_compact.plan.model import Plan
+from better_compact.plan.model import Plan, sizes_under
 from better_compact.store import Store
 
 _KINDS = {
@@ -69,7 +69,7 @@ def break_down(
 
     sized = list(zip(history.items, sizes_under(history, plan), strict=True))
     fixed = calibration.real(overhead)
-    records = plan.notice_tokens + sum(fold.tokens for fold in plan.folds) if plan else 0
+    records = plan.note_tokens if plan else 0
     kinds = [Share(_KINDS[item.kind], item.tokens, sent, 1) for item, sent in sized]
     kinds += [Share(_KINDS[Kind.RECORD], 0, records, len(plan.folds) + 1 if plan else 0)]
     tools = (Share(item.part.name, item.tokens, sent, 1) for item, sent in sized if item.kind is Kind.CALL)
@@ -88,18 +88,6 @@ def stored_plan(store: Store, session: str, history: History) -> Plan | None:
     else:
         plans = sorted(store.sessions.plans_for(history.digests()), key=lambda plan: (-plan.stop, -plan.tokens_saved))
     return next((plan for plan in plans if plan.fits(history)), None)
-
-
-def sizes_under(history: History, plan: Plan | None) -> list[int]:
-    """What each item still takes. A folded one takes nothing: its record is counted apart."""
-    sizes = [item.tokens for item in history.items]
-    if plan:
-        for edit in plan.edits:
-            sizes[edit.item] = edit.tokens
-        for fold in plan.folds:
-            for index in fold.items:
-                sizes[index] = 0
-    return sizes
 
 
 def _totals(shares: Iterable[Share]) -> tuple[Share, ...]:

@@ -17,7 +17,7 @@ from better_compact.history.tokens import estimate_tokens
 from better_compact.ladder.goal import Goal, Setting
 from better_compact.ladder.planner import Proposal, make_plan
 from better_compact.ladder.summarized import LABEL_TOKENS, room_for, without_summaries
-from better_compact.plan.model import Plan
+from better_compact.plan.model import Plan, sizes_under
 from better_compact.store import Store
 from better_compact.store.sessions import SessionRecord, key_of
 
@@ -193,13 +193,8 @@ def new_record(session: str, project: str | None = None, source: str = "") -> Se
 
 
 def _remaining(history: History, plan: Plan | None) -> "Counter[str]":
-    sizes = {index: item.tokens for index, item in enumerate(history.items)}
-    parts = Counter[str]()
-    if plan:
-        sizes.update({edit.item: edit.tokens for edit in plan.edits})
-        sizes.update({index: 0 for fold in plan.folds for index in fold.items})
-        parts["archive records"] = plan.notice_tokens + sum(fold.tokens for fold in plan.folds)
+    parts = Counter({"archive records": plan.note_tokens if plan else 0})
     names = {Kind.SYSTEM: "system prompt and tool definitions", Kind.PROMPT: "typed text", Kind.REMINDER: "reminders"}
-    for index, size in sizes.items():
-        parts[names.get(history.items[index].kind, "the latest steps and todo state")] += size
+    for item, size in zip(history.items, sizes_under(history, plan), strict=True):
+        parts[names.get(item.kind, "the latest steps and todo state")] += size
     return parts

@@ -1,6 +1,5 @@
 """Joins a plan's folds to their summaries: finds those that are written, and sets the rest to be written."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +11,7 @@ from better_compact.errors import BetterCompactError
 from better_compact.history.items import History, Item
 from better_compact.history.text import to_bytes
 from better_compact.history.tokens import estimate_tokens
+from better_compact.ladder.stubs import STUB_LINE
 from better_compact.ladder.summarized import Written, allot, with_summaries, without_summaries
 from better_compact.plan.model import Fold, Plan
 from better_compact.store import Store
@@ -27,7 +27,6 @@ from better_compact.summaries.writing import Brief, write
 _UNKNOWN_MODEL_WINDOW = 8_192
 _UNKNOWN_CALLABLE_WINDOW = 32_000
 _LEAST_NEW_PART = 300
-_STUB_LINE = re.compile(r"^\[archived[^\n]{0,300}(bc:\d{18})\]$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Summarizing:
 
     def _raw(self, item: Item) -> str:
         """In a history that was compacted before, a stub stands where the content was."""
-        stubs = _STUB_LINE.findall(item.body.text)
+        stubs = STUB_LINE.findall(item.body.text)
         if len(stubs) != 1:
             return item.content
         try:
@@ -125,7 +124,7 @@ class Summarizing:
         if not isinstance(archived, str):
             return item.content
         # Text that only quotes a stub keeps its own words.
-        kept = item.content.removesuffix(item.body.content) if _STUB_LINE.match(item.body.text) else f"{item.content}\n"
+        kept = item.content.removesuffix(item.body.content) if STUB_LINE.match(item.body.text) else f"{item.content}\n"
         return kept + archived
 
     def _key(self, fold: Fold, *, instructed: bool = True) -> str:

@@ -9,10 +9,11 @@ from better_compact.errors import BetterCompactError
 from better_compact.history.items import History, Item
 from better_compact.history.parts import ASSISTANT_KINDS, Attachment
 from better_compact.history.text import one_line
+from better_compact.ladder.digest import RECORD_LINE
+from better_compact.ladder.stubs import STUB_LINE
 from better_compact.plan.model import Plan
 from better_compact.store import Store
 
-_STUB = re.compile(r"^\[(?:archived|Archive record of)[^\n]{0,300}(bc:\d{18})\]$", re.MULTILINE)
 _LISTED = re.compile(r"^(bc:\d{18}) (.*)", re.MULTILINE)
 _LABEL_WIDTH = 110
 
@@ -33,7 +34,8 @@ class Stub(NamedTuple):
 
 def archived_in(item: Item) -> list[str]:
     """The refs of the stubs that an earlier compaction left in the item."""
-    return [] if item.body.kind in ASSISTANT_KINDS else _STUB.findall(item.body.text)
+    text = "" if item.body.kind in ASSISTANT_KINDS else item.body.text
+    return STUB_LINE.findall(text) + RECORD_LINE.findall(text)
 
 
 def stubs_of(history: History, plan: Plan | None, store: Store) -> list[Stub]:

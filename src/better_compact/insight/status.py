@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from better_compact.engine.breakdown import Breakdown, break_down
+from better_compact.engine.breakdown import Breakdown, break_down, stored_plan
 from better_compact.engine.calibration import Calibration
 from better_compact.files.base import SessionFile
 from better_compact.files.reading import reading_errors
@@ -33,9 +33,7 @@ class Status:
             times = [
                 file.time_of(file.messages[history.items[step].place.message]) for step in list(history.steps)[-1:]
             ]
-        record, pulse = store.sessions.get(file.session), store.sessions.pulse(file.session)
-        plans = map(store.sessions.plan, filter(None, (record.active, *record.plans)) if record else ())
-        plan = next((plan for plan in plans if plan and plan.fits(history)), None)
+        plan, pulse = stored_plan(store, file.session, history), store.sessions.pulse(file.session)
         if plan and pulse:
             # Usage in the file is of what was sent under the plan, which only the live session has allowed for.
             calibration = Calibration(*pulse.calibration)

@@ -1,5 +1,6 @@
 """A bounded account of folded steps, made with no model."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from better_compact.history.actions import Verb
@@ -9,6 +10,8 @@ from better_compact.history.text import one_line
 from better_compact.history.tokens import estimate_tokens
 from better_compact.ladder import excerpts
 from better_compact.ladder.failures import attempt_of
+
+RECORD_LINE = re.compile(r"^\[Archive record of \d+ earlier steps?: (bc:\d{18})\]$", re.MULTILINE)
 
 
 def record_heading(items: Sequence[Item], ref: str) -> str:

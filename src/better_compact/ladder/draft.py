@@ -1,20 +1,17 @@
 """A plan in the making. It starts from the previous plan and only ever takes more away."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
 
 from better_compact.history.actions import Verb
-from better_compact.history.items import History, Item
+from better_compact.history.items import History
 from better_compact.history.parts import Kind
 from better_compact.history.text import ref_of, to_bytes
 from better_compact.ladder.goal import Goal
-from better_compact.ladder.stubs import bulky_arguments
-from better_compact.plan.model import Edit, Fold, Plan, Stage
-
-_STUB = re.compile(r"\[archived: [^\n]{0,200}; recall bc:\d{18}\](?:\n.{0,800})?", re.DOTALL)
+from better_compact.ladder.stubs import is_stub
+from better_compact.plan.model import Edit, Fold, Plan, Stage, sizes_under
 
 
 class Draft:
@@ -25,11 +22,7 @@ class Draft:
         self.edits = {edit.item: edit for edit in previous.edits} if previous else {}
         self.folds = list(previous.folds) if previous else []
         self.folded = {index for fold in self.folds for index in fold.items}
-        self.sizes = [item.tokens for item in self.items]
-        for index, edit in self.edits.items():
-            self.sizes[index] = edit.tokens
-        for index in self.folded:
-            self.sizes[index] = 0
+        self.sizes = sizes_under(history, previous)
         self.tokens = sum(self.sizes) + sum(fold.tokens for fold in self.folds)
         self.tail = max(self._find_tail(), previous.tail if previous else 0)
         self.target = goal.target
@@ -57,7 +50,7 @@ class Draft:
     def apply(self, edit: Edit, stage: Stage) -> bool:
         """Take the edit, unless it would free nothing."""
         saved = self.sizes[edit.item] - edit.tokens
-        if saved <= 0 or (edit.text is not None and _is_stub(self.items[edit.item])):
+        if saved <= 0 or (edit.text is not None and is_stub(self.items[edit.item])):
             return False
         self.edits[edit.item] = edit
         self.sizes[edit.item] = edit.tokens
@@ -124,8 +117,3 @@ class Draft:
                 break
             tail = stop = start
         return tail
-
-
-def _is_stub(item: Item) -> bool:
-    """A file can hold the stubs of an earlier compaction. A stub of one would put its content two recalls away."""
-    return _STUB.fullmatch(item.body.text) is not None and not bulky_arguments(item)

@@ -1,5 +1,7 @@
 """What stands in for removed content. A stub is the result of the native call, never the assistant's words."""
 
+import re
+
 from better_compact.history.actions import Verb
 from better_compact.history.items import Item
 from better_compact.history.parts import Kind
@@ -8,6 +10,8 @@ from better_compact.history.tokens import block_tokens, estimate_tokens
 from better_compact.ladder import excerpts
 from better_compact.plan.model import Edit
 
+STUB_LINE = re.compile(r"^\[archived: [^\n]{0,300}; recall (bc:\d{18})\]$", re.MULTILINE)
+_LONGEST_DETAILS = 800
 BULKY_ARGUMENT = 60
 _BARE_ARGUMENT = 12
 _DETAIL_SHARE = 12
@@ -63,6 +67,12 @@ def cut_middle(index: int, item: Item, tokens: int, omitted: tuple[str, ...] = (
 def edit_of(index: int, item: Item, ref: str, text: str, omitted: tuple[str, ...], *, partial: bool = False) -> Edit:
     call = item.part.tokens - sum(item.part.argument_tokens[key] for key in omitted) if item.result else 0
     return Edit(index, ref, text, omitted, call + block_tokens(text), partial)
+
+
+def is_stub(item: Item) -> bool:
+    """A file can hold the stubs of an earlier compaction. A stub of one would put its content two recalls away."""
+    heading = STUB_LINE.match(item.body.text)
+    return heading is not None and len(item.body.text) <= heading.end() + _LONGEST_DETAILS and not bulky_arguments(item)
 
 
 def bulky_arguments(item: Item) -> tuple[str, ...]:

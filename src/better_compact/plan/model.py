@@ -79,6 +79,11 @@ class Plan:
     """Whether all reasoning older than the plan is gone, as models that bind it to its prefix require."""
     transcript: str
 
+    @property
+    def note_tokens(self) -> int:
+        """What the plan adds: its notice and its folds' records."""
+        return self.notice_tokens + sum(fold.tokens for fold in self.folds)
+
     def fits(self, history: History) -> bool:
         """Whether `history` still starts with the content that the plan was made for."""
         return len(history.items) > self.tail and history.digest(self.stop) == self.digest
@@ -106,3 +111,15 @@ class Plan:
             return cls(**fields)
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"not a plan: {error}") from error
+
+
+def sizes_under(history: History, plan: Plan | None) -> list[int]:
+    """What each item still takes. A folded one takes nothing: its record is counted apart."""
+    sizes = [item.tokens for item in history.items]
+    if plan:
+        for edit in plan.edits:
+            sizes[edit.item] = edit.tokens
+        for fold in plan.folds:
+            for index in fold.items:
+                sizes[index] = 0
+    return sizes
