@@ -13,7 +13,7 @@ from better_compact.store import Store
 from support import corpus
 from support.closed import cli, compact, contents, items, output_of, reachable, typed
 from support.mutations import mutated
-from support.pi_family import TASK, is_pruned, worked
+from support.pi_family import TASK, Rpc, is_pruned, worked
 from support.pi_messages import compaction, session, steps, text, user, written
 
 SMALL = ("--window", "40000")
@@ -86,10 +86,13 @@ def test_real_pi_resumes_a_compacted_file(pi, server, sandbox, version):
 
 @pytest.mark.host
 @pytest.mark.parametrize("host", ["pi", "omp"], indirect=True)
-def test_hosts_own_file_is_compacted_and_resumed_without_the_extension(host, server, sandbox):
+def test_hosts_own_file_is_compacted_even_while_open_and_resumed_without_the_extension(host, server, sandbox):
     task = worked(host, 100_000)
-    before = server.agent_requests[-1]
+    before, rpc = server.agent_requests[-1], Rpc(host, "-c")
+    rpc.prompt("Just before")
     sandbox.run("better-compact", "compact", host.session_files()[-1], "--aggressive")
+    rpc.prompt("Just after")
+    rpc.close()
 
     host.prompt("Go on", resume=True)
 
@@ -98,7 +101,7 @@ def test_hosts_own_file_is_compacted_and_resumed_without_the_extension(host, ser
     assert is_pruned(after)
     assert after.tokens < before.tokens / 2
     assert after.tool_names == before.tool_names
-    assert all(words in after.text for words in (TASK, task.facts[-1]))
+    assert all(words in after.text for words in (TASK, task.facts[-1], "Just before", "Just after"))
 
 
 @both_ways

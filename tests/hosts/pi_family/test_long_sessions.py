@@ -38,7 +38,8 @@ def test_one_prompt_of_twice_the_window(host, server):
     assert task.raw_tokens >= 140_000
     assert server.refusals == []
     assert server.summary_requests == []
-    assert all(entry["details"] == {"betterCompact": 1} for entry in entries(host, "compaction"))
+    marks = {json.dumps(entry["details"]) for entry in entries(host, "compaction")}
+    assert marks == ({'{"betterCompact": 1}'} if host.program == "omp" else set())
     requests = server.agent_requests
     assert max(request.tokens for request in requests) < 70_000
     assert all(any(text.endswith(TASK) for text in request.user_texts) for request in requests)
@@ -160,6 +161,8 @@ def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, serv
     }
     assert SUMMARY_LABEL in server.agent_requests[-1].text
     assert "Did the large batches first." in server.agent_requests[-1].text
+    if host.program == "pi":
+        assert "better_compact_summary" in [entry["kind"] for entry in entries(host, "usage")]
 
     steps = talkative(host, "Round")
     summary = Hang()
@@ -172,7 +175,7 @@ def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, serv
     assert server.refusals == []
 
 
-def test_print_run_ends_though_a_summary_never_does(host, server):
+def test_print_run_ends_though_a_summary_never_does_and_the_next_does_not_pay_again(host, server):
     install(host.configure(window=70_000))
     steps = talkative(host, "Stage", 30)
     server.script = lambda request: steps(request) if request.is_agent else Hang()
@@ -181,6 +184,10 @@ def test_print_run_ends_though_a_summary_never_does(host, server):
 
     assert any(isinstance(request.answer, Hang) and "Stage 1:" in request.text for request in server.requests)
     assert server.refusals == []
+
+    steps, asked = in_order(Reply(calls=[host.tools.shell("sleep 2")])), len(server.requests)
+    host.prompt("Again", resume=True)
+    assert not any("Stage 1:" in request.text for request in server.requests[asked:] if not request.is_agent)
 
 
 def test_second_copy_is_inert_and_a_killed_child_comes_back(host, server, sandbox):

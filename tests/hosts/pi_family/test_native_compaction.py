@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.model_server import Reply, ToolCall, in_order, prefix_changes
+from support.model_server import LongTask, Reply, ToolCall, in_order, prefix_changes
 from support.pi_family import RECALL, TASK, Clock, Rpc, entries, install, is_pruned, worked
 
 pytestmark = pytest.mark.host
@@ -109,6 +109,26 @@ def test_owner_omp_brings_back_its_speculation_in_the_next_session_and_pruning_s
 
     assert rpc.wait(lambda: started)[0] == begun
     assert any(is_pruned(request) for request in server.requests[first:] if request.is_agent)
+
+
+def test_subagent_has_plans_and_the_recall_tool_of_its_own(omp, server, sandbox):
+    install(omp.configure(window=70_000, settings={"async": {"enabled": False}}))
+    task = LongTask(omp.tools, sandbox.project, 80_000)
+    parent = in_order(Reply(calls=[ToolCall("task", {"context": "Parts", "tasks": [{"task": "Read them all"}]})]))
+
+    def script(request):
+        if "yield" not in request.tool_names:
+            return parent(request)
+        return reply if (reply := task(request)).calls else Reply(calls=[ToolCall("yield", {"data": {"ok": True}})])
+
+    server.script = script
+
+    assert "Done." in omp.prompt("Delegate").stdout
+    *_, last = (request for request in server.requests if "yield" in request.tool_names)
+    assert is_pruned(last)
+    assert RECALL in last.tool_names
+    assert not is_pruned(server.agent_requests[-1])
+    assert server.summary_requests == server.refusals == []
 
 
 def test_switched_off_omp_sends_exactly_what_it_would_without_us(omp, server):

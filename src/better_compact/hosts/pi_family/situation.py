@@ -90,10 +90,13 @@ class Situation:
         return cache_expiry(uses, self.model.key, self.lifetime) or 0.0
 
     def prepare(self, reason: Reason | None = None, *, sending: bool = False, wait: float = 0) -> Outcome:
-        self.session.use_settings(
-            self.loaded, model=self.model.key, window=self.model.window, lent=not self.request.maybe("private", bool)
-        )
+        # A summary that outlasts a print run is paid for and lost, so only the run that makes a plan asks for one.
+        may_ask = not self.request.maybe("printing", bool) or wait > 0 or "planned" in self.session.state
+        lent = may_ask and not self.request.maybe("private", bool)
+        self.session.use_settings(self.loaded, model=self.model.key, window=self.model.window, lent=lent)
         outcome = self._prepare(self.policy, reason, sending=sending, wait=wait, cancellation=self.request.cancellation)
+        if outcome.report.compacted:
+            self.session.state["planned"] = True
         if sending:
             self.session.state.pop("unsent", None)
         elif outcome.report.reason:

@@ -58,7 +58,7 @@ export class Child {
       const abort = () => giveUp("aborted", "Cancelled.");
       const timer = setTimeout(() => {
         this.missed++;
-        giveUp("deadline", `Python did not answer in ${deadline / 1000} s.`);
+        giveUp("deadline", `Python did not answer in ${Math.round(deadline / 100) / 10} s.`);
       }, deadline);
       signal?.addEventListener("abort", abort);
       this.#awaited.set(id, settle);

@@ -86,7 +86,7 @@ export class Companion {
   }
 
   compact(params) {
-    return this.ask("compact", { printing: !this.ctx.hasUI, ...params }, params.idle ? {} : { deadline: LONG_DEADLINE });
+    return this.ask("compact", params, params.idle ? {} : { deadline: LONG_DEADLINE });
   }
 
   /** After the session, its branch or its model has changed. */
@@ -134,6 +134,7 @@ export class Companion {
       source: sessionManager.getSessionFile(),
       project: cwd,
       now: Date.now(),
+      printing: !this.ctx.hasUI,
       model: { provider, id, contextWindow, promptCache },
       ...this.host.facts(this.ctx),
       ...more,
