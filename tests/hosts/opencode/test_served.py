@@ -1,5 +1,6 @@
 """Several turns on the real OpenCode."""
 
+import json
 import threading
 import time
 
@@ -100,6 +101,30 @@ def test_a_cold_cache_is_cut_first_and_subagents_only_if_allowed(served, install
     let_a_second_pass(server)
     served.say(child, "Cold")
     assert task.facts[0] not in server.requests[-1].text and server.requests[-1].user_texts[-1] == "Cold"
+
+
+def test_a_model_with_a_smaller_window_gets_a_plan_and_no_native_summary(installed, server, sandbox, use_settings):
+    config = json.loads((path := installed.config_dir / "opencode.json").read_text())
+    config["provider"]["fake"]["models"]["small"] = {"limit": {"context": 40_000, "output": 8_000}}
+    sandbox.write(path, config)
+    served, small = Served(installed), {"providerID": "fake", "modelID": "small"}
+    session, task = worked(served, installed, 40_000)
+
+    served.say(session, "Go on", model=small)
+
+    sent = server.agent_requests[-1]
+    assert server.summary_requests == [] and sent.tokens < 32_000
+    assert sent.user_texts[0] == "Read every part" and task.facts[0] not in sent.text
+
+    # Its own compaction is back in force for the very request that we went first for.
+    server.script = in_order(Reply(calls=[installed.tools.shell("true")], usage=Usage(69_000)))
+    served.say(session, "And back", model=small | {"modelID": "scripted"})
+    assert len(server.summary_requests) == 1
+
+    use_settings(compress={"permission": "deny"})
+    session, _ = worked(served, installed, 40_000)
+    served.say(session, "Go on", model=small)
+    assert len(server.summary_requests) == 2
 
 
 def test_native_compaction_still_works_and_leaves_no_plan(served, installed, server, sandbox):

@@ -48,6 +48,7 @@ def methods(sessions: Sessions) -> dict[str, Method]:
     return {
         "start": lambda request: {"commands": source(request).load().settings.commands_enabled},
         "in_context": lambda request: in_context(request.need("outline", list), request.maybe("revert", dict)),
+        "prompt": about_a_session(requests.prompt),
         "prepare": about_a_session(requests.prepare),
         "idle": about_a_session(requests.idle),
         "command": about_a_session(commands.run),

@@ -10,6 +10,11 @@ from better_compact.hosts.opencode import texts
 from better_compact.hosts.opencode.situation import Situation
 
 
+def prompt(situation: Situation, request: Request) -> dict[str, Any]:
+    """OpenCode would judge a new prompt by the last reply's usage, which can be from a model with a larger window."""
+    return {"goes_first": situation.policy.automatic}
+
+
 def prepare(situation: Situation, request: Request) -> dict[str, Any]:
     session, settings = situation.session, situation.settings
     session.state.pop("use", None)

@@ -31,6 +31,7 @@ export class OpenCode {
   config = {};
   #providers;
   #parents = new Map();
+  #resume;
   // `opencode run` has nowhere to show a toast.
   #prints = process.argv[2] === "run";
 
@@ -45,6 +46,21 @@ export class OpenCode {
 
   async isBusy(id) {
     return ((await data(this.client.session.status()))[id]?.type ?? "idle") !== "idle";
+  }
+
+  /** Turns OpenCode's own compaction off until `resumeOwnCompaction`. Never while a request might need it. */
+  async pauseOwnCompaction() {
+    const statuses = Object.values(await data(this.client.session.status()));
+    if (this.#resume || statuses.some(({ type }) => type !== "idle")) return;
+    const { config } = this;
+    const { compaction } = config;
+    config.compaction = { ...compaction, auto: false };
+    this.#resume = () => (compaction ? (config.compaction = compaction) : delete config.compaction);
+  }
+
+  resumeOwnCompaction() {
+    this.#resume?.();
+    this.#resume = undefined;
   }
 
   /** What each call about a session tells Python. A provider's options hold its key, and stay here. */

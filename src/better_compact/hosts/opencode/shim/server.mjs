@@ -111,7 +111,17 @@ async function server(context) {
       if (started.commands) (config.command ??= {})[COMMAND] = { template: "Better Compact", description };
     }),
 
+    "chat.message": safely(async ({ sessionID }, { message }) => {
+      if (scratch.requests.has(sessionID)) return;
+      const facts = await opencode.facts(sessionID, message.model);
+      // The request that follows reports any failure.
+      const result = await bridge.call("prompt", facts).catch(() => {});
+      opencode.relay(result);
+      if (result?.goes_first) await opencode.pauseOwnCompaction();
+    }),
+
     "experimental.chat.messages.transform": safely(async (_, { messages }) => {
+      opencode.resumeOwnCompaction();
       const session = messages[0]?.info.sessionID;
       if (!session || scratch.requests.has(session) || messages[0].info.agent === AGENT) return;
       const outgoing = await (state(session).summarizing ? beforeNativeSummary : beforeRequest)(messages, session);
