@@ -8,7 +8,7 @@ from better_compact.cli.reopening import reopen
 from better_compact.cli.terminal import printable
 from better_compact.cli.terms import with_settings
 from better_compact.files.compaction import Terms, compact_file
-from better_compact.hosts.codex.sessions import find_session
+from better_compact.hosts.codex.sessions import find_session, wait_for_release
 from better_compact.ladder.presets import PRESETS
 from better_compact.store import Store
 
@@ -38,6 +38,8 @@ def command(
     """
     path = find_session(session, Path.cwd())
     terms = with_settings(Terms(aggressive=aggressive, keep_tokens=keep_tokens, dry_run=dry_run), preset)
+    if not dry_run:
+        wait_for_release(path, lambda line: click.echo(line, err=True))
     done = compact_file(Store(), path, terms)
     show(done, terms, as_json=as_json)
     carry_on = ["codex", "resume", done.file.session]

@@ -79,6 +79,13 @@ def test_reinstall_keeps_the_persons_keys_and_uninstall_their_comments(config):
     assert config.read_text().strip() == COMMENTED[COMMENTED.index("# Trusted") :].strip()
 
 
+@pytest.mark.parametrize("entry", ['command = "true"', 'command = "/gone/python"', "enabled = false", "args = 1"])
+def test_entry_that_serves_no_recall_is_a_fault(config, entry):
+    config.write_text(f"[mcp_servers.better-compact]\n{entry}\n")
+
+    assert [bool(finding.remedy) for finding in HOST.check()] == [True]
+
+
 @pytest.mark.parametrize("text", ["model = ", "mcp_servers = 1", "a = " + "[" * 5_000])
 def test_broken_file_is_named_and_left_alone(config, text):
     config.write_text(text)

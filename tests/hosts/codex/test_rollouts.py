@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 
 from better_compact import InvalidInput
 from better_compact.cli import main
+from better_compact.files.codex.lock import writer_lock
 from better_compact.files.compaction import Terms, compact_file
 from better_compact.files.reading import read_session
 from better_compact.files.restoring import restore_file
@@ -20,6 +21,7 @@ from support import corpus
 from support.mutations import mutated
 from support.proxy import reachable_from
 from support.rollouts import Rollout, message
+from support.sandbox import wait_until
 
 TERMS = Terms(keep_tokens=1_000)
 
@@ -212,6 +214,20 @@ def test_file_that_an_older_codex_has_open_is_refused(home, sandbox):
         sandbox.start(sandbox.root / "codex", stdin=subprocess.PIPE, stderr=held)
 
     assert "is open in Codex" in run("compact", str(path)).output
+
+
+def test_waits_for_the_background_server_to_let_the_session_go(sandbox):
+    home, rollout, told = sandbox.home / ".codex", Rollout().prompt("Go.").work(60), sandbox.root / "told"
+    before = (path := rollout.write(home)).read_bytes()
+    sandbox.write(home / "app-server-control/app-server-control.sock", "")
+
+    with writer_lock(home, rollout.id), told.open("wb") as errors:
+        process = sandbox.start("better-compact", "codex", rollout.id, stderr=errors)
+        wait_until(lambda: "Waiting" in told.read_text(), 60, told.read_text)
+        assert path.read_bytes() == before
+
+    assert process.wait(60) == 0
+    assert b'"compacted"' in path.read_bytes()
 
 
 def varied_lines():

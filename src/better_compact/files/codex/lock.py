@@ -29,7 +29,7 @@ def writer_lock(home: Path, session: str) -> Iterator[None]:
             except BlockingIOError:
                 raise SessionInUse(
                     f"Session {session} is open in Codex. {_REMEDY} "
-                    "If its background server still holds the session, run `codex app-server daemon stop`."
+                    "Its background server lets a session go about a minute after that."
                 ) from None
             fcntl.flock(coordination, fcntl.LOCK_UN)
             try:

@@ -1,5 +1,6 @@
 """Registers the MCP recall server with Codex."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +11,17 @@ from better_compact.files.codex.places import codex_home, rollout_folders
 from better_compact.hosts.base import Finding, Host
 from better_compact.hosts.codex import config
 from better_compact.hosts.codex.sessions import session_files
-from better_compact.settings import SettingsSource
 from better_compact.settings.documents import edit_file
 
 _HOME_VARIABLE = "BETTER_COMPACT_HOME"
 _CHECK_SECONDS = 60
 _REMEDY = "Run `better-compact install codex`."
+_GREETING = {
+    "jsonrpc": "2.0",
+    "id": 1,
+    "method": "initialize",
+    "params": {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "doctor", "version": "1"}},
+}
 
 
 class Codex(Host):
@@ -41,12 +47,8 @@ class Codex(Host):
         return self._entry() is not None
 
     def check(self) -> list[Finding]:
-        loaded = SettingsSource().load()
-        return [
-            _server_finding(self._entry() or {}, self._config),
-            *(Finding(f"Settings from {path}.") for path in loaded.files),
-            *(Finding(problem, "Correct the file.") for problem in loaded.problems),
-        ]
+        """Codex has no settings file of ours: only the global one applies."""
+        return [_server_finding(self._entry() or {}, self._config)]
 
     def session_files(self, project: Path) -> list[Path]:
         return [path for path in session_files(project) if path.suffix == ".jsonl"]
@@ -81,13 +83,18 @@ def _registered(text: str) -> str:
 def _server_finding(entry: dict[str, Any], path: Path) -> Finding:
     if entry.get("enabled") is False:
         return Finding(f"The recall server is turned off in {path}.", "Remove `enabled = false` from its entry.")
+    if not _answers(entry):
+        return Finding(f"The recall server in {path} does not answer.", _REMEDY)
+    return Finding(f"The recall server in {path} reaches Python at {entry['command']}.")
+
+
+def _answers(entry: dict[str, Any]) -> bool:
     try:
-        # With no input, the server starts and ends.
-        command = [entry["command"], *entry.get("args", [])]
-        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECK_SECONDS, check=True)
+        command, greeting = [entry["command"], *entry.get("args", [])], f"{json.dumps(_GREETING)}\n".encode()
+        answer = subprocess.run(command, input=greeting, capture_output=True, timeout=_CHECK_SECONDS).stdout
+        return bool(json.loads(answer)["result"]["serverInfo"]["name"] == config.NAME)
     except (OSError, subprocess.SubprocessError, KeyError, TypeError, ValueError):
-        return Finding(f"The recall server in {path} does not start.", _REMEDY)
-    return Finding(f"The recall server in {path} reaches Python at {command[0]}.")
+        return False
 
 
 HOST = Codex()

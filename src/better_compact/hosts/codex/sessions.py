@@ -1,15 +1,19 @@
-"""Finds Codex's sessions."""
+"""Finds Codex's sessions, and waits for one that was just closed."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from better_compact.errors import InvalidInput
+from better_compact.errors import InvalidInput, SessionInUse
+from better_compact.files.codex.lock import writer_lock
 from better_compact.files.codex.places import codex_home, id_of, rollout_folders, rollouts_of, rollouts_under
 from better_compact.files.source import entry_of
 from better_compact.store.zstandard import zstd
 
 _LONGEST_FIRST_LINE = 10_000_000
+_SERVER_SOCKET = "app-server-control/app-server-control.sock"
+_RELEASE_SECONDS = 90
 
 
 def session_files(project: Path) -> Iterator[Path]:
@@ -40,6 +44,26 @@ def session_named(session: str) -> Path | None:
     if len(ids := sorted(set(map(id_of, files)))) > 1:
         raise InvalidInput(f"The ids {', '.join(ids[:5])} all start with {session!r}. Give more of the one you mean.")
     return files[-1] if files else None
+
+
+def wait_for_release(rollout: Path, tell: Callable[[str], None]) -> None:
+    """Codex's background server holds a session for a minute after its terminal closes. Gives up in silence."""
+    home, session, deadline = codex_home(), id_of(rollout), time.monotonic() + _RELEASE_SECONDS
+    if os.path.lexists(home / _SERVER_SOCKET) and _is_held(home, session):
+        tell("Codex holds this session until about a minute after you quit it. Waiting; Ctrl-C gives up.")
+        while time.monotonic() < deadline and _is_held(home, session):
+            time.sleep(0.5)
+
+
+def _is_held(home: Path, session: str) -> bool:
+    try:
+        with writer_lock(home, session):
+            return False
+    except SessionInUse:
+        return True
+    except OSError:
+        # Taking the lock in earnest will name the cause.
+        return False
 
 
 def _folder_of(path: Path) -> str | None:
