@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.measure import Measurement
 
-CONVERSATIONS, ROUNDS, STEPS = 32, 6, 24
+CONVERSATIONS, ROUNDS, WARM_ROUNDS, STEPS = 32, 12, 8, 24
 BATCHES, BATCH = 8, 15
 _OWNER = re.compile(rb"owner_(\d+)_")
 _TOOLS = [{"name": f"tool_{n}", "description": "Does one thing well. " * 50, "input_schema": {}} for n in range(12)]
@@ -145,17 +145,17 @@ def _stall(port: int) -> Measurement:
 
 
 def _crowd(port: int, process: psutil.Process) -> list[Measurement]:
-    """Each round is a new set of conversations. Memory may grow until as many are held as ever will be."""
+    """Each round is a new set of conversations. The first ones fill the proxy's cache and the allocator's pools."""
     faults, sizes = 0, []
     with ThreadPoolExecutor(CONVERSATIONS) as pool:
         for first in range(0, ROUNDS * CONVERSATIONS, CONVERSATIONS):
             faults += sum(pool.map(_converse, [port] * CONVERSATIONS, range(first, first + CONVERSATIONS)))
             sizes.append(process.memory_info().rss / 2**20)
-    requests, halfway = ROUNDS * CONVERSATIONS * STEPS, sizes[ROUNDS // 2 - 1]
+    requests, growth = ROUNDS * CONVERSATIONS * STEPS, 100 * (sizes[-1] / sizes[WARM_ROUNDS - 1] - 1)
     by_round = f"MiB by round: {', '.join(f'{size:.0f}' for size in sizes)}"
     return [
         Measurement(f"mixed up, of {CONVERSATIONS} at once", faults, 0, "conversations", f"{requests:,} requests"),
-        Measurement("growth of memory in the second half", 100 * (sizes[-1] / halfway - 1), 5, "%", by_round),
+        Measurement(f"growth of memory in the last {ROUNDS - WARM_ROUNDS} rounds", growth, 5, "%", by_round),
     ]
 
 
