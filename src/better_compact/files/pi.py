@@ -110,8 +110,8 @@ class PiFile(LinesFile):
         version: int = self._header.get("version") or 1
         if version not in range(1, layout.NEWEST_VERSION + 1):
             raise InvalidInput(
-                f"{self.path} is a version {version!r:.20} session, and versions up to {layout.NEWEST_VERSION} are known. "
-                "Nothing was changed. Upgrade Better Compact."
+                f"{self.path} is a version {version!r:.20} session, and versions up to {layout.NEWEST_VERSION} "
+                "are known. Nothing was changed. Upgrade Better Compact."
             )
         return version
 
