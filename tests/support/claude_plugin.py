@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import subprocess
 
 from better_compact.formats.claude_code.rebuilt import NOTICE_OPENING
 from better_compact.history.text import REF
@@ -11,6 +12,39 @@ from support.model_server import Reply, ToolCall, in_order
 PICTURE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 STUB = "[archived"
 PRUNED = "and archived the rest"
+STREAMING = ("-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose")
+
+
+class Running:
+    """One process that takes message after message, as under an editor."""
+
+    def __init__(self, host, *flags):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._server, self._process = host.server, host.sandbox.start(host.executable, *STREAMING, *flags, **pipes)
+        self.told = ""
+
+    def say(self, words):
+        """Returns the latest request, once the turn or the command has ended well."""
+        self._process.stdin.write(message(text(words)))
+        self._process.stdin.flush()
+        for event in map(json.loads, self._process.stdout):
+            self.told += event["text"] if event.get("subtype") == "ui_log" else ""
+            assert not event.get("is_error"), event
+            # A resumed session can begin with an empty result of its own.
+            if event["type"] == "result" and (event["result"] or words.startswith("/")):
+                return self._server.agent_requests[-1]
+        raise AssertionError("Claude Code has exited")
+
+    def close(self):
+        self._process.communicate(timeout=60)
+
+
+def message(*content):
+    return json.dumps({"type": "user", "message": {"role": "user", "content": list(content)}}) + "\n"
+
+
+def text(words):
+    return {"type": "text", "text": words}
 
 
 def install(host, **options):
@@ -38,7 +72,7 @@ def next_request(host, prompt="What now?", *flags):
 
 
 def notices(request):
-    return [text for text in request.user_texts if text.startswith(NOTICE_OPENING)]
+    return [each for each in request.user_texts if each.startswith(NOTICE_OPENING)]
 
 
 def is_pruned(request):
@@ -73,6 +107,19 @@ def then(host, first, tokens):
     task, waiting = host.long_task(tokens, step_tokens=6_000), list(first)
     host.server.script = lambda request: waiting.pop(0) if waiting and request.is_agent else task(request)
     return task
+
+
+def delegating(host, first, kind, tokens):
+    """These replies, and then a subagent with a long task."""
+    task = host.long_task(tokens, step_tokens=6_000)
+    agent = calling("Agent", description="Read", prompt="Subtask.", subagent_type=kind, run_in_background=False)
+    main = in_order(*first, agent)
+    host.server.script = lambda request: (task if is_subagents(request) else main)(request)
+    return task
+
+
+def is_subagents(request):
+    return any("Subtask." in each for each in request.user_texts)
 
 
 def shell(command):

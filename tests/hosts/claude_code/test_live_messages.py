@@ -1,34 +1,28 @@
 """The real Claude Code as an editor or the SDK drives it: compaction ahead of a message."""
 
 import json
-import subprocess
 
 import pytest
 
 from support.claude_plugin import (
     PICTURE,
+    STREAMING,
+    Running,
     asides,
     boundaries,
     install,
     is_pruned,
     leave_for_ages,
+    message,
     shell,
+    text,
     use_settings,
     work,
 )
 from support.model_server import Reply, in_order
 
 pytestmark = pytest.mark.host
-STREAMING = ("-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose")
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PICTURE}}
-
-
-def message(*content):
-    return json.dumps({"type": "user", "message": {"role": "user", "content": list(content)}}) + "\n"
-
-
-def text(words):
-    return {"type": "text", "text": words}
 
 
 def test_a_message_to_a_cold_session_keeps_its_picture_and_mention(claude_code, server, sandbox):
@@ -52,17 +46,14 @@ def test_a_message_to_a_cold_session_keeps_its_picture_and_mention(claude_code, 
     assert len(boundaries(host.session_files()[-1])) == 1 and not asides(server)
 
 
-def test_the_presets_trigger_applies_before_each_message(claude_code, server, sandbox):
+def test_the_presets_trigger_applies_before_each_message(claude_code, server):
     host = install(claude_code)
     use_settings(host, preset="custom", custom={"triggerPercent": 22, "targetPercent": 16})
-    process = sandbox.start(host.executable, *STREAMING, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    openings = []
+    running, openings = Running(host), []
     for turn in range(5):
         host.long_task(46_000, step_tokens=6_000)
         openings.append(len(server.agent_requests))
-        process.stdin.write(message(text(f"Turn {turn}.")))
-        process.stdin.flush()
-        assert next(each for each in map(json.loads, process.stdout) if each["type"] == "result")["result"] == "Done."
+        assert running.say(f"Turn {turn}.").answer.text == "Done."
     assert all(server.agent_requests[at].tokens < 36_000 for at in openings)
     assert len(boundaries(host.session_files()[-1])) == 4
     assert not server.summary_requests and not server.refusals

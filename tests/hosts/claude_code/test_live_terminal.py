@@ -33,6 +33,12 @@ export function register(on) {
   });
 }
 """
+STALLING = """#!/bin/sh
+[ "$1" = mcp ] && exec better-compact mcp
+call=$(cat)
+case $call in *'"method":"compact"'*) [ -e MARK ] || { touch MARK; exec sleep 120; };; esac
+printf %s "$call" | better-compact "$@"
+"""
 
 
 def ageing(sandbox, seconds):
@@ -43,15 +49,21 @@ def ageing(sandbox, seconds):
     return "--plugin-dir", folder
 
 
+def stalling(host):
+    """Makes the first compaction hang. The file appears when it does."""
+    sandbox, mark = host.sandbox, host.sandbox.root / "stalled"
+    program = sandbox.write(sandbox.root / "stalling", STALLING.replace("MARK", str(mark)))
+    program.chmod(0o700)
+    servers = {"mcpServers": {"archive": {"command": str(program), "args": ["mcp"]}}}
+    sandbox.write(host.config_dir / "skills/better-compact/.mcp.json", servers)
+    return mark
+
+
 def say(terminal, server, text):
     """Returns the request that the message is sent in."""
+    earlier = len(server.agent_requests)
     terminal.submit(text)
-    (request, *_) = wait_until(
-        lambda: [each for each in server.agent_requests if any(text in typed for typed in each.user_texts)],
-        90,
-        terminal.capture,
-    )
-    return request
+    return wait_until(lambda: server.agent_requests[earlier:], 90, terminal.capture)[0]
 
 
 def test_the_presets_trigger_applies_between_turns_and_queued_words_survive(claude_code, server, sandbox):
@@ -94,19 +106,25 @@ def test_an_idle_session_is_compacted_once_the_hosts_cache_has_expired(claude_co
     assert not asides(server)
 
 
-def test_a_cold_session_waits_for_a_message_which_keeps_its_mention(claude_code, server, sandbox):
+def test_a_cold_session_waits_for_a_message_which_keeps_its_mention_even_if_interrupted(claude_code, server, sandbox):
     host = install(claude_code)
     work(host, 85_000)
     path = host.session_files()[-1]
     leave_for_ages(path)
     sandbox.write(sandbox.project / "notes.txt", "The mentioned fact.")
-    log = sandbox.root / "debug.log"
+    log, stall = sandbox.root / "debug.log", stalling(host)
 
     server.script = in_order()
     terminal = host.terminal("--resume", path.stem, "--debug-file", log)
     wait_until(lambda: "quietUntil" in log.read_text(), 60)
     assert not boundaries(path)
-    request = say(terminal, server, "Look at @notes.txt please")
+    terminal.submit("Look at @notes.txt please")
+    wait_until(stall.exists, 60, terminal.capture)
+    watches = log.read_text().count("between turns")
+    terminal.press("Escape")
+    wait_until(lambda: log.read_text().count("between turns") > watches, 60, terminal.capture)
+    assert not boundaries(path)
+    request = say(terminal, server, "")
     assert is_pruned(request) and "The mentioned fact." in request.text
     assert request.text.count("Look at @notes.txt please") == 1
     assert not asides(server)

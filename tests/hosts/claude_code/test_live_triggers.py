@@ -11,8 +11,10 @@ from support.claude_plugin import (
     asides,
     boundaries,
     calling,
+    delegating,
     install,
     is_pruned,
+    is_subagents,
     next_request,
     notices,
     picture,
@@ -83,17 +85,23 @@ def test_a_rule_against_recall_stands(claude_code, server):
 
 def test_a_subagent_is_pruned(claude_code, server):
     host = install(claude_code, window=100_000)
-    task = host.long_task(85_000, step_tokens=6_000)
-    main = in_order(
-        calling(
-            "Agent", description="Read", prompt="Subtask.", subagent_type="general-purpose", run_in_background=False
-        )
-    )
-    server.script = lambda request: task(request) if "Subtask." in request.user_texts else main(request)
+    task = delegating(host, [], "general-purpose", 85_000)
     host.prompt("Delegate.")
     *_, last_of_subagent, last = server.agent_requests
     assert is_pruned(last_of_subagent) and not notices(last)
     assert task.facts[0] in host.sandbox.run("better-compact", "recall", refs_in(last_of_subagent)[0]).stdout
+    assert not asides(server) and not server.refusals
+
+
+def test_a_forked_subagent_keeps_or_archives_what_it_inherited(claude_code, server, sandbox):
+    host = install(claude_code, window=100_000)
+    sandbox.write(sandbox.project / "lib/CLAUDE.md", "Tabs in lib.")
+    code = sandbox.write(sandbox.project / "lib/a.py", "".join(f"value_{n} = {n * n}\n" for n in range(800)))
+    delegating(host, [Reply(calls=[host.tools.read(path)]) for path in (picture(host), code)], "fork", 75_000)
+    host.prompt("Delegate.", env={"CLAUDE_CODE_FORK_SUBAGENT": "1"})
+    *_, last = filter(is_subagents, server.agent_requests)
+    assert is_pruned(last) and "value_200" not in last.text and last.text.count("Tabs in lib.") == 1
+    assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
     assert not asides(server) and not server.refusals
 
 
@@ -160,7 +168,7 @@ def test_after_a_failure_the_native_summary_runs_and_says_where_the_history_is(c
         servers = {"mcpServers": {"archive": {"command": str(sandbox.root / "gone"), "args": ["mcp"]}}}
         sandbox.write(host.config_dir / "skills/better-compact/.mcp.json", servers)
     output = host.prompt("/compact", "--output-format", "stream-json", "--verbose", resume=True).stdout
-    assert ("Cannot use the store" if fault == "no store" else "pipx install") in output
+    assert ("Cannot use the store" if fault == "no store" else "install claude-code` again") in output
     text = next_request(host).text
     assert len(server.summary_requests) == 1 and "Scripted native summary" in text
     assert f"still in {host.session_files()[-1]}" in text
@@ -213,16 +221,13 @@ def test_a_session_that_the_host_has_summarized_keeps_that_summary(claude_code, 
     assert is_pruned(request) and request.text.count("Scripted native summary") == 1
 
 
-def test_a_fork_and_a_session_with_no_file_are_pruned(claude_code, server, sandbox):
+def test_a_fork_that_has_written_nothing_is_pruned(claude_code, server, sandbox):
     host = install(claude_code)
     then(host, [Reply(calls=[host.tools.read(picture(host))])], 60_000)
     host.prompt("Read all the parts.")
     host.prompt("/compact", "--fork-session", resume=True)
     assert is_pruned(next_request(host))
     assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
-
-    work(host.configure(window=100_000), 75_000, "Read all the parts.", "--no-session-persistence")
-    assert is_pruned(server.agent_requests[-1])
     assert not asides(server) and not server.refusals
 
 

@@ -2,19 +2,28 @@
 
 import json
 import shutil
+import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
 from better_compact.errors import InvalidInput
 from better_compact.hosts.claude_code.host import HOST, PLUGIN
-from support.claude_plugin import asides, install, is_pruned, work
+from better_compact.hosts.claude_code.live.situation import RECALL_TOOL
+from support.claude_plugin import asides, boundaries, calling, install, is_pruned, refs_in, work
+from support.model_server import in_order
 from support.sandbox import HOSTS_BIN, REPO
+
+NO_HOSTS = {"PATH": str(Path(sys.executable).parent)}
+"""Spares `doctor` the time that each host takes to start."""
 
 
 @pytest.fixture
 def config(throwaway_home, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.delenv("DISABLE_COMPACT", raising=False)
+    monkeypatch.chdir(throwaway_home)
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(throwaway_home / "my config"))
     return throwaway_home / "my config"
 
@@ -69,6 +78,7 @@ def test_a_skill_of_the_same_name_is_not_overwritten(config):
         ("skills/better-compact/.mcp.json", "{", "damaged"),
         ("skills/better-compact/.mcp.json", '{"mcpServers": {"archive": {"command": "/gone", "args": []}}}', "reach"),
         ("settings.json", '{"disableAllHooks": true}', "disableAllHooks"),
+        ("settings.json", '{"env": {"DISABLE_COMPACT": "1"}}', "DISABLE_COMPACT"),
         ("settings.json", '{"enabledPlugins": {"better-compact@skills-dir": false}}', "disabled"),
     ],
 )
@@ -80,24 +90,52 @@ def test_check_names_what_is_wrong(config, name, text, fault):
 
 
 @pytest.mark.host
-def test_the_marketplaces_plugin_prunes(marketplace, server, sandbox):
-    work(marketplace, 75_000)
-    assert is_pruned(server.agent_requests[-1]) and not asides(server)
-    assert "reaches Python" in sandbox.run("better-compact", "doctor", check=False).stdout
+@pytest.mark.parametrize(
+    ("user", "project", "local", "is_on"),
+    [
+        ({}, {"disableAllHooks": True}, {}, False),
+        ({}, {"disableAllHooks": True}, {"disableAllHooks": False}, True),
+        ({}, {}, {"enabledPlugins": {"better-compact@skills-dir": False}}, False),
+        ({"env": {"DISABLE_COMPACT": "1"}}, {}, {}, False),
+    ],
+)
+def test_doctor_finds_a_fault_just_where_the_host_does_not_prune(claude_code, sandbox, user, project, local, is_on):
+    host = install(claude_code, settings=user)
+    sandbox.write(sandbox.project / ".claude/settings.json", project)
+    sandbox.write(sandbox.project / ".claude/settings.local.json", local)
+    host.prompt("Hello.")
+    assert ("Better Compact found nothing" in host.prompt("/compact", resume=True, check=False).stdout) is is_on
+    assert ("No faults" in sandbox.run("better-compact", "doctor", env=NO_HOSTS, check=False).stdout) is is_on
 
 
 @pytest.mark.host
-def test_the_marketplaces_plugin_says_how_to_get_python(marketplace):
+def test_the_marketplaces_plugin_prunes_and_recalls_from_a_store_elsewhere(marketplace, server, sandbox):
+    sandbox.env["BETTER_COMPACT_HOME"] = str(sandbox.root / "my store")
+    task = work(marketplace, 75_000)
+    assert is_pruned(server.agent_requests[-1]) and not asides(server)
+    ref = refs_in(server.agent_requests[-1])[0]
+    server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, ref=ref))
+    marketplace.prompt("Recall it.", resume=True)
+    assert task.facts[0] in server.agent_requests[-1].results[-1].text and not sandbox.state.exists()
+    assert "reaches Python" in sandbox.run("better-compact", "doctor", env=NO_HOSTS, check=False).stdout
+
+
+@pytest.mark.host
+def test_the_marketplaces_plugin_says_how_to_get_python(marketplace, sandbox):
     terminal = marketplace.terminal(env={"PATH": f"{HOSTS_BIN}:/usr/bin:/bin"})
     terminal.wait_for("Install the better-compact Python package")
+    doctor = sandbox.run(sys.executable, "-m", "better_compact", "doctor", env={"PATH": "/nowhere"}, check=False)
+    assert doctor.returncode == 1 and "Put `better-compact` on PATH" in doctor.stdout
 
 
 @pytest.mark.host
 def test_installed_both_ways_it_still_prunes_once(marketplace, server, sandbox):
     said = sandbox.run("better-compact", "install", "claude-code").stdout
-    assert "marketplace's copy is installed too" in said
+    assert "marketplace's copy is installed too, and is loaded in this one's place" in said
+    (marketplace.config_dir / "skills/better-compact/hooks/index.mjs").write_text("export function register() {}")
     work(marketplace, 75_000)
     assert is_pruned(server.agent_requests[-1]) and not asides(server)
+    assert len(boundaries(marketplace.session_files()[-1])) == 1
 
 
 @pytest.mark.host

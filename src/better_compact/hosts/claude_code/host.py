@@ -1,6 +1,7 @@
 """Installs the plugin in Claude Code's `skills` folder, from which it loads with no change to any setting."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ _MANIFEST, _SERVERS, _LAUNCHER = ".claude-plugin/plugin.json", ".mcp.json", f"bi
 _SHIPPED = (_MANIFEST, "hooks/*", "commands/*")
 _REMEDY = "Run `better-compact install claude-code`."
 _ANSWER_SECONDS = 60
+_TRUE = ("1", "true", "yes", "on")
 
 
 class ClaudeCode(Host):
@@ -151,9 +153,14 @@ def _run(command: list[str], stdin: str = "") -> tuple[str, str]:
 
 def _hindrances() -> list[Finding]:
     findings = []
-    if _host_settings().get("disableAllHooks"):
+    is_disabled, file = _host_setting("disableAllHooks")
+    if is_disabled:
         remedy = "Remove it, or start Claude Code with `better-compact claude --run` to compact on exit."
-        findings.append(Finding("Claude Code's disableAllHooks setting turns live compaction off.", remedy))
+        findings.append(Finding(f"disableAllHooks in {file} turns live compaction off.", remedy))
+    value, file = _host_setting("env", "DISABLE_COMPACT")
+    if str(value if file else os.environ.get("DISABLE_COMPACT")).lower() in _TRUE:
+        remedy = "Unset it, or compact closed sessions with `better-compact claude`."
+        findings.append(Finding(f"DISABLE_COMPACT in {file or 'the environment'} turns live compaction off.", remedy))
     if _is_ours(_folder()) and _switch(_FROM_INSTALL) is False:
         findings.append(Finding("The plugin is disabled.", f"Run `claude plugin enable {_FROM_INSTALL}`."))
     if _is_ours(_folder()) and _switch(_FROM_MARKETPLACE):
@@ -163,16 +170,19 @@ def _hindrances() -> list[Finding]:
 
 
 def _switch(plugin: str) -> object:
-    plugins = _host_settings().get("enabledPlugins")
-    return plugins.get(plugin) if isinstance(plugins, dict) else None
+    return _host_setting("enabledPlugins", plugin)[0]
 
 
-def _host_settings() -> dict[str, Any]:
-    """Empty for a file that cannot be read, which the host passes over too."""
-    try:
-        return read_file(config_folder() / "settings.json")
-    except InvalidInput:
-        return {}
+def _host_setting(*keys: str) -> tuple[object, Path | None]:
+    """Its value in this folder, and the file that decides it. The host too passes over a file that cannot be read."""
+    project = Path.cwd() / ".claude"
+    for file in (project / "settings.local.json", project / "settings.json", config_folder() / "settings.json"):
+        with suppress(InvalidInput, LookupError, TypeError):
+            value: Any = read_file(file)
+            for key in keys:
+                value = value[key]
+            return value, file
+    return None, None
 
 
 HOST = ClaudeCode()

@@ -27,6 +27,7 @@ _MADE_AFRESH = frozenset(
     | {"total_tokens_reminder", "task_reminder", "todo_reminder", "silent_turn_reminder"}
 )
 """Attachments that the host adds again when it finds them missing."""
+_MODES = ("plan_mode", "auto_mode")
 
 
 class Carried(NamedTuple):
@@ -102,13 +103,12 @@ def _lines_of(group: _Group, *, is_last: bool) -> list[Message]:
     to_carry = [line.new for line in group.hidden if line.new and _must_be_carried(line.new)]
     can_rebuild_user = all(map(fits_a_row, _surviving(group.user)))
     can_rebuild_reply = can_rebuild_user and _can_rebuild(_surviving(group.reply), is_last=is_last)
-    can_shed = (can_rebuild_reply if group.reply_holds_hidden else can_rebuild_user) and not any(
-        part.attachments for entry in to_carry for part in FORMAT.parts(entry)
-    )
+    can_shed = (can_rebuild_reply if group.reply_holds_hidden else can_rebuild_user) and all(map(_is_text, to_carry))
+    should_shed = _frees_enough(group.hidden) or any(_crashes_the_host(line.old) for line in group.hidden)
     is_reply_edited = any(line.new and line.new is not line.old for line in group.reply)
     touches_holder = any(line.new is not line.old for line in holders)
 
-    if can_shed and ((touches_holder and to_carry) or _frees_enough(group.hidden) or is_reply_edited):
+    if can_shed and ((touches_holder and to_carry) or should_shed or is_reply_edited):
         reply = _surviving(group.reply)
         if can_rebuild_reply and (is_reply_edited or group.reply_holds_hidden):
             reply = _rebuilt(reply)
@@ -149,8 +149,23 @@ def _frees_enough(hidden: list[_Line]) -> bool:
     return sum(_tokens(line.old) - (_tokens(line.new) if line.new else 0) for line in changed) >= _WORTH_A_REBUILD
 
 
+def _crashes_the_host(entry: Message) -> bool:
+    """Version 1 wrote such lines about hooks. Claude Code reads them from a file, but not from a compaction."""
+    return entry["type"] == "system" and "subtype" not in entry
+
+
 def _must_be_carried(entry: Message) -> bool:
-    return entry.get("attachment", {}).get("type") not in _MADE_AFRESH and bool(_tokens(entry))
+    is_made_afresh = entry.get("attachment", {}).get("type") in _MADE_AFRESH
+    return _is_unworded_mode(entry) or (not is_made_afresh and bool(_tokens(entry)))
+
+
+def _is_text(entry: Message) -> bool:
+    return not (_is_unworded_mode(entry) or any(part.attachments for part in FORMAT.parts(entry)))
+
+
+def _is_unworded_mode(entry: Message) -> bool:
+    """Older versions stored no words for these. Without its exit, the model would think plan mode still on."""
+    return entry.get("attachment", {}).get("type", "").startswith(_MODES) and not entry.get("rendered")
 
 
 def _rebuilt(entries: list[Message]) -> list[Message]:

@@ -1,6 +1,8 @@
 """Answers the host's compaction, or archives everything ahead of the host's own summary."""
 
+import json
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from better_compact.engine.planning import new_record
@@ -18,6 +20,8 @@ from better_compact.summaries.relay import Relay
 UNASKED = {"trigger": Reason.TRIGGER, "cold": Reason.COLD_CACHE}
 """The compactions that the plugin starts itself, by the names that it passes on."""
 _MOST_ANSWERS = 200
+_ROUND_BYTES = 3 << 20
+"""The host reads at most 4 MB of what a program prints."""
 _WHY = {
     Reason.TRIGGER: " at the trigger",
     Reason.COLD_CACHE: " since the prompt cache had expired",
@@ -49,17 +53,18 @@ def compact(situation: Situation) -> dict[str, Any]:
     if outcome.plan is None or after >= before:
         return {"skip": "Better Compact found nothing to remove", "warnings": warnings}
     if relay.unanswered and len(answers) < _MOST_ANSWERS:
-        return {"requests": relay.unanswered, "atOnce": policy.preset.summarizer_concurrency}
+        return {"requests": one_round(relay.unanswered), "atOnce": policy.preset.summarizer_concurrency}
 
-    situation.store.sessions.put(_record(situation), outcome.plan)
+    situation.store.sessions.put(_record(situation, view), outcome.plan)
     report = outcome.report
     spent = f" Summaries: {report.summary_spending}." if report.summary_spending.calls else ""
     whose = "a subagent's context " if situation.agent else ""
-    sizes = f"from {before:,} to {after:,} tokens"
+    # A subagent's threshold is not known, so neither is whether its request was refused.
+    why = "" if situation.agent else _WHY.get(reason, "")
     return {
         "rows": carried.rows,
         "tokensAfter": round(carried.tokens * view.calibration.scale),
-        "text": f"Pruned {whose}{sizes}{_WHY.get(reason, '')}, and archived the rest.{spent}",
+        "text": f"Pruned {whose}from {before:,} to {after:,} tokens{why}, and archived the rest.{spent}",
         "warnings": [*warnings, *report.warnings],
     }
 
@@ -67,7 +72,7 @@ def compact(situation: Situation) -> dict[str, Any]:
 def archive(situation: Situation) -> dict[str, Any]:
     """Gives the text that follows the host's summary."""
     view, store = view_of_rows(situation, situation.request.need("rows", list)), situation.store
-    record = _record(situation)
+    record = _record(situation, view)
     store.archive.add(
         record.transcript, (item for item in view.conversation.history.items if item.kind is not Kind.SYSTEM)
     )
@@ -79,6 +84,12 @@ def archive(situation: Situation) -> dict[str, Any]:
     }
 
 
+def one_round(requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """As many as the host will read, and at least one. The rest are asked for again."""
+    totals = accumulate(len(json.dumps(request)) for request in requests)
+    return requests[: max(sum(total <= _ROUND_BYTES for total in totals), 1)]
+
+
 def _reason(trigger: str, view: View, policy: Policy) -> Reason:
     if trigger == "auto":
         # The host calls both its threshold and a refused request that. Below the trigger it can only be the latter.
@@ -86,6 +97,6 @@ def _reason(trigger: str, view: View, policy: Policy) -> Reason:
     return UNASKED.get(trigger, Reason.MANUAL)
 
 
-def _record(situation: Situation) -> SessionRecord:
+def _record(situation: Situation, view: View) -> SessionRecord:
     record = situation.store.sessions.get(situation.session) or new_record(situation.session, situation.project)
-    return record.held_by(str(situation.path)) if situation.path else record
+    return record.held_by(view.source) if view.source else record

@@ -59,6 +59,8 @@ def entry_of_row(row: Row) -> Message:
         {"type": "tool_use", "id": each["tool_use_id"], "name": each["tool"], "input": each["input"]}
         for each in row["toolUses"]
     ]
-    message = {"role": row["role"], "content": results + texts + calls}
+    # Reasoning is shown as an empty reply.
+    unseen = [{"type": "redacted_thinking", "data": row.get("handle", "")}] if row["role"] == "assistant" else []
+    message = {"role": row["role"], "content": results + texts + calls or unseen}
     origin = {"uuid": row["handle"]} if "handle" in row else {"rowSource": "hook"}
     return {"type": row["role"], "message": message, **origin}

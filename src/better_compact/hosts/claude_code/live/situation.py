@@ -67,12 +67,17 @@ class Situation:
         return milliseconds / 1000 if milliseconds else None
 
     @property
+    def main_path(self) -> Path | None:
+        named = self.request.maybe("file", str)
+        return Path(named) if named else None
+
+    @property
     def path(self) -> Path | None:
         """Where the conversation is written, which may not have begun."""
-        named = self.request.maybe("file", str)
-        if named and self.agent:
-            return next(Path(named).with_suffix("").glob(f"subagents/**/agent-{glob.escape(self.agent)}.jsonl"), None)
-        return Path(named) if named else None
+        main = self.main_path
+        if main and self.agent:
+            return next(main.with_suffix("").glob(f"subagents/**/agent-{glob.escape(self.agent)}.jsonl"), None)
+        return main
 
     def read_file(self) -> ClaudeCodeFile | None:
         path = self.path

@@ -32,7 +32,7 @@ def attempt(
         policy,
         session=situation.session,
         project=situation.project,
-        source=str(situation.path or ""),
+        source=view.source,
         reason=reason,
         calibration=view.calibration,
         dry_run=dry_run,

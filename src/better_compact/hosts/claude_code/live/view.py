@@ -32,6 +32,8 @@ class View:
     """The uuids of the lines that have a row. Each of the others stays or goes with the row before it."""
     calibration: Calibration
     file: ClaudeCodeFile | None
+    source: str
+    """The file that will hold the refs. Empty for a session that keeps none, or `gc` would take it for deleted."""
 
     @property
     def tokens(self) -> int:
@@ -44,14 +46,16 @@ class View:
 
 def view_of_rows(situation: Situation, rows: Sequence[Row]) -> View:
     listed, file = frozenset(row["handle"] for row in rows), situation.read_file()
-    if rows and not (file and listed & file.tree.line_of.keys()):
+    is_written = bool(file and listed & file.tree.line_of.keys())
+    if rows and not is_written:
         file = _forked_from(situation, rows[0]["handle"]) or file
-    else:
-        for seconds in _FLUSH_WAITS:
-            if file and not listed <= file.tree.line_of.keys():
-                time.sleep(seconds)
-                file = situation.read_file()
-    return _view(situation, lines_for(rows, file.tree if file else Tree([])), listed, file)
+    tree = _tree_of(situation, file)
+    for seconds in _FLUSH_WAITS if is_written else ():
+        if not listed <= tree.line_of.keys():
+            time.sleep(seconds)
+            file = situation.read_file()
+            tree = _tree_of(situation, file)
+    return _view(situation, lines_for(rows, tree), listed, file)
 
 
 def view_of_file(situation: Situation, file: ClaudeCodeFile) -> View:
@@ -79,6 +83,20 @@ def lines_for(rows: Sequence[Row], tree: Tree) -> list[Message]:
         at = tree.line_of.get(row["handle"])
         lines += [entry_of_row(row) if at is None else tree.entries[at], *followers.get(row["handle"], ())]
     return lines
+
+
+def _tree_of(situation: Situation, file: ClaudeCodeFile | None) -> Tree:
+    """The file of a subagent that is a fork only names the line of the main file from which it goes on."""
+    if file is None:
+        return Tree([])
+    own, main = file.source.entries, situation.main_path
+    last = next((entry.get("parentLastUuid") for entry in own if entry.get("type") == "fork-context-ref"), None)
+    if not (last and main and situation.agent):
+        return file.tree
+    parent = ClaudeCodeFile(Source.read(main)).tree
+    inherited = parent.entries[: parent.line_of.get(last, -1) + 1]
+    joined = ({**entry, "isSidechain": False, "parentUuid": entry.get("parentUuid") or last} for entry in own)
+    return Tree([*inherited, *joined])
 
 
 def _forked_from(situation: Situation, uuid: str) -> ClaudeCodeFile | None:
@@ -114,4 +132,5 @@ def _is_dialogue(entry: Message) -> bool:
 
 def _view(situation: Situation, lines: list[Message], listed: frozenset[str], file: ClaudeCodeFile | None) -> View:
     conversation = Conversation(FORMAT, lines)
-    return View(conversation, listed, meter.calibrate(conversation, situation.fixed_tokens), file)
+    source = str(situation.path) if file else ""
+    return View(conversation, listed, meter.calibrate(conversation, situation.fixed_tokens), file, source)

@@ -2,6 +2,7 @@
 
 const PROTOCOL = 1;
 const LONGEST_RUN_MS = 600_000;
+const LONGEST_HOLD_MS = 20_000;
 const SUMMARY_MS = 180_000;
 const SETTLE_MS = 100;
 const OWN_TOOLS = /^mcp__plugin_better-compact_archive__(recall|search)$/;
@@ -11,7 +12,7 @@ const told = new Set();
 const reports = [];
 let isInteractive = false;
 let isRunning = false;
-// The model of this process's latest turn in this session.
+// The model of this process's latest answered turn in this session.
 let ranOn;
 // Set by a compaction and cleared by a turn, so that one which frees nothing is not tried again and again.
 let isSettled = false;
@@ -33,16 +34,17 @@ function report($) {
   for (const text of reports.splice(0)) $.ui.log(text);
 }
 
-async function python($, method, fields) {
+async function python($, method, fields, timeoutMs = LONGEST_RUN_MS) {
   // The MCP server's entry names the program, so `install` has one place to pin.
   const { command, args } = JSON.parse(await $.fs.read(`${$.plugin.root}/.mcp.json`)).mcpServers.archive;
   const { context, promptCache } = await $.session.usage({ breakdown: "summary" });
   const { transcriptPath, state } = await $.session.info();
+  const project = await $.session.root();
   const stdin = JSON.stringify({
     v: PROTOCOL,
     method,
     session: await $.session.id(),
-    project: await $.session.root(),
+    project,
     model: await $.session.model(),
     file: transcriptPath,
     window: context.window,
@@ -55,14 +57,17 @@ async function python($, method, fields) {
     ...fields,
   });
   const run = await $.process
-    .run([command, ...args.slice(0, -1), "claude", "--hook"], { stdin, timeoutMs: LONGEST_RUN_MS })
+    .run([command, ...args.slice(0, -1), "claude", "--hook"], { stdin, timeoutMs, cwd: project })
     .catch((error) => ({ exitCode: 1, stderr: error.message }));
   if (run.exitCode !== 0) {
-    throw new Error(
-      `Cannot run ${command} (${run.stderr.trim().split("\n").at(-1)}). Install the better-compact Python package, ` +
-        "for example with `pipx install .` in its repository, then run `better-compact install claude-code`.",
-    );
+    const remedy =
+      command === "better-compact"
+        ? "Install the better-compact Python package so that this command is on PATH, for example with " +
+          "`pipx install .` in its repository, and restart Claude Code."
+        : "If the package has moved, run `better-compact install claude-code` again.";
+    throw new Error(`Cannot run ${command} (${run.stderr.trim().split("\n").at(-1)}). ${remedy}`);
   }
+  if (run.isStdoutTruncated) throw new Error("The compacted conversation is over the 4 MB that a plugin can be handed.");
   const answer = JSON.parse(run.stdout);
   for (const warning of answer.warnings ?? []) tell($, warning);
   if (answer.error) throw new Error(answer.error);
@@ -157,9 +162,14 @@ async function queueCompaction($, args, why) {
   }
 }
 
-function watchAfter($, ms) {
-  const own = ++watches;
+function stopWatching() {
   timer?.cancel();
+  watches++;
+}
+
+function watchAfter($, ms) {
+  stopWatching();
+  const own = watches;
   // Without a terminal, a queued command would take the place of the run's result.
   if (!isInteractive || isRunning || isSettled) return;
   timer = $.clock.after(ms, async () => {
@@ -179,7 +189,7 @@ async function beforeMessage($) {
   const isQuiet = ranOn === (await $.session.model()) && (await $.clock.now()) < quietUntil;
   if (!tokens || isQuiet || isSettled || lowered) return;
   const busy = (await $.agent.list()).some(({ status }) => ["pending", "running", "waiting"].includes(status));
-  const { compact: why } = await python($, "message", { busy });
+  const { compact: why } = await python($, "message", { busy }, LONGEST_HOLD_MS);
   if (!why) return;
   lowered = {
     why,
@@ -217,7 +227,10 @@ export function register(on) {
     return { text: "Compacting.", isTextDisplayOnly: true };
   });
   on("command.run", { command: "better-compact:status" }, ($, e) => answerCommand($, "status", e.args));
-  on("command.run", { command: "better-compact:preset" }, ($, e) => answerCommand($, "preset", e.args));
+  on("command.run", { command: "better-compact:preset" }, ($, e) => {
+    quietUntil = 0;
+    return answerCommand($, "preset", e.args);
+  });
 
   // Both tools only read the archive. A rule or a hook that asks or denies still stands.
   on("tool.check", { tool: OWN_TOOLS }, async ($, e, next) => {
@@ -243,23 +256,33 @@ export function register(on) {
     return next(e);
   });
   on("turn.start", ($, e, next) => {
-    if (!e.agentId) [isRunning, quietUntil, watches] = [true, 0, watches + 1];
+    if (!e.agentId) {
+      [isRunning, quietUntil] = [true, 0];
+      stopWatching();
+    }
     return next(e);
   });
   on("turn.complete", async ($, e, next) => {
     report($);
     if (!e.agentId) {
       await restoreThreshold($);
-      [ranOn, isRunning, isSettled] = [await $.session.model(), false, false];
+      // A turn that was interrupted before any reply has warmed no cache.
+      if ((await $.session.usage()).promptCache) ranOn = await $.session.model();
+      [isRunning, isSettled] = [false, false];
       watchAfter($, SETTLE_MS);
     }
     return next(e);
   });
   on("prompt.submit", async ($, e, next) => {
     if (e.turnId || isRunning) return next(e);
+    // A compaction that a watch queued now would run after this turn, and break the cache that the turn has warmed.
+    stopWatching();
     await beforeMessage($).catch((error) => tell($, error.message));
     const entered = await next(e);
-    if (entered.drop !== undefined) await restoreThreshold($);
+    if (entered.drop !== undefined) {
+      await restoreThreshold($);
+      watchAfter($, SETTLE_MS);
+    }
     return entered;
   });
   // Where the host's automatic compaction is off, no compaction has put the threshold back.
