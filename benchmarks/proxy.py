@@ -20,7 +20,7 @@ import psutil
 from benchmarks.measure import Measurement
 
 CONVERSATIONS, ROUNDS, WARM_ROUNDS, STEPS = 32, 12, 8, 24
-BATCHES, BATCH = 8, 15
+REPLAYS = 120
 _OWNER = re.compile(rb"owner_(\d+)_")
 _TOOLS = [{"name": f"tool_{n}", "description": "Does one thing well. " * 50, "input_schema": {}} for n in range(12)]
 
@@ -116,19 +116,18 @@ def _post(connection: HTTPConnection, body: bytes, *, echo: bool = False) -> tup
 
 def _added(upstream: int, port: int, process: psutil.Process, lines: int) -> Measurement:
     """Each request is a step longer than the last, and its cache marker has moved."""
-    talk, batches = _Talk(lines, lines).grown_to(1_000_000), []
+    talk = _Talk(lines, lines).grown_to(1_000_000)
     with _connect(upstream) as direct, _connect(port) as proxied:
         first, sent = _post(proxied, talk.body(), echo=True)
         if b"Archive record" not in sent:
             raise RuntimeError("The request was not compacted.")
         messages, spent = len(json.loads(talk.body())["messages"]), sum(process.cpu_times()[:2])
         talk.lines = 2
-        for _ in range(BATCHES):
-            bodies = (talk.work(1).body() for _ in range(BATCH))
-            batches.append(statistics.median(_post(proxied, body)[0] - _post(direct, body)[0] for body in bodies))
-    cpu = (sum(process.cpu_times()[:2]) - spent) * 1_000 / (BATCHES * BATCH)
-    detail = f"best of {BATCHES} medians of {BATCH}; {cpu:.1f} ms of CPU each; the first, planned, took {first:.0f} ms"
-    return Measurement(f"added to a replayed 1 MB request of {messages} messages", min(batches), 10, "ms", detail)
+        bodies = (talk.work(1).body() for _ in range(REPLAYS))
+        added = statistics.median(_post(proxied, body)[0] - _post(direct, body)[0] for body in bodies)
+    cpu = (sum(process.cpu_times()[:2]) - spent) * 1_000 / REPLAYS
+    detail = f"the median of {REPLAYS}; {cpu:.1f} ms of CPU each; the first, planned, took {first:.0f} ms"
+    return Measurement(f"added to a replayed 1 MB request of {messages} messages", added, 10, "ms", detail)
 
 
 def _stall(port: int) -> Measurement:

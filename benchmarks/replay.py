@@ -10,7 +10,8 @@ from benchmarks.measure import Measurement, Skipped
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 LIMITS = {"light": (0.45, 5, 1), "moderate": (0.36, 8, 1.5), "max": (0.28, 13, 2.5)}
-FIGURES = {"bill": "x", "edits missed %": "%", "names missed %": "%"}
+EDITS = "edits missed %"
+FIGURES = {"bill": "x", EDITS: "%", "names missed %": "%"}
 FAULTS = ("prompts lost %", "results lost %", "over window", "malformed", "forged", "stale thinking")
 MODELS = ("claude-sonnet-4-5", "claude-opus-5-5")
 
@@ -40,13 +41,16 @@ def measure() -> list[Measurement]:
     figures.append(Measurement("faults", sum(run[fault] for run in runs.values() for fault in FAULTS), 0, "in all"))
 
     hour, alone = judge("--ttl", "3600"), judge("--ttl", "3600", "--policy", "benchmarks.replay:TriggerAlone")
-    detail = f"the limit is the trigger alone; edits missed {hour['edits missed %']}% and {alone['edits missed %']}%"
+    detail = f"the limit is the trigger alone; edits missed {hour[EDITS]}% and {alone[EDITS]}%"
     figures.append(Measurement("light, one-hour cache, bill", hour["bill"], alone["bill"], "x", detail))
 
     ours, theirs = judge(), judge("--policy", "peers:Cliff")
     for figure, limit in (("median ms", 0.2), ("p99 ms", 1.5)):
         name, detail = f"{figure.removesuffix(' ms')} delay", f"{ours[figure]} ms and {theirs[figure]} ms"
         figures.append(Measurement(name, ours[figure] / theirs[figure], limit, "x CliffCompaction", detail))
+    for name, run in (("CliffCompaction", theirs), ("LangChain", judge("--policy", "peers:LangChain"))):
+        detail = ", ".join(f"{figure} {run[figure]}" for figure in (*FIGURES, *FAULTS[:3]))
+        figures.append(Measurement(f"light, edits missed, beside {name}", ours[EDITS], run[EDITS], "%", detail))
     return figures
 
 

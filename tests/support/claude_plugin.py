@@ -5,7 +5,7 @@ import json
 import re
 import subprocess
 
-from better_compact.formats.claude_code.rebuilt import NOTICE_OPENING
+from better_compact.history.parts import NOTICE_OPENING
 from better_compact.history.text import REF
 from support.model_server import Reply, ToolCall, in_order
 

@@ -10,12 +10,10 @@ from dataclasses import replace
 
 from better_compact.errors import BetterCompactError
 from better_compact.formats.base import Format
-from better_compact.history.parts import NOTICE_TOPIC, Kind, Part
+from better_compact.history.parts import NOTICE_TOPIC, RECORD_OPENING, Kind, Part
 from better_compact.history.text import ref_of, to_bytes
 from better_compact.plan.model import Plan
 from better_compact.store import Store
-
-_OPENING = "[Archive record"
 
 
 def file_receipts(store: Store, transcript: str, plan: Plan) -> None:
@@ -25,7 +23,7 @@ def file_receipts(store: Store, transcript: str, plan: Plan) -> None:
 
 def knowing_own_notes(format: Format, store: Store) -> Format:
     def recognized(part: Part) -> Part:
-        if part.kind is Kind.PROMPT and part.text.startswith(_OPENING):
+        if part.kind is Kind.PROMPT and part.text.startswith(RECORD_OPENING):
             if _holds(store, _receipt("record", part.text)):
                 return replace(part, kind=Kind.RECORD)
             if _holds(store, _receipt("notice", part.text)):

@@ -12,6 +12,9 @@ from better_compact.history.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estim
 
 NOTICE_TOPIC = "better-compact"
 """The topic of a reminder that is our own archive notice, left in a file by an earlier compaction."""
+RECORD_OPENING = "[Archive record"
+NOTICE_OPENING = f"{RECORD_OPENING} from Better Compact"
+"""How our own notes start. Stored sessions are recognized by these words, so they may not change."""
 
 
 class Kind(StrEnum):

@@ -7,7 +7,8 @@ from itertools import takewhile
 from better_compact.files.claude_code.tree import Tree, is_boundary
 from better_compact.formats.base import Message
 from better_compact.formats.claude_code.marks import BOUNDARY, mark_of
-from better_compact.formats.claude_code.rebuilt import NOTICE_OPENING, is_rebuilt
+from better_compact.formats.claude_code.rebuilt import is_rebuilt
+from better_compact.history.parts import NOTICE_OPENING
 from better_compact.history.text import to_bytes
 
 _UUID = re.compile(rb'(?<!\\)"([0-9a-f-]{36})"')

@@ -9,12 +9,11 @@ from better_compact.errors import InvalidInput
 from better_compact.files.codex.truncation import as_replayed
 from better_compact.formats.base import Message
 from better_compact.formats.codex.items import FORMAT, ITEM_LINE, NOTICE, OWN_NOTE, RECORD
-from better_compact.history.parts import ASSISTANT_KINDS, Kind
+from better_compact.history.parts import ASSISTANT_KINDS, NOTICE_OPENING, RECORD_OPENING, Kind
 
 VERSION = 1
 COMPACTED, RESTORED = "compacted", "restored"
 _OUR_MESSAGE = re.compile(rf"\[Better Compact (\d{{1,9}}): ({COMPACTED}|{RESTORED})\]")
-_NOTE_OPENING, _NOTICE_OPENING = "[Archive record", "[Archive record from Better Compact"
 
 
 def our_message(deed: str) -> str:
@@ -73,7 +72,7 @@ class _Replay:
         state = self.state
         if line["payload"].get("role") == "user":
             typed = [part.text for part in FORMAT.parts(line) if part.kind is Kind.PROMPT]
-            self.pasted.update(text for text in typed if text.startswith(_NOTE_OPENING))
+            self.pasted.update(text for text in typed if text.startswith(RECORD_OPENING))
             self.before_turns += [state] if typed else []
         self.state = state._replace(
             live=Chain(line, state.live), whole=Chain(line, state.whole), recorded=Chain(line, state.recorded)
@@ -110,9 +109,9 @@ class _Replay:
     def _marked(self, line: Message) -> Message:
         """All that a person typed has a line of its own. A note that has none is ours."""
         parts = FORMAT.parts(line) if line["payload"].get("role") == "user" else ()
-        if len(parts) != 1 or not parts[0].text.startswith(_NOTE_OPENING) or parts[0].text in self.pasted:
+        if len(parts) != 1 or not parts[0].text.startswith(RECORD_OPENING) or parts[0].text in self.pasted:
             return line
-        return {**line, OWN_NOTE: NOTICE if parts[0].text.startswith(_NOTICE_OPENING) else RECORD}
+        return {**line, OWN_NOTE: NOTICE if parts[0].text.startswith(NOTICE_OPENING) else RECORD}
 
 
 def _outlives_a_summary(line: Message) -> bool:

@@ -4,10 +4,8 @@ import re
 from dataclasses import replace
 
 from better_compact.formats.base import Message
-from better_compact.history.parts import NOTICE_TOPIC, Kind, Part
+from better_compact.history.parts import NOTICE_OPENING, NOTICE_TOPIC, RECORD_OPENING, Kind, Part
 
-NOTICE_OPENING = "[Archive record from Better Compact"
-RECORD_OPENING = "[Archive record"
 _CARRIED = re.compile(
     r"\[Claude Code's own (event|prompt|record|reminder|skill|system) text, not typed by the user\]\n"
 )

@@ -8,8 +8,7 @@ from typing import Any
 from better_compact.engine.planning import new_record
 from better_compact.engine.policy import Policy, Reason
 from better_compact.errors import DoesNotFit, InvalidInput
-from better_compact.formats.claude_code.rebuilt import RECORD_OPENING
-from better_compact.history.parts import Kind
+from better_compact.history.parts import RECORD_OPENING, Kind
 from better_compact.hosts.claude_code.live.situation import WAY_BACK, Situation
 from better_compact.hosts.claude_code.live.terms import attempt, keeping_what_was_named, pruning_is_enough
 from better_compact.hosts.claude_code.live.view import View, view_of_rows
