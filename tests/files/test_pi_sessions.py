@@ -30,6 +30,10 @@ def entries_in(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def append(path, entry):
+    path.write_text(path.read_text() + json.dumps(entry) + "\n")
+
+
 def after_a_native_compaction(version, **options):
     dropped, kept = steps("dropped", 2), steps("kept")
     things = [*dropped, *kept, compaction(len(dropped) + 1, version), *steps("later")]
@@ -138,7 +142,7 @@ def test_turns_added_after_a_compaction_survive_restore(path):
     written(session(*steps("first", 16)), path)
     compact(path, *SMALL, "--aggressive")
     later = {"type": "message", "id": "later", "parentId": entries_in(path)[-1]["id"], "message": user("And then")}
-    path.write_text(path.read_text() + json.dumps(later) + "\n")
+    append(path, later)
 
     cli("restore", path)
 
@@ -146,11 +150,75 @@ def test_turns_added_after_a_compaction_survive_restore(path):
     assert output_of("first-0") in "".join(contents(path))
 
 
+def compacted_with_notes(path):
+    """Gives the entries of the compacted file, and the id of our last note in it."""
+    known = {entry["id"] for entry in entries_in(written(session(*steps("first", 16), *steps("second", 2)), path))}
+    compact(path, *SMALL, "--aggressive")
+    return entries_in(path), [entry["id"] for entry in entries_in(path) if entry["id"] not in known][-1]
+
+
+def test_a_branch_from_one_of_our_notes_keeps_its_history_after_restore(path):
+    _, note = compacted_with_notes(path)
+    append(path, {"type": "message", "id": "later", "parentId": note, "message": user("Another way")})
+
+    cli("restore", path)
+
+    assert typed(path)[0] == "Please do first"
+    assert typed(path)[-1] == "Another way"
+    assert output_of("first-0") in "".join(contents(path))
+
+
+def test_a_native_compaction_that_starts_at_one_of_our_notes_keeps_its_tail_after_restore(path):
+    entries, note = compacted_with_notes(path)
+    append(path, {**compaction(0), "firstKeptEntryId": note, "id": "later", "parentId": entries[-1]["id"]})
+    tail = contents(path, Kind.CALL)
+
+    cli("restore", path)
+
+    assert tail
+    assert contents(path, Kind.CALL) == tail
+
+
+def nearly_full(cwd="/home/dev/project"):
+    *earlier, last = steps("first", 16)
+    usage = {**last["usage"], "cacheRead": 68_000, "output": 10, "totalTokens": 68_010}
+    return session(*earlier, {**last, "usage": usage}, cwd=cwd)
+
+
+def test_the_last_usage_shrinks_with_the_context_and_keeps_what_was_billed(path):
+    original = written(nearly_full(), path).read_bytes()
+
+    report = compact(path, *SMALL)
+
+    usage = entries_in(path)[-1]["message"]["usage"]
+    assert report["tokens_after"] <= usage["totalTokens"] < 50_000
+    assert (usage["cacheRead"], usage["output"]) == (68_000, 10)
+    cli("restore", path)
+    assert path.read_bytes() == original
+
+
+@pytest.mark.host
+def test_real_pi_does_not_summarize_a_full_session_once_it_is_compacted(pi, server, sandbox):
+    path = written(nearly_full(sandbox.project), sandbox.root / "session.jsonl")
+    sandbox.run("better-compact", "compact", path, *SMALL)
+
+    pi.prompt("Go on", "--session", path)
+
+    assert len(server.requests) == 1
+    assert "compaction" not in [entry["type"] for entry in entries_in(path)]
+
+
 def test_newer_version_is_refused_and_left_alone(path):
     original = written(session(*steps("first", 16), version=4), path).read_bytes()
 
     assert "version 4" in cli("compact", path, fails=True).output
     assert path.read_bytes() == original
+
+
+def test_a_header_that_lost_its_version_is_refused(path):
+    header, *entries = after_a_native_compaction(3)
+    del header["version"]
+    assert "Put `version` back" in cli("compact", written([header, *entries], path), fails=True).output
 
 
 def varied(version):

@@ -5,13 +5,15 @@ from hashlib import blake2b
 
 from better_compact.engine.one_shot import Outcome
 from better_compact.errors import InvalidInput
+from better_compact.files.base import Earlier
 from better_compact.files.lines import LinesFile
 from better_compact.files.source import Source
-from better_compact.formats.base import Message
+from better_compact.formats.base import Message, Patches
 from better_compact.formats.pi import FORMAT
 from better_compact.formats.pi import entries as layout
 from better_compact.formats.pi.entries import Entry, Shown
 from better_compact.formats.pi.messages import OURS
+from better_compact.formats.pi.replies import has_usage, with_size_after
 from better_compact.history.text import to_bytes
 
 
@@ -48,13 +50,38 @@ class PiFile(LinesFile):
 
     def compacted(self, outcome: Outcome, *, aggressive: bool) -> list[bytes]:
         changes: dict[int, list[Entry]] = {}
-        for at, patch in outcome.patches.items():
+        for at, patch in self._with_true_size(outcome).items():
             changes |= self._changes_for(self._shown[at], patch)
         if self._version == 1:
             self._renumber(changes)
         else:
             self._relink(changes)
         return self.replaced(changes)
+
+    def unwound(self, earlier: Earlier) -> list[bytes] | None:
+        source = self.source
+        if not earlier.is_intact or any("firstKeptEntryIndex" in source.entries[at] for at in earlier.added):
+            return None
+        added = [source.entries[at] for at in earlier.added]
+        staying = {entry.get("id") for entry in (*source.with_lines(earlier.original).entries, *added)}
+        parents = {entry["id"]: entry.get("parentId") for entry in source.entries if entry.get("id")}
+        ours = parents.keys() - staying
+        later = [layout.bypassing(ours, entry, parents) for entry in added]
+        lines = [
+            source.lines[at] if new == source.entries[at] else source.line_of(new)
+            for at, new in zip(earlier.added, later, strict=True)
+        ]
+        return source.followed_by(earlier.original, lines)
+
+    def _with_true_size(self, outcome: Outcome) -> Patches:
+        """Before the next prompt the host goes by the last reply's usage, and would summarize if that is high."""
+        patches, report = dict(outcome.patches), outcome.report
+        for at in reversed(range(len(self.messages))):
+            patch = patches.get(at, [self.messages[at]])
+            if any(map(has_usage, patch)):
+                sizes = report.tokens_before, report.tokens_after
+                return patches | {at: [with_size_after(each, *sizes) if has_usage(each) else each for each in patch]}
+        return patches
 
     def _changes_for(self, shown: Shown, patch: list[Message]) -> dict[int, list[Entry]]:
         entries, changes = self.source.entries, dict[int, list[Entry]]()
@@ -112,6 +139,11 @@ class PiFile(LinesFile):
             raise InvalidInput(
                 f"{self.path} is a version {version!r:.20} session, and versions up to {layout.NEWEST_VERSION} "
                 "are known. Nothing was changed. Upgrade Better Compact."
+            )
+        if version == 1 and any("firstKeptEntryId" in entry for entry in self.source.entries):
+            raise InvalidInput(
+                f"{self.path} has the header of version 1 and the entries of a later one. Nothing was changed. "
+                "Put `version` back in its first line."
             )
         return version
 

@@ -1,6 +1,7 @@
 """A session file's entries: a list in version 1, and from version 2 a tree whose last entry is the live leaf."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from better_compact.formats.base import Message, without
@@ -98,6 +99,28 @@ def holding(entry: Entry, message: Message) -> Entry:
             return {**entry, "content": message["content"]}
     preserved = {"preserveData": without(entry["preserveData"], ["snapcompact"])} if snapcompact_text(entry) else {}
     return {**entry, "summary": message["summary"], **preserved}
+
+
+def bypassing(gone: Collection[str], entry: Entry, parents: Mapping[str, str | None]) -> Entry:
+    """The entry, naming the nearest entries that stay in the place of those that are gone."""
+    changed = dict(entry)
+    for key in ("parentId", "fromId"):
+        if entry.get(key) in gone:
+            changed[key] = next((name for name in _ancestors(entry[key], parents) if name not in gone), None)
+    if entry.get("firstKeptEntryId") in gone:
+        tail = takewhile(lambda name: name != entry["firstKeptEntryId"], _ancestors(entry["id"], parents))
+        changed["firstKeptEntryId"] = [name for name in tail if name not in gone][-1]
+    return changed
+
+
+def _ancestors(start: str, parents: Mapping[str, str | None]) -> Iterator[str]:
+    """From `start` itself to the root. A damaged file can hold a cycle."""
+    name: str | None = start
+    for _ in parents:
+        if name is None:
+            return
+        yield name
+        name = parents.get(name)
 
 
 def _is_system(entry: Entry) -> bool:

@@ -26,6 +26,17 @@ def input_tokens(message: Message) -> int:
     return sum(count for count in counts if type(count) is int and 0 <= count < 10**9)
 
 
+def has_usage(message: Message) -> bool:
+    was_answered = message["role"] == "assistant" and message.get("stopReason") not in ("aborted", "error")
+    return was_answered and input_tokens(message) > 0
+
+
+def with_size_after(reply: Message, before: int, after: int) -> Message:
+    """The reply once its context has shrunk. Only the total changes, so cost reports still add up."""
+    total = max(after, input_tokens(reply) * after // max(before, 1))
+    return {**reply, "usage": {**reply["usage"], "totalTokens": total}}
+
+
 def _newest_first(messages: Sequence[Message]) -> Iterator[Reply]:
     for message in reversed(messages):
         if message["role"] == "assistant" and type(stamp := message.get("timestamp")) is int:
