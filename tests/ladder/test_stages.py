@@ -67,6 +67,7 @@ def test_a_read_is_superseded_by_one_that_covers_it(tmp_path, older, newer):
         (read("/p/a.py", 1, 50), Call("Read", {"file_path": "/p/a.py"}, "File unchanged since last read.")),
         (Call("Grep", {"pattern": "a", "path": "/p"}, log(1, 60)), Call("Grep", {"pattern": "b", "path": "/p"}, "b")),
         (shell("cat /p/a.py", source(1, 60)), shell("sed -n '1,5p' /p/a.py", source(1, 5))),
+        (read("/p/a.py", 21, 50), shell("cat /p/a.py", f"{source(1, 20)}\n…900 tokens truncated…\n{source(2, 20)}")),
     ],
 )
 def test_a_read_is_not_superseded_by_anything_else(tmp_path, older, newer):
@@ -172,3 +173,48 @@ def test_the_longest_old_paste_gives_way_only_when_typed_text_is_over_its_limit(
     (cut,) = [text for text in over.request.user_texts if text.startswith("job 2 ")]
     assert cut.endswith(long[-40:])
     assert agent.compactor.recall(re.search(r"bc:\d+", cut)[0]) == long
+
+
+ANSWER = f"Never touch the billing tables. {source(7, 6)}"
+REFUSAL = "The user doesn't want to proceed with this tool use. To tell you how to proceed, the user said:\n"
+FEEDBACK = "The user rejected permission to use this specific tool call with the following feedback: "
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("AskUserQuestion", {"questions": [{"question": "Which?"}]}, f"User has answered your questions: {ANSWER}"),
+        Call("request_user_input", {"questions": []}, json.dumps({"answers": {"scope": {"answers": [ANSWER]}}})),
+        Call("ExitPlanMode", {"plan": log(1, 80)}, REFUSAL + ANSWER, failed=True),
+        Call("write", {"filePath": "/p/a.py", "content": log(1, 80)}, FEEDBACK + ANSWER, failed=True),
+    ],
+    ids=lambda call: call.name,
+)
+def test_words_that_the_person_typed_into_a_tool_result_stay(tmp_path, call):
+    agent = Agent(tmp_path)
+    last = agent.play([TASK, Step([call]), *chores(60)])
+    assert last.result.plan.folds
+    assert last.request.results[0].text.startswith(call.output)
+    assert "job 1 wrote" not in last.request.calls[0].text
+    assert all(value in agent.reachable(last) for value in call.arguments.values() if isinstance(value, str))
+
+
+@pytest.mark.parametrize(
+    "call", [Call("mcp__wiki__ask", {}, log(1, 60)), shell("grep -r said", f"a:{REFUSAL}{ANSWER}")]
+)
+def test_output_that_only_looks_like_the_persons_answer_is_pruned(tmp_path, call):
+    assert call.output not in Agent(tmp_path).play([TASK, Step([call]), *chores(60)]).request.text
+
+
+def test_a_huge_answer_gives_way_like_a_paste(tmp_path):
+    agent = Agent(tmp_path)
+    last = agent.play([TASK, Step([Call("question", {}, log(1, 700))]), *chores(3)])
+    assert last.request.tokens < 6_000
+    assert log(1, 700) in agent.reachable(last)
+
+
+def test_arguments_of_numbers_count_and_are_pruned(tmp_path):
+    plots = [Step([Call("plot", {"points": [[n, x * 37] for x in range(150)]}, "Drawn.")]) for n in range(20)]
+    agent = Agent(tmp_path)
+    agent.play([TASK, *plots])
+    assert max(turn.request.tokens for turn in agent.turns) <= 6_000

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from better_compact.history.text import readable
 from support.agent import Agent
 from support.dialects import SYSTEM, UNKNOWN_FIELD, WIRE_DIALECTS
 from support.host_dialects import HOST_DIALECTS
@@ -54,7 +55,7 @@ def test_nothing_is_lost_across_restarts_and_forks(dialect, events, preset):
     for call_id, call in agent.calls.items():
         assert call.output in reachable
         for key, value in call.arguments.items():
-            assert key in shown.get(call_id, ()) or not isinstance(value, str) or value in reachable
+            assert key in shown.get(call_id, ()) or readable({key: value}) in reachable
 
 
 @for_any_session
@@ -95,11 +96,11 @@ def test_nothing_is_put_in_the_assistants_mouth(dialect, events, preset):
 
 @for_any_session
 def test_it_fits_and_no_stage_grows_the_context(dialect, events, preset):
-    for turn in played(dialect, preset, events).turns:
-        report = turn.result.report
-        assert turn.request.tokens <= report.window
-        assert report.tokens_after <= report.tokens_before <= report.raw_tokens
-        assert all(freed > 0 for freed in report.stages.values())
+    agent = played(dialect, preset, events)
+    assert all(turn.request.tokens <= turn.result.report.window for turn in agent.turns)
+    for earlier, later in pairwise(agent.turns):
+        added = agent.dialect.request(later.history).tokens - agent.dialect.request(earlier.history).tokens
+        assert later.request.tokens <= earlier.request.tokens + added
 
 
 @for_any_session

@@ -51,9 +51,9 @@ class Agent:
         self.turns.append(Turn(list(self.history), result, self.dialect.request(result.messages), self.now))
         return self.turns[-1]
 
-    def reachable(self, turn):
+    def reachable(self, turn, but=()):
         """All text in view, or behind refs that can be followed from there."""
-        texts, seen = [turn.request.text], set()
+        texts, seen = [turn.request.text], set(but)
         for text in texts:
             fresh = {ref for ref in REF.findall(text) if len(ref) > 20} - seen
             seen |= fresh

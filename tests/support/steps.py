@@ -107,5 +107,6 @@ _MAKERS = {
     "run": lambda rng, n: shell(f"./job {n}", log(n, rng.choice([1, 60])) + rng.choice(_AWKWARD)),
     "fail": lambda rng, n: shell(f"pytest -k case_{n}", f"{log(n, 30)}\nFAILED test_{n}", failed=True),
     "huge": lambda rng, n: shell(f"./dump {n}", log(n, rng.choice([5, 5, 5, 700]))),
+    "plot": lambda rng, n: Call("plot", {"points": [n * x for x in range(rng.choice([2, 200]))]}, "Drawn."),
     "todo": lambda rng, n: todos(f"Finish part {n}", f"Check part {n}"),
 }

@@ -72,6 +72,9 @@ def user_part(block: Block, slot: int) -> Part:
         )
     if attachment := blocks.attachment_of(block):
         return Part(Kind.EVENT, slot, attachments=(attachment,))
+    if block["type"] == "input_audio":
+        # The person's spoken words, so they stay.
+        return Part(Kind.SYSTEM, slot, attachments=(Attachment("audio/*", text_of(block["input_audio"], "data")),))
     return Part(Kind.SYSTEM, slot, blocks.unknown_text(block))
 
 

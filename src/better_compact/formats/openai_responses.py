@@ -4,15 +4,18 @@ from collections.abc import Sequence
 
 from better_compact.formats import blocks
 from better_compact.formats.anthropic import sealed_reasoning
-from better_compact.formats.base import Format, Message, Patches
+from better_compact.formats.base import Format, Message, Patches, without
 from better_compact.formats.blocks import text_of
 from better_compact.formats.openai_common import RAW_INPUT, arguments_without, content_parts, parse_arguments
 from better_compact.formats.tools import looks_failed
-from better_compact.history.parts import Kind, Part
+from better_compact.history.parts import Attachment, Kind, Part
 from better_compact.plan.layout import Answer, Change, Note
 
 _OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
 _SERVER_TOOL_ITEMS = frozenset({"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"})
+_BUILT_IN_CALLS = frozenset({"shell_call", "local_shell_call", "apply_patch_call", "computer_call"})
+"""Their items have fixed shapes with no room for a stub, so they leave only with their step."""
+_FRAME = ("type", "id", "call_id", *blocks.CACHE_MARKERS)
 
 
 class OpenAIResponsesFormat(Format):
@@ -48,6 +51,8 @@ class OpenAIResponsesFormat(Format):
         if kind in _OUTPUT_TYPES:
             text, attachments = blocks.flatten(message["output"])
             return [Part(Kind.RESULT, None, text, attachments, text_of(message, "call_id"), failed=looks_failed(text))]
+        if kind.removesuffix("_output") in _BUILT_IN_CALLS:
+            return [_built_in_part(kind, message)]
         return [_opaque_part(kind, message)]
 
     def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
@@ -73,7 +78,20 @@ class OpenAIResponsesFormat(Format):
         blocks.carry_cache_markers(messages, patches, "input_text")
 
 
+def _built_in_part(kind: str, item: Message) -> Part:
+    call_id, fields = text_of(item, "call_id" if "call_id" in item else "id"), without(item, _FRAME)
+    if kind in _BUILT_IN_CALLS:
+        return Part(Kind.CALL, call_id=call_id, name=kind, arguments=fields, bound=True)
+    output = item.get("output")
+    if isinstance(output, dict) and (screenshot := blocks.attachment_of(output)):
+        return Part(Kind.RESULT, None, blocks.unknown_text(without(fields, ["output"])), (screenshot,), call_id)
+    return Part(Kind.RESULT, None, blocks.unknown_text(fields), call_id=call_id, failed=item.get("status") == "failed")
+
+
 def _opaque_part(kind: str, item: Message) -> Part:
+    if kind == "image_generation_call" and item.get("result"):
+        picture = Attachment(f"image/{item.get('output_format') or 'png'}", text_of(item, "result"))
+        return Part(Kind.SPEECH, None, blocks.unknown_text(without(item, ["result"])), (picture,))
     if sealed := item.get("encrypted_content"):
         return Part(Kind.SYSTEM, attachments=(sealed_reasoning(sealed),))
     text = blocks.unknown_text(item)

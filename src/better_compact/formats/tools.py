@@ -16,6 +16,7 @@ _SEARCHERS = {"grep", "glob", "find", "ls", "list", "search", "searchdir", "sear
 _SHELLS = {"bash", "shell", "execcommand", "shellcommand", "runcommand", "terminal", "powershell", "run", "execute"}
 _TODO_LISTS = {"todowrite", "updateplan", "todo", "writetodos"}
 _TASK_TOOLS = {"taskcreate", "taskupdate"}
+_QUESTION_TOOLS = {"askuserquestion", "question", "requestuserinput", "ask", "askuser", "askfollowupquestion"}
 
 _PATH_KEYS = ("file_path", "filePath", "path", "notebook_path", "target_file", "filename", "file")
 _REPLACED_TEXT_KEYS = ("old_string", "oldString", "oldText", "old_str", "old_text")
@@ -25,6 +26,11 @@ _NUMBERED_LINE = re.compile(r"^ *(\d+)(?:→|\t|: ?|\| ?)", re.MULTILINE)
 _NOT_SHOWN = re.compile(r"unchanged since|<persisted-output>|\[superseded|\[archived")
 _CUT_SHORT = re.compile(r"truncated|showing lines|more lines|lines? omitted|use offset")
 """Both are for lower-case text: to ignore case would make them several times slower."""
+_CUT_IN_THE_MIDDLE = re.compile(r"(?:tokens|chars|characters|lines) truncated")
+_REFUSAL_IN_WORDS = re.compile(
+    r"(?:Error: )?(?:The user (?:doesn't want to proceed|rejected permission)|Permission for this tool use was denied)"
+    r"[^\n]{0,400}(?:[Tt]he user said|the following feedback):"
+)
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:Update|Add|Delete) File: (.+)$", re.MULTILINE)
 _TASK_NUMBER = re.compile(r"#(\w+)")
 _FAILURE = re.compile(
@@ -46,6 +52,10 @@ def interpret(call: Part, result: Part | None) -> Action:
     arguments = call.arguments
     output = result.text if result and not result.failed else None
     path = _first_text(arguments, _PATH_KEYS)
+    # An MCP server's tool of such a name asks some other program.
+    was_answered = name in _QUESTION_TOOLS and "__" not in call.name and output is not None
+    if was_answered or (result and _REFUSAL_IN_WORDS.match(result.text)):
+        return Action(Verb.OTHER, path, quotes_person=True)
     if name in _MULTI_TOOLS:
         name = "view" if arguments.get("command") == "view" else "edit"
     if name in _READERS and path:
@@ -59,6 +69,7 @@ def interpret(call: Part, result: Part | None) -> Action:
         whole_output = (
             output is not None
             and not _CUT_SHORT.search(_edges(output).lower())
+            and not _has_a_gap(output)
             and not _NOT_SHOWN.search(output[:_EDGE].lower())
         )
         folder = _first_text(arguments, ("workdir", "cwd"))
@@ -92,10 +103,16 @@ def _edges(text: str) -> str:
     return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]}\n{text[-_EDGE:]}"
 
 
+def _has_a_gap(output: str) -> bool:
+    return " truncated" in output and bool(_CUT_IN_THE_MIDDLE.search(output))
+
+
 def _read(path: str, arguments: Mapping[str, Any], output: str) -> tuple[Read, ...]:
     """The lines that came back. Only a read that asked for everything and was not cut covers the whole file."""
     if _NOT_SHOWN.search(output[:_EDGE].lower()):
         return ()
+    if _has_a_gap(output):
+        return (Read(path, None),)
     ranged = any(value is not None for key, value in arguments.items() if key not in (*_PATH_KEYS, "command"))
     cut = bool(_CUT_SHORT.search(_edges(output).lower()))
     first = _NUMBERED_LINE.search(output, 0, _EDGE)

@@ -44,6 +44,8 @@ class Action:
     """Arguments that say nothing once the call has succeeded, such as the text that an edit replaced."""
     closes: bool = False
     """Whether it ends the task that `subject` names."""
+    quotes_person: bool = False
+    """Whether its result holds the person's words: an answer to a question, or why they refused the call."""
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from better_compact.history.lazy import lazy
 from better_compact.history.names import names_in
-from better_compact.history.text import readable, ref_of, strings_in, to_bytes
+from better_compact.history.text import readable, ref_of, strings_in, to_bytes, words_in
 from better_compact.history.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estimate_tokens
 
 NOTICE_TOPIC = "better-compact"
@@ -89,7 +89,7 @@ class Part:
     @lazy
     def argument_tokens(self) -> Mapping[str, int]:
         # One more for the key and its punctuation.
-        return {key: estimate_tokens("\n".join(strings_in(value))) + 1 for key, value in self.arguments.items()}
+        return {key: estimate_tokens("\n".join(words_in(value))) + 1 for key, value in self.arguments.items()}
 
     @lazy
     def tokens(self) -> int:

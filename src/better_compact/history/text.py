@@ -49,6 +49,21 @@ def strings_in(value: object) -> Iterator[str]:
             yield from strings_in(inner)
 
 
+def words_in(value: object) -> Iterator[str]:
+    """All of it that takes tokens: keys and numbers too."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield str(key)
+            yield from words_in(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from words_in(inner)
+    else:
+        yield str(value)
+
+
 def one_line(text: str, limit: int) -> str:
     """The start of `text` on one line of at most `limit` characters."""
     line = " ".join(text[: limit * 4].split())

@@ -48,9 +48,10 @@ class Draft:
         return self.edits[index].omitted if index in self.edits else ()
 
     def apply(self, edit: Edit, stage: Stage) -> bool:
-        """Take the edit, unless it would free nothing."""
+        """Take the edit, unless it would free nothing or the item may leave only with its step."""
         saved = self.sizes[edit.item] - edit.tokens
-        if saved <= 0 or (edit.text is not None and is_stub(self.items[edit.item])):
+        item = self.items[edit.item]
+        if saved <= 0 or item.part.bound or (edit.text is not None and is_stub(item)):
             return False
         self.edits[edit.item] = edit
         self.sizes[edit.item] = edit.tokens
@@ -82,13 +83,13 @@ class Draft:
 
     @cached_property
     def protected(self) -> frozenset[int]:
-        """Items that no stage may touch: the pinned ones, and the latest todo state."""
+        """Items that no stage may touch: the pinned ones, the person's answers, and the latest todo state."""
         kept = set()
         todos: dict[str, list[int]] = {}
         for index, item in enumerate(self.items):
             if not self.sizes[index]:
                 continue
-            if item.part.pinned or item.body.pinned:
+            if item.part.pinned or item.body.pinned or item.action.quotes_person:
                 kept.add(index)
             elif item.action.verb is Verb.TODO and not item.failed:
                 task = item.action.subject

@@ -12,11 +12,12 @@ _LEAST_RESULT_TOKENS = 60
 def shorten_pastes(draft: Draft) -> None:
     """The longest old pastes give way once typed text is over its limit. The newest prompt never does."""
     prompts = [index for index, item in enumerate(draft.items) if item.kind is Kind.PROMPT]
-    typed = sum(draft.sizes[index] for index in prompts)
+    answers = [index for index, item in enumerate(draft.items) if item.action.quotes_person]
+    typed = sum(draft.sizes[index] for index in prompts + answers)
     if typed <= draft.goal.typed_limit:
         return
-    newest_message = draft.items[prompts[-1]].place.message
-    old = [index for index in prompts if draft.items[index].place.message != newest_message]
+    newest_message = draft.items[prompts[-1]].place.message if prompts else None
+    old = [index for index in prompts + answers if draft.items[index].place.message != newest_message]
     # Some way below the limit, or the next prompt would cost another cut.
     _shorten(draft, sorted(old, key=lambda index: -draft.sizes[index]), typed - draft.goal.typed_limit * 3 // 4)
 
@@ -35,7 +36,8 @@ def _shorten(draft: Draft, indexes: list[int], surplus: int) -> None:
     for index in indexes:
         size = draft.sizes[index]
         if surplus > 0 and size > 2 * _PASTE_TOKENS:
-            draft.apply(stubs.cut_middle(index, draft.items[index], _PASTE_TOKENS), Stage.OVERSIZED)
+            item = draft.items[index]
+            draft.apply(stubs.cut_middle(index, item, _PASTE_TOKENS, stubs.bulky_arguments(item)), Stage.OVERSIZED)
             surplus -= size - draft.sizes[index]
 
 

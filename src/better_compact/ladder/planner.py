@@ -46,6 +46,7 @@ def _climb(draft: Draft) -> None:
     take(draft, pruning.superseded(draft), Stage.SUPERSEDED)
 
     take(draft, pruning.spent_arguments(draft), Stage.OLD_TOOLS)
+    take(draft, pruning.answered_arguments(draft), Stage.OLD_TOOLS)
     ranked, needed = value.rank(draft)
     working_set = _best(draft, needed, _working_room(draft)) if goal.may_fold else []
     recent = _best(draft, ranked, goal.recent_tools - _tail_tool_tokens(draft))
@@ -96,6 +97,7 @@ def _best(draft: Draft, ranked: Sequence[int], tokens: float) -> list[int]:
 
 def _working_room(draft: Draft) -> float:
     fixed = sum(draft.sizes[index] for index in draft.old(Kind.SYSTEM, Kind.PROMPT, Kind.RECORD, Kind.REMINDER))
+    fixed += sum(draft.sizes[at] for at in draft.protected if at < draft.tail and draft.items[at].action.quotes_person)
     return _WORKING_SET_SHARE * (draft.target - fixed - sum(draft.sizes[draft.tail :]))
 
 

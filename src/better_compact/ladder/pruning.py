@@ -76,6 +76,13 @@ def spent_arguments(draft: Draft) -> Iterator[Edit]:
             yield stubs.without_spent(index, item)
 
 
+def answered_arguments(draft: Draft) -> Iterator[Edit]:
+    """The person's words stay, but not the long plan or edit that they turned down."""
+    for index, item in enumerate(draft.items[: draft.tail]):
+        if item.action.quotes_person and item.failed and draft.sizes[index] and index not in draft.edits:
+            yield stubs.leave_out(index, item, stubs.bulky_arguments(item))
+
+
 def tool_traffic(draft: Draft, ranked: Sequence[int]) -> Iterator[Edit]:
     for index in ranked:
         if draft.shows_content(index):
@@ -92,12 +99,11 @@ def bare_stubs(draft: Draft) -> Iterator[Edit]:
 
 def reasoning(draft: Draft) -> Iterator[Edit]:
     for index in draft.old(Kind.REASONING):
-        if not draft.items[index].part.bound:
-            yield Edit(index, draft.items[index].ref, None, (), 0)
+        yield Edit(index, draft.items[index].ref, None, (), 0)
 
 
 def void_reasoning(draft: Draft) -> None:
     """An edit invalidates all later reasoning on a model that binds it to its prefix, the tail's too."""
     for index, item in enumerate(draft.items):
-        if item.kind is Kind.REASONING and not item.part.bound:
+        if item.kind is Kind.REASONING:
             draft.remove(index, Stage.REASONING)
