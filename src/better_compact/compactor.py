@@ -69,6 +69,7 @@ class Compactor:
         self._preset = preset if isinstance(preset, Preset) else preset_named(preset)
         self._cache_ttl = cache_ttl
         self._store = Store(home)
+        self._project = os.getcwd()  # noqa: PTH109
         self._sessions: OrderedDict[tuple[str, str], tuple[LiveSession, threading.Lock]] = OrderedDict()
         self._sessions_lock = threading.Lock()
 
@@ -144,7 +145,7 @@ class Compactor:
 
     def search(self, text: str, *, session: str | None = None, limit: int = 10) -> list[Hit]:
         """Archived content with these words or this exact string, best first: one session's, else this project's."""
-        project = None if session else os.getcwd()  # noqa: PTH109
+        project, session = (None, self._stored_id(session)) if session else (self._project, None)
         return recall.search_archive(self._store, text, project=project, session=session, limit=limit)
 
     def recall_tool(self, format: str = "anthropic") -> dict[str, Any]:
@@ -162,7 +163,7 @@ class Compactor:
 
     def run_recall_tool(self, arguments: Mapping[str, Any], *, session: str = "default") -> str:
         """Answer the model's call of the recall tool. A query searches this session only."""
-        return recall.answer_tool_call(self._store, dict(arguments), session=session)[0]
+        return recall.answer_tool_call(self._store, dict(arguments), session=self._stored_id(session))[0]
 
     def _prepare(
         self,
@@ -187,7 +188,7 @@ class Compactor:
             overhead=overhead_tokens(*overhead),
             relevance_threshold=self._relevance_threshold,
         )
-        live, lock = self._session(str(session), format)
+        live, lock = self._session(self._stored_id(session), format)
         with lock:
             live.conversation.update(messages)
             now, reason = time.time() if now is None else now, Reason.MANUAL if force else None
@@ -195,6 +196,10 @@ class Compactor:
         for warning in outcome.report.warnings:
             _log.warning(warning)
         return Result(apply_patches(messages, outcome.patches), outcome.plan, outcome.report)
+
+    def _stored_id(self, session: str) -> str:
+        """Programs that name no session must not search each other's archives."""
+        return f"default:{self._project}" if session == "default" else str(session)
 
     def _live_sessions(self) -> list[LiveSession]:
         with self._sessions_lock:
@@ -204,7 +209,9 @@ class Compactor:
         key = session, format
         with self._sessions_lock:
             entry = self._sessions.pop(key, None) or (
-                LiveSession(self._store, session, format_named(format), summarizer=self._summarizer),
+                LiveSession(
+                    self._store, session, format_named(format), project=self._project, summarizer=self._summarizer
+                ),
                 threading.Lock(),
             )
             self._sessions[key] = entry

@@ -61,6 +61,13 @@ def test_a_picture_is_written_to_a_file(refs):
     assert named.suffix == ".png" and named.read_bytes() == PICTURE
 
 
+def test_erasing_the_session_erases_its_recalled_pictures(refs, tmp_path):
+    picture = Path(cli("recall", refs[1]).stderr.split(" is in ")[1].strip())
+    assert picture.exists()
+    cli("gc", "--erase", next(tmp_path.glob("*.jsonl")), "--yes")
+    assert not picture.exists()
+
+
 def test_the_output_of_a_result_that_is_only_a_picture_is_that_picture(refs, tmp_path):
     cli("recall", refs[1], "--output", tmp_path / "shot.png")
     assert (tmp_path / "shot.png").read_bytes() == PICTURE

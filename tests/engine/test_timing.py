@@ -3,6 +3,11 @@
 import pytest
 
 from better_compact import Compactor, InvalidInput
+from better_compact.engine.live import LiveSession
+from better_compact.engine.policy import Policy, Reason
+from better_compact.formats.anthropic import FORMAT
+from better_compact.formats.conversation import apply_patches
+from better_compact.store import Store
 from support.agent import Agent
 from support.dialects import BindingDialect
 from support.steps import Pause, Prompt, Step, chores, log, shell
@@ -84,6 +89,46 @@ def test_a_switch_to_a_model_that_binds_thinking_drops_what_predates_the_plan(tm
     assert agent.play([START[0], *thoughtful]).request.of_kind("thinking")
     agent.restart(model=BindingDialect.model)
     assert not agent.send().request.of_kind("thinking")
+
+
+@pytest.mark.parametrize("reason", [Reason.COLD_CACHE, Reason.TRIGGER])
+def test_thinking_bound_to_a_lost_plan_goes_whatever_the_reason_for_the_cut(tmp_path, reason):
+    agent = Agent(tmp_path, BindingDialect)
+    agent.play([START[0], *(Step([shell(f"./job {n}", log(n, 60))], thinking=f"Thought {n}") for n in range(12))])
+    live = LiveSession(Store(tmp_path), agent.session, FORMAT)
+    live.conversation.update(edited := [{"role": "user", "content": "Fix the exporter."}, *agent.history[1:]])
+
+    outcome = live.prepare(Policy(window=1_000_000, model=BindingDialect.model), now=agent.now, reason=reason)
+
+    assert not agent.dialect.request(apply_patches(edited, outcome.patches)).of_kind("thinking")
+
+
+def test_a_smaller_window_cuts_on_the_new_models_first_request_or_at_the_trigger(tmp_path):
+    agent = Agent(tmp_path, window=40_000)
+    agent.play([*START, *chores(10, start=14)])
+    agent.send(force=True)
+    agent.restart(window=30_000, model="claude-haiku-4-5")
+    agent.play(chores(12, start=30))
+    assert agent.turns[-1].result.report.tokens_after > agent.turns[-1].result.report.target
+    assert reasons(agent) == ["manual"]
+
+    agent.restart(model="claude-sonnet-4-0")
+    assert agent.send().result.report.reason == "model change"
+
+
+def test_programs_that_name_no_session_do_not_search_each_others_archives(tmp_path, monkeypatch):
+    agents = {}
+    for seed in (100, 200):
+        (tmp_path / str(seed)).mkdir()
+        monkeypatch.chdir(tmp_path / str(seed))
+        agents[seed] = agent = Agent(tmp_path / "store")
+        agent.session = "default"
+        agent.play([START[0], *chores(14, start=seed)])
+    for seed, other in ((100, 200), (200, 100)):
+        compactor = agents[seed].compactor
+        assert f"job {seed} wrote" in compactor.run_recall_tool({"query": f"job {seed} wrote"})
+        assert f"job {other} wrote batch" not in compactor.run_recall_tool({"query": f"job {other} wrote"})
+        assert f"job {seed} wrote" in compactor.search(f"job {seed} wrote")[0].snippet
 
 
 def test_the_window_comes_from_the_model_table_or_is_asked_for(tmp_path):

@@ -81,7 +81,7 @@ def _save(store: Store, attachment: Attachment, output: Path | None) -> Path:
     suffix = (
         mimetypes.guess_extension(attachment.media_type) or f".{'webp' if 'webp' in attachment.media_type else 'bin'}"
     )
-    path = store.home / "recalled" / f"{attachment.ref.removeprefix('bc:')}{suffix}"
+    path = store.recalled_folder / f"{attachment.ref.removeprefix('bc:')}{suffix}"
     make_private_folder(path.parent)
     replace_file(path, data, durable=False)
     return path

@@ -7,7 +7,7 @@
 Times are seconds on the wall clock, which the caller reads.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 GRACE = 60.0
@@ -36,6 +36,11 @@ def cache_expiry(uses: Iterable[CacheUse], model: str, lifetime: float | None) -
     # The last and not the latest: after the clock is set back, older uses bear later times.
     starts = [use.started for use in uses if use.model == model and not use.failed]
     return starts[-1] + lifetime if starts and lifetime else None
+
+
+def expiry_before_message(uses: Sequence[CacheUse], model: str, lifetime: float | None) -> float | None:
+    """As `cache_expiry`, but a model that is new to a session under way has nothing cached."""
+    return (cache_expiry(uses, model, lifetime) or 0.0) if uses and lifetime else None
 
 
 def while_idle(expiry: float | None, *, now: float, busy: bool) -> Check:

@@ -73,11 +73,19 @@ class LiveSession:
         with self._surviving(sending):
             plan_was_lost = self._keeper.refresh(self.conversation.history, policy.window)
         previous = self.plan if self.plan and self.plan.fits(self.conversation.history) else None
+        stale = _why_reasoning_is_stale(policy, previous, pulse, plan_was_lost)
         planning = Planning(
-            self.store, self._keeper.record, self.conversation, policy, calibration, self.summarizer, self._workshop
+            self.store,
+            self._keeper.record,
+            self.conversation,
+            policy,
+            calibration,
+            self.summarizer,
+            self._workshop,
+            reasoning_is_stale=stale is not None or reason is Reason.HISTORY_CHANGE,
         )
 
-        reason = reason or _reason_to_plan(planning, previous, pulse, now, plan_was_lost)
+        reason = reason or stale or _reason_to_cut(planning, previous, pulse, now)
         plan = previous
         if reason:
             with self._surviving(sending):
@@ -112,7 +120,8 @@ class LiveSession:
         best = proposal.plan if proposal else previous
         if planning.tokens(best) > window:
             raise planning.does_not_fit(best, window)
-        if proposal is None or not planning.policy.pays(reason, planning.tokens(previous), planning.tokens(best)):
+        pays = planning.policy.pays(reason, planning.tokens(previous), planning.tokens(best))
+        if proposal is None or not (pays or planning.reasoning_is_stale):
             return previous
         planning.archive(proposal)
         plan = proposal.plan
@@ -141,20 +150,28 @@ class LiveSession:
                 self._warnings.append(f"{cause} Requests go out with the last valid plan, or unchanged.")
 
 
-def _reason_to_plan(
-    planning: Planning, plan: Plan | None, pulse: Pulse | None, now: float, plan_was_lost: bool
+def _why_reasoning_is_stale(
+    policy: Policy, plan: Plan | None, pulse: Pulse | None, plan_was_lost: bool
 ) -> Reason | None:
+    if not binds_reasoning(policy.model):
+        return None
+    if plan_was_lost:
+        return Reason.HISTORY_CHANGE
+    return Reason.MODEL_CHANGE if plan and not plan.voids_reasoning and _is_new_model(policy, pulse) else None
+
+
+def _reason_to_cut(planning: Planning, plan: Plan | None, pulse: Pulse | None, now: float) -> Reason | None:
     policy, tokens = planning.policy, planning.tokens(plan)
-    if binds_reasoning(policy.model):
-        if plan_was_lost:
-            return Reason.HISTORY_CHANGE
-        if plan and not plan.voids_reasoning and pulse and pulse.model != policy.model:
-            return Reason.MODEL_CHANGE
     if not policy.automatic:
         return None
-    if plan and policy.window < plan.window and tokens > policy.target():
+    # Only a model's first request has no cache to break.
+    if plan and policy.window < plan.window and tokens > policy.target() and _is_new_model(policy, pulse):
         return Reason.MODEL_CHANGE
     idle = now - pulse.at if pulse else None
     if policy.has_expired(idle) and planning.summaries.has_news(plan):
         return Reason.COLD_CACHE
     return policy.reason_to_cut(tokens, idle)
+
+
+def _is_new_model(policy: Policy, pulse: Pulse | None) -> bool:
+    return pulse is not None and pulse.model != (policy.model or "")

@@ -9,6 +9,9 @@ from better_compact.errors import InvalidInput
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
+UNKNOWN_WINDOW = 10**9
+"""Stands in for a window that a host does not tell. No request reaches its trigger."""
+
 _CLAUDE_VERSION = re.compile(r"(?:opus|sonnet|haiku|fable|mythos)-(\d{1,2})(?:[-.](\d)(?!\d))?(?!\d)")
 _FIRST_BINDING_VERSION = (5, 1)
 _GPT_VERSION = re.compile(r"gpt-(\d{1,2})(?:\.(\d{1,2}))?")

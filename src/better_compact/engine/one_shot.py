@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from better_compact.engine.calibration import Calibration
-from better_compact.engine.planning import Planning, new_record
+from better_compact.engine.planning import Planning, record_of
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
 from better_compact.formats.base import Patches
@@ -44,7 +44,7 @@ def compact_once(
     Summaries get `wait` seconds, or until `cancellation`. Those that are late keep their digests.
     A dry run asks for none.
     """
-    record = store.sessions.get(session) or new_record(session, project, source)
+    record = record_of(store, session, project, source)
     planning = Planning(store, record, conversation, policy, calibration, summarizer)
     proposal = planning.propose(reason)
     if proposal is None:

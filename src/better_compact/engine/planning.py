@@ -1,6 +1,7 @@
 """Makes a plan and archives what it removes. Live sessions and closed files both come through here."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
 from better_compact.errors import DoesNotFit
 from better_compact.formats.conversation import Conversation
-from better_compact.history.items import History
+from better_compact.history.items import History, Item
 from better_compact.history.parts import Kind
 from better_compact.history.tokens import estimate_tokens
 from better_compact.ladder.goal import Goal, Setting
@@ -43,6 +44,8 @@ class Planning:
     summarizer: "Summarizer | None" = None
     workshop: "Workshop | None" = None
     """One that outlives this planning."""
+    reasoning_is_stale: bool = False
+    """Whether the model would refuse the reasoning in view, because what precedes it has changed."""
 
     @cached_property
     def _workshop(self) -> "Workshop":
@@ -76,7 +79,7 @@ class Planning:
             target=goal.target - taken,
             summary_room=room - taken if self.summarizer else 0,
             off_topic=self.summaries.off_topic() if self.policy.relevance_threshold else frozenset(),
-            must_void_reasoning=goal.must_void_reasoning or has_news,
+            must_void_reasoning=self.reasoning_is_stale or has_news,
         )
         bare = previous and without_summaries(previous)
         proposal = make_plan(self.conversation.history, terms, self._setting(), bare)
@@ -91,7 +94,7 @@ class Planning:
         least = 1 if plan.tokens_before > goal.ceiling else _LEAST_GAIN
         is_worth_it = (
             plan.tokens_before - plan.tokens_after >= least
-            or (goal.binds_reasoning and goal.must_void_reasoning)
+            or (goal.binds_reasoning and self.reasoning_is_stale)
             or (has_news and previous is not None and plan.folds != previous.folds)
         )
         return proposal._replace(plan=plan) if is_worth_it else None
@@ -190,6 +193,17 @@ class Planning:
 
 def new_record(session: str, project: str | None = None, source: str = "") -> SessionRecord:
     return SessionRecord(session, key_of(session), project or str(Path.cwd()), source)
+
+
+def record_of(store: Store, session: str, project: str | None = None, source: str = "") -> SessionRecord:
+    return store.sessions.get(session) or new_record(session, project, source)
+
+
+def archive_whole(store: Store, record: SessionRecord, items: Iterable[Item]) -> None:
+    """Keep what a host is about to overwrite or summarize."""
+    store.archive.add(record.transcript, (item for item in items if item.kind is not Kind.SYSTEM))
+    if record != store.sessions.get(record.id):
+        store.sessions.put(record)
 
 
 def _remaining(history: History, plan: Plan | None) -> "Counter[str]":

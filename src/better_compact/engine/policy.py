@@ -112,6 +112,5 @@ class Policy:
             recent_tools=int(min(self.preset.recent_tool_tokens / calibration.scale, usual * _RECENT_TOOLS_SHARE)),
             may_fold=self.may_fold,
             binds_reasoning=binds_reasoning(self.model),
-            must_void_reasoning=reason in (Reason.MODEL_CHANGE, Reason.HISTORY_CHANGE),
             keep_words=frozenset(_INSTRUCTION_WORD.findall(self.instructions.lower())).difference(_EMPTY_WORDS.split()),
         )

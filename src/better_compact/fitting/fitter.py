@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from better_compact.engine.own_notes import file_receipts, knowing_own_notes, with_parts
-from better_compact.engine.planning import Planning, new_record
+from better_compact.engine.planning import Planning, record_of
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
 from better_compact.errors import InvalidInput
@@ -70,7 +70,7 @@ def fit(
         target_tokens=limit,
         relevance_threshold=config.relevance_threshold if config.relevance_filtering else None,
     )
-    record = store.sessions.get(session) or new_record(session)
+    record = record_of(store, session)
     planning = Planning(store, record, conversation, policy, summarizer=as_summarizer(summarizer))
     search = Search(planning, limit)
 

@@ -2,13 +2,12 @@
 
 import re
 import shutil
-import subprocess
 
 from better_compact.errors import BetterCompactError
 from better_compact.hosts.base import Finding, Host
+from better_compact.hosts.programs import ask
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
-_ANSWER_SECONDS = 30
 
 
 def diagnose(host: Host) -> list[Finding]:
@@ -25,17 +24,8 @@ def diagnose(host: Host) -> list[Finding]:
 
 
 def _version(host: Host, program: str) -> Finding:
-    try:
-        answer = subprocess.run(
-            [program, "--version"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SECONDS,
-        )
-        found = _VERSION.search(answer.stdout) if answer.returncode == 0 else None
-    except (OSError, subprocess.TimeoutExpired):
-        found = None
+    answer = ask([program, "--version"])
+    found = None if answer.failed else _VERSION.search(answer.output)
     if not found:
         return Finding(f"{program} does not answer --version", f"Check that {host.title} starts, or install it again.")
     if found[0] == host.tested_version:

@@ -17,6 +17,8 @@ class Store:
 
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Path(default_home() if home is None else home).expanduser().absolute()
+        self.recalled_folder = self.home / "recalled"
+        """Pictures that `recall` has written out."""
         self.archive = Archive(self.home)
         self.sessions = Sessions(self.home)
         self.summaries = StoredSummaries(self.home)

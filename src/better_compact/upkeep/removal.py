@@ -55,4 +55,7 @@ def remove(store: Store, holding: Holding) -> None:
             if path.parent.parent == backups:
                 with suppress(OSError):
                     path.parent.rmdir()
+        # Whose pictures these are is not recorded, and `recall` writes them again.
+        for path in store.recalled_folder.glob("*"):
+            path.unlink(missing_ok=True)
     store.archive.reindex()

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from better_compact.engine.models import UNKNOWN_WINDOW
 from better_compact.formats.conversation import MAX_NESTING
 from better_compact.formats.http.request import MAX_MESSAGES, MAX_VALUES, RequestBody, api_at
 from better_compact.formats.http.response import Refusal, UsageReader, refusal_in
@@ -180,10 +181,21 @@ def test_damaged_usage_gives_a_sound_count_or_none(events):
         (400, b"input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000", Refusal(True, 200_000)),
         (400, b"This model's maximum context length is 8192 tokens.", Refusal(True, 8_192)),
         (400, b"the request exceeds the available context size", Refusal(True)),
-        (413, b"<html>", Refusal(True)),
+        (400, b'{"code": "context_length_exceeded"}', Refusal(True)),
+        (413, b"<html>", Refusal(True, in_bytes=True)),
+        (400, b"Invalid value for 'tools[0].search_context_size'", None),
         (400, b"Invalid `signature` in `thinking` block", Refusal(False)),
         (400, b"tools.0.name: string too long", None),
     ],
 )
 def test_refusals_that_a_plan_can_answer(status, text, refusal):
     assert refusal_in(status, text) == refusal
+
+
+def test_a_body_that_was_too_large_teaches_no_window(told):
+    rewriter = Rewriter(Store(), SettingsSource(), Options(project="/project"), Console(told.append))
+    body = json.dumps(json.loads(long_talk().body()) | {"model": "my-own-model"}).encode()
+
+    assert rewriter.answer_refusal(rewriter.begin(MESSAGES, body, {}), refusal_in(413, b"<html>"))
+
+    assert rewriter.begin(MESSAGES, body, {}).report.window == UNKNOWN_WINDOW

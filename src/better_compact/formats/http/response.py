@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 _LONGEST_EVENT = 8_000_000
 _TOO_LONG = re.compile(
-    r"(?:prompt|input) is too long|context[ _](?:length|window|limit|size)|maximum (?:number of tokens|prompt length)",
+    r"(?:prompt|input) is too long|maximum (?:number of tokens|prompt length)"
+    r"|context (?:length|window|limit|size)|context_(?:length|window)_exceeded",
     re.IGNORECASE,
 )
 _STATED_WINDOW = re.compile(
@@ -23,13 +24,17 @@ class Refusal(NamedTuple):
     """Otherwise the model refused thinking that is bound to another prefix."""
     window: int | None = None
     """The model's window, where the provider named it."""
+    in_bytes: bool = False
+    """The body was too large, which says nothing about the window."""
 
 
 def refusal_in(status: int, body: bytes) -> Refusal | None:
     text = body.decode(errors="replace").replace("\\u003e", ">")
-    if status == 413 or _TOO_LONG.search(text):
+    if _TOO_LONG.search(text):
         stated = _STATED_WINDOW.search(text)
         return Refusal(too_long=True, window=int("".join(stated.groups(""))) if stated else None)
+    if status == 413:
+        return Refusal(too_long=True, in_bytes=True)
     return Refusal(too_long=False) if _STALE_THINKING.search(text) else None
 
 

@@ -1,8 +1,6 @@
 """Puts a shim where its host loads it, pinned to this interpreter, and checks that it reaches Python."""
 
 import json
-import subprocess
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,12 +11,12 @@ from better_compact.engine.recall import TOOL_DESCRIPTION, TOOL_NAME, TOOL_PARAM
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.hosts.base import Finding
 from better_compact.hosts.bridge.protocol import decode, encode
+from better_compact.hosts.programs import ask, own_command
 from better_compact.settings.documents import edit_file
 
 _CLIENT = Path(__file__).with_name("shim")
 _PIN = "installed.mjs"
 _PIN_OPENING = "// Written by `better-compact install`.\nexport default "
-_CHECK_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -77,8 +75,7 @@ class Shim:
         return [Finding(f"The plugin in {folder} reaches Python at {command[0]}.")]
 
     def command(self, folder: Path) -> list[str]:
-        # Without -E and -P, a file in the person's project could stand in for one of our modules.
-        return [sys.executable, "-E", "-P", "-m", self.child, str(folder)]
+        return own_command(str(folder), module=self.child)
 
     def _differing(self, folder: Path) -> list[str]:
         return [name for name, text in self._files(folder).items() if (folder / name).read_bytes() != text.encode()]
@@ -107,11 +104,8 @@ def _pinned_command(folder: Path) -> list[str] | None:
 
 
 def _fault_in(command: list[str]) -> str:
-    try:
-        done = subprocess.run(command, input=encode(id=1, method="hello"), capture_output=True, timeout=_CHECK_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
+    answer = ask(command, encode(id=1, method="hello").decode())
     with suppress(BetterCompactError):
-        if "result" in decode(done.stdout):
+        if "result" in decode(answer.output.encode()):
             return ""
-    return done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it speaks another protocol."
+    return answer.last_words or "it speaks another protocol."

@@ -7,7 +7,6 @@ session's id. Without a wrapper, a detached process waits for the session to clo
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from better_compact.errors import InvalidInput
 from better_compact.files.claude_code.liveness import config_folder, open_in
 from better_compact.files.reading import read_session
 from better_compact.formats.claude_code import FORMAT
+from better_compact.hosts.programs import own_command
 from better_compact.store.disk import make_private_folder, store_errors
 from better_compact.store.sessions import key_of
 
@@ -59,7 +59,7 @@ def enqueue(session: str) -> str:
         (folder / session).touch()
         return "Queued. Type /exit: the session is then compacted and reopened."
     subprocess.Popen(
-        [sys.executable, "-E", "-P", "-m", "better_compact", "claude", "--when-closed", session],
+        own_command("claude", "--when-closed", session),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -4,8 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from better_compact.errors import InvalidInput
 from better_compact.files.claude_code.liveness import config_folder
 from better_compact.hosts.base import Finding, Host
 from better_compact.hosts.claude_code import sessions
+from better_compact.hosts.programs import ask, own_command
 from better_compact.settings import SettingsSource, claude_code_files
 from better_compact.settings.documents import edit_file, read_file
 
@@ -23,7 +22,6 @@ _FROM_MARKETPLACE, _FROM_INSTALL = f"{NAME}@{NAME}", f"{NAME}@skills-dir"
 _MANIFEST, _SERVERS, _LAUNCHER = ".claude-plugin/plugin.json", ".mcp.json", f"bin/{NAME}"
 _SHIPPED = (_MANIFEST, "hooks/*", "commands/*")
 _REMEDY = "Run `better-compact install claude-code`."
-_ANSWER_SECONDS = 60
 _TRUE = ("1", "true", "yes", "on")
 
 
@@ -94,8 +92,7 @@ def _is_ours(folder: Path) -> bool:
 
 def _files() -> dict[str, str]:
     """The shipped plugin, pinned to this interpreter. The host puts `bin` on its shell's PATH."""
-    # Without -E and -P, a file in the person's project could stand in for one of our modules.
-    command = [sys.executable, "-E", "-P", "-m", "better_compact"]
+    command = own_command()
     shipped = [path for pattern in _SHIPPED for path in sorted(PLUGIN.glob(pattern))]
     servers = read_file(PLUGIN / _SERVERS)
     servers["mcpServers"]["archive"] = {"command": command[0], "args": [*command[1:], "mcp"]}
@@ -143,12 +140,8 @@ def _validation(folder: Path) -> list[Finding]:
 
 def _run(command: list[str], stdin: str = "") -> tuple[str, str]:
     """The output, and the last words of a run that failed."""
-    try:
-        done = subprocess.run(command, input=stdin, capture_output=True, errors="replace", timeout=_ANSWER_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return "", str(error)
-    last_words = (done.stderr.strip() or done.stdout.strip() or "it failed").splitlines()[-1]
-    return done.stdout.strip(), last_words if done.returncode else ""
+    output, last_words, failed = ask(command, stdin)
+    return output, (last_words or output.rpartition("\n")[2] or "it failed") if failed else ""
 
 
 def _hindrances() -> list[Finding]:

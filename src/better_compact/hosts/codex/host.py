@@ -1,8 +1,6 @@
 """Registers the MCP recall server with Codex."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,10 @@ from better_compact.files.codex.places import codex_home, rollout_folders
 from better_compact.hosts.base import Finding, Host
 from better_compact.hosts.codex import config
 from better_compact.hosts.codex.sessions import session_files
+from better_compact.hosts.programs import ask, own_command
 from better_compact.settings.documents import edit_file
 
 _HOME_VARIABLE = "BETTER_COMPACT_HOME"
-_CHECK_SECONDS = 60
 _REMEDY = "Run `better-compact install codex`."
 _GREETING = {
     "jsonrpc": "2.0",
@@ -70,10 +68,10 @@ class Codex(Host):
 def _registered(text: str) -> str:
     forwarded = (config.entry_in(text) or {}).get("env_vars")
     forwarded = forwarded if isinstance(forwarded, list) else []
+    program, *arguments = own_command("mcp")
     fields = {
-        "command": sys.executable,
-        # Without -E and -P, a file in the person's project could stand in for one of our modules.
-        "args": ["-E", "-P", "-m", "better_compact", "mcp"],
+        "command": program,
+        "args": arguments,
         # Codex starts its servers with a bare environment.
         "env_vars": forwarded if _HOME_VARIABLE in forwarded else [*forwarded, _HOME_VARIABLE],
     }
@@ -90,10 +88,9 @@ def _server_finding(entry: dict[str, Any], path: Path) -> Finding:
 
 def _answers(entry: dict[str, Any]) -> bool:
     try:
-        command, greeting = [entry["command"], *entry.get("args", [])], f"{json.dumps(_GREETING)}\n".encode()
-        answer = subprocess.run(command, input=greeting, capture_output=True, timeout=_CHECK_SECONDS).stdout
-        return bool(json.loads(answer)["result"]["serverInfo"]["name"] == config.NAME)
-    except (OSError, subprocess.SubprocessError, KeyError, TypeError, ValueError):
+        answer = ask([entry["command"], *entry.get("args", [])], f"{json.dumps(_GREETING)}\n")
+        return bool(json.loads(answer.output)["result"]["serverInfo"]["name"] == config.NAME)
+    except (KeyError, TypeError, ValueError):
         return False
 
 

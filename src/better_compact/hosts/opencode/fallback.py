@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from better_compact.engine.one_shot import compact_once
-from better_compact.engine.planning import new_record
+from better_compact.engine.planning import archive_whole, new_record
 from better_compact.engine.policy import Reason
 from better_compact.formats.conversation import Conversation, apply_patches
 from better_compact.formats.opencode import FORMAT
@@ -32,8 +32,7 @@ def summary_input(situation: Situation, request: Request) -> dict[str, Any]:
     if not (record := _record(situation, request)):
         return {}
     conversation = Conversation(FORMAT, request.need("messages", list))
-    live.store.archive.add(record.transcript, conversation.history.items)
-    live.store.sessions.put(record)
+    archive_whole(live.store, record, conversation.history.items)
     room = model.native_threshold or model.window
     if not room or conversation.history.tokens <= room // 2:
         return {}

@@ -7,7 +7,8 @@ from itertools import islice
 
 from better_compact.engine.breakdown import stored_plan
 from better_compact.engine.calibration import Calibration
-from better_compact.engine.idle import CacheUse, cache_expiry
+from better_compact.engine.idle import CacheUse, expiry_before_message
+from better_compact.engine.models import UNKNOWN_WINDOW
 from better_compact.engine.one_shot import Outcome
 from better_compact.engine.policy import SHELL_WAY_BACK, Policy, Reason
 from better_compact.errors import StoreError
@@ -18,7 +19,6 @@ from better_compact.hosts.opencode.plugin import RECALL_TOOL
 from better_compact.settings import Settings
 from better_compact.store.sessions import Pulse
 
-_NO_WINDOW = 10**9
 _RECENT_REPLIES = 20
 _USUAL_PROMPT, _LARGE_PROMPT = 12_000, 40_000
 """OpenCode's system prompt and tools, until a reply has told their size."""
@@ -61,7 +61,7 @@ class Situation:
             if self._replies and self.calibration == Calibration():
                 threshold -= min(_USUAL_PROMPT, threshold // 4)
         policy = self.settings.policy(
-            window=self.model.window or _NO_WINDOW,
+            window=self.model.window or UNKNOWN_WINDOW,
             cache_ttl=self.model.cache_lifetime(self.settings),
             model=self.model.name,
             host_threshold=threshold,
@@ -79,10 +79,7 @@ class Situation:
     @property
     def expiry(self) -> float | None:
         """None where the cache's lifetime is not known, or nothing has been sent."""
-        if not (self._replies and (lifetime := self.model.cache_lifetime(self.settings))):
-            return None
-        # A model that has not been used here has nothing cached.
-        return cache_expiry(self.cache_uses, self.model.key, lifetime) or 0.0
+        return expiry_before_message(self.cache_uses, self.model.key, self.model.cache_lifetime(self.settings))
 
     @cached_property
     def calibration(self) -> Calibration:

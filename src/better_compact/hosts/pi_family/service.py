@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from better_compact.engine.idle import before_message, while_idle
 from better_compact.engine.one_shot import Outcome
-from better_compact.engine.planning import new_record
+from better_compact.engine.planning import archive_whole, record_of
 from better_compact.engine.policy import Reason
 from better_compact.formats.base import Message
 from better_compact.history.parts import Kind
@@ -118,9 +118,6 @@ def archive_history(session: Session, request: Request) -> None:
     live, kept = session.live, session.state.setdefault("archived", set())
     items = live.conversation.history.items
     if fresh := [item for item in items if item.kind is not Kind.SYSTEM and item.ref not in kept]:
-        known = live.store.sessions.get(live.id)
-        record = known or new_record(live.id, request.maybe("project", str), request.maybe("source", str) or "")
-        live.store.archive.add(record.transcript, fresh)
-        if not known:
-            live.store.sessions.put(record)
+        record = record_of(live.store, live.id, request.maybe("project", str), request.maybe("source", str) or "")
+        archive_whole(live.store, record, fresh)
         kept.update(item.ref for item in fresh)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from better_compact.engine.idle import CacheUse, cache_expiry
+from better_compact.engine.idle import CacheUse, expiry_before_message
+from better_compact.engine.models import UNKNOWN_WINDOW
 from better_compact.engine.one_shot import Outcome
 from better_compact.engine.policy import SHELL_WAY_BACK, Policy, Reason
 from better_compact.files.base import seconds_of
@@ -17,7 +18,6 @@ RECALL_TOOL = "better_compact_recall"
 
 _WAY_BACK = f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_WAY_BACK}"
 _CODEX_LIFETIME = 3_600
-_NO_WINDOW = 10**9
 _LEAST_THRESHOLD = 12_000
 
 
@@ -60,7 +60,7 @@ class Situation:
 
     @property
     def policy(self) -> Policy:
-        window, threshold = self.model.window or _NO_WINDOW, self.terms.threshold
+        window, threshold = self.model.window or UNKNOWN_WINDOW, self.terms.threshold
         if threshold is not None:
             # A reserve meant for large windows leaves a small one no room to work in.
             threshold = max(threshold, min(window // 2, _LEAST_THRESHOLD))
@@ -84,10 +84,7 @@ class Situation:
     def expiry(self) -> float | None:
         """None where the cache's lifetime is not known, or nothing has been sent."""
         uses = cache_uses(self.request.maybe("entries", list) or [])
-        if not (uses and self.lifetime):
-            return None
-        # A model that has not been used here has nothing cached.
-        return cache_expiry(uses, self.model.key, self.lifetime) or 0.0
+        return expiry_before_message(uses, self.model.key, self.lifetime)
 
     def prepare(self, reason: Reason | None = None, *, sending: bool = False, wait: float = 0) -> Outcome:
         # A summary that outlasts a print run is paid for and lost, so only the run that makes a plan asks for one.

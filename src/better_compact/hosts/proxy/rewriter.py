@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from better_compact.engine.last_resort import last_valid_patches
-from better_compact.engine.models import binds_reasoning
+from better_compact.engine.models import UNKNOWN_WINDOW, binds_reasoning
 from better_compact.engine.policy import Policy, Reason
 from better_compact.engine.report import Report
 from better_compact.errors import BetterCompactError, DoesNotFit
@@ -17,7 +17,7 @@ from better_compact.hosts.proxy.codings import Unpacker
 from better_compact.hosts.proxy.console import Console
 from better_compact.hosts.proxy.conversations import Conversations, Tracked
 from better_compact.hosts.proxy.entries import Reading
-from better_compact.hosts.proxy.terms import UNKNOWN_WINDOW, Options, Terms
+from better_compact.hosts.proxy.terms import Options, Terms
 from better_compact.settings import SettingsSource
 from better_compact.store import Store
 
@@ -73,7 +73,7 @@ class Rewriter:
             if refusal.window:
                 self._terms.learn_window(turn.body, turn.client, refusal.window)
             policy = self._terms.policy(turn.body, turn.client)
-            if refusal.too_long and policy.window == UNKNOWN_WINDOW and turn.report:
+            if refusal.too_long and not refusal.in_bytes and policy.window == UNKNOWN_WINDOW and turn.report:
                 self._terms.learn_window(turn.body, turn.client, turn.report.tokens_after)
                 policy = self._terms.policy(turn.body, turn.client)
             if policy.automatic and (refusal.too_long or binds_reasoning(policy.model)):

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from msgspec import Raw
 
-from better_compact.engine.models import known_window, usual_cache_ttl
+from better_compact.engine.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
 from better_compact.engine.policy import Policy
 from better_compact.formats.http.request import RequestBody, parse
 from better_compact.history.tokens import overhead_tokens
@@ -13,7 +13,6 @@ from better_compact.hosts.proxy.clients import Client
 from better_compact.hosts.proxy.console import Console
 from better_compact.settings import Settings, SettingsSource
 
-UNKNOWN_WINDOW = 10**9
 """Never reached, so plans are replayed, and made only when the provider refuses."""
 _LONG_WINDOW = 1_000_000
 _MOST_MODELS = 1_000

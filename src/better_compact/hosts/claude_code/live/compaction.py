@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from better_compact.engine.planning import new_record
+from better_compact.engine.planning import archive_whole, record_of
 from better_compact.engine.policy import Policy, Reason
 from better_compact.errors import DoesNotFit, InvalidInput
-from better_compact.history.parts import RECORD_OPENING, Kind
+from better_compact.history.parts import RECORD_OPENING
 from better_compact.hosts.claude_code.live.situation import WAY_BACK, Situation
 from better_compact.hosts.claude_code.live.terms import attempt, keeping_what_was_named, pruning_is_enough
 from better_compact.hosts.claude_code.live.view import View, view_of_rows
@@ -72,10 +72,7 @@ def archive(situation: Situation) -> dict[str, Any]:
     """Gives the text that follows the host's summary."""
     view, store = view_of_rows(situation, situation.request.need("rows", list)), situation.store
     record = _record(situation, view)
-    store.archive.add(
-        record.transcript, (item for item in view.conversation.history.items if item.kind is not Kind.SYSTEM)
-    )
-    store.sessions.put(record)
+    archive_whole(store, record, view.conversation.history.items)
     return {
         "text": f"{RECORD_OPENING}, not a message from the user.] Better Compact archived all that the summary above "
         f"replaces. To get any of it back, {WAY_BACK}, or grep the plain-text transcript: "
@@ -97,5 +94,5 @@ def _reason(trigger: str, view: View, policy: Policy) -> Reason:
 
 
 def _record(situation: Situation, view: View) -> SessionRecord:
-    record = situation.store.sessions.get(situation.session) or new_record(situation.session, situation.project)
+    record = record_of(situation.store, situation.session, situation.project)
     return record.held_by(view.source) if view.source else record
