@@ -43,8 +43,12 @@ const bridge = new Bridge(installed, {
 });
 const facts = {
   session: "s", project: process.cwd(), agentDir: process.cwd(), private: true,
-  model: { provider: "anthropic", id: "m", contextWindow }, fixed: [lines(0, 1_500).join("\\n")],
+  model: { provider: "anthropic", id: "m", contextWindow },
 };
+// Oh My Pi, which runs under Bun, gives its system prompt with each call. In pi it is the first message.
+const prompt = lines(0, 1_500).join("\\n");
+if (process.versions.bun) facts.fixed = [prompt];
+else history.unshift({ role: "system", content: prompt, timestamp: 0 });
 const times = [];
 let patched;
 for (let round = 0; round <= rounds; round++) {

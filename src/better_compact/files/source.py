@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from better_compact.errors import InvalidInput
 
 MAX_BYTES = 1 << 30
 MAX_LINES = 2_000_000
 MAX_NESTING = 200
 """Always read. Deeper JSON is read as far as the interpreter's stack allows, and refused past that."""
-_BATCH = 64
-_DIVIDER = int.from_bytes(os.urandom(7))
 _decode = json.JSONDecoder().decode
 
 
@@ -56,8 +56,7 @@ class Source:
         """The object on each line. Empty for a line that is blank, torn or anything but an object."""
         earlier = self._earlier
         if earlier is None or "entries" not in vars(earlier):
-            batches = (self.lines[at : at + _BATCH] for at in range(0, len(self.lines), _BATCH))
-            return [entry for batch in batches for entry in _entries_of(batch)]
+            return list(map(entry_of, self.lines))
         known = {id(line): entry for line, entry in (*zip(earlier.lines, earlier.entries, strict=True), *earlier._made)}
         return [known.get(id(line)) or entry_of(line) for line in self.lines]
 
@@ -101,30 +100,26 @@ class Source:
         return lines + more
 
 
-def _entries_of(lines: list[bytes]) -> list[dict[str, Any]]:
-    """Lines that are parsed together share their keys, which saves a quarter of the memory."""
-    if sum(map(len, lines)) < 1 << 20:
-        with suppress(ValueError):
-            # No file can know the divider, so finding each in its place proves that every line was one whole value.
-            values = _decode((b"[%s]" % (b",%d," % _DIVIDER).join(lines)).decode("utf-8", "replace"))
-            if len(values) == 2 * len(lines) - 1 and values[1::2] == [_DIVIDER] * (len(lines) - 1):
-                return [value if type(value) is dict else {} for value in values[::2]]
-    return list(map(entry_of, lines))
-
-
 def entry_of(line: bytes) -> dict[str, Any]:
     try:
-        # Hosts read a stray byte as U+FFFD, and go on.
-        value = _decode(line.decode("utf-8", "replace").removeprefix("\ufeff"))
+        value = msgspec.json.decode(line)
     except ValueError:
-        return {}
+        value = _as_hosts_read(line)
     return value if type(value) is dict else {}
 
 
-_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+def _as_hosts_read(line: bytes) -> object:
+    """JavaScript hosts take half an emoji as it is and a stray byte as U+FFFD. The fast reader takes neither."""
+    try:
+        return _decode(line.decode("utf-8", "replace").removeprefix("\ufeff"))
+    except ValueError:
+        return None
 
 
 def encode(value: object, indent: str | None = None) -> bytes:
-    text = _compact(value) if indent is None else json.dumps(value, ensure_ascii=False, indent=indent)
-    # JavaScript hosts can cut an emoji in half; keep that half as an escape.
+    if indent is None:
+        with suppress(UnicodeEncodeError):
+            return msgspec.json.encode(value)
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=(",", ":" if indent is None else ": "))
+    # Half an emoji stays, as an escape.
     return text.encode("utf-8", "backslashreplace")

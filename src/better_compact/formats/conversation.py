@@ -1,6 +1,8 @@
 """Native messages together with the history that they form."""
 
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import is_not
 from typing import Any
 
 from better_compact.errors import InvalidInput
@@ -33,8 +35,7 @@ class Conversation:
     def update(self, messages: Sequence[Any], *, owned: bool = False) -> None:
         """Catch up with the whole history. Unless `owned`, keep copies, so that an edit in place is noticed."""
         known = self.messages
-        pairs = enumerate(zip(messages, known, strict=False))
-        changed = [at for at, (new, old) in pairs if new is not old and new != old]
+        changed = [at for at in compress(count(), map(is_not, messages, known)) if messages[at] != known[at]]
         if changed and self._patches and changed[0] <= max(self._patches):
             self._patches = None
         fresh = {

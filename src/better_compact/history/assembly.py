@@ -13,6 +13,10 @@ class Assembler:
         self._joins_replies = joins_replies
         self._unique_call_ids = unique_call_ids
         self._items: list[Item] = []
+        self._tokens = 0
+        self._digests: dict[int, str] = {}
+        self._unchanged = 0
+        """How many items still stand as they did in the last history."""
         self._messages = 0
         self._step = -1
         self._step_message = -1
@@ -31,7 +35,9 @@ class Assembler:
             place = Place(self._messages, position)
             if part.kind is Kind.BLANK:
                 self._blanks.append(place)
-            elif part.kind in ASSISTANT_KINDS:
+                continue
+            self._tokens += part.tokens
+            if part.kind in ASSISTANT_KINDS:
                 self._add_to_reply(part, place)
             elif part.kind is Kind.RESULT and part.call_id in self._open_calls:
                 self._answer(part, place)
@@ -52,7 +58,11 @@ class Assembler:
             displaced=tuple(self._displaced),
             repeated=tuple(self._repeated),
         )
-        return History(tuple(self._items), flaws)
+        # A copy, since another thread may be hashing the last history.
+        known = self._digests.copy().items()
+        self._digests = {stop: digest for stop, digest in known if stop <= self._unchanged}
+        self._unchanged = len(self._items)
+        return History(tuple(self._items), flaws, self._tokens, self._digests)
 
     def _add_to_reply(self, part: Part, place: Place) -> None:
         index = len(self._items)
@@ -82,4 +92,5 @@ class Assembler:
         if call.step != self._step or not self._awaiting_results:
             self._displaced.append(index)
         self._replying = False
+        self._unchanged = min(self._unchanged, index)
         self._items[index] = Item(call.part, call.place, call.step, self._interpret, result, place)

@@ -89,10 +89,9 @@ class Flaws(NamedTuple):
 class History:
     items: tuple[Item, ...]
     flaws: Flaws
-
-    @lazy
-    def tokens(self) -> int:
-        return sum([item.tokens for item in self.items])
+    tokens: int
+    known_digests: dict[int, str]
+    """By length. A history that has only grown takes them over, so that a replay need not hash it again."""
 
     @lazy
     def steps(self) -> dict[int, list[int]]:
@@ -105,7 +104,10 @@ class History:
 
     def digest(self, stop: int) -> str:
         """The content hash of the first `stop` items."""
-        return blake2b(b"".join([item.fingerprint for item in self.items[:stop]]), digest_size=16).hexdigest()
+        if stop not in self.known_digests:
+            fingerprints = b"".join([item.fingerprint for item in self.items[:stop]])
+            self.known_digests[stop] = blake2b(fingerprints, digest_size=16).hexdigest()
+        return self.known_digests[stop]
 
     def digests(self) -> Iterator[str]:
         """The content hash of every prefix, shortest first."""

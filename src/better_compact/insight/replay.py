@@ -73,7 +73,7 @@ class Replay:
         setting = Setting(
             format=recording.file.format.name, window=policy.window, transcript=_TRANSCRIPT, way_back=policy.way_back
         )
-        history = History(recording.history.items[: request.items], Flaws())
+        history = History(recording.history.items[: request.items], Flaws(), request.tokens, {})
         proposal = make_plan(history, policy.goal(reason, before, recording.calibration), setting, self.plan)
         if proposal is None or (after := self._size(request, proposal.plan)) >= before:
             return False

@@ -34,6 +34,10 @@ class Reading(NamedTuple):
     fault: str = ""
     """Why that one cannot."""
 
+    @property
+    def messages(self) -> list[Any]:
+        return list(map(itemgetter(0), self.entries))
+
     def shared_with(self, pieces: Sequence[Raw]) -> int:
         """How many opening pieces are the same, byte for byte."""
         return next(compress(count(), map(ne, self.pieces, pieces)), min(len(self.pieces), len(pieces)))

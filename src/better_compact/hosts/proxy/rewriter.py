@@ -100,7 +100,7 @@ class Rewriter:
             if tracked.overflowed and policy.automatic:
                 reason, tracked.overflowed = Reason.OVERFLOW, False
             live, turn.report = tracked.live, None
-            live.conversation.update([entry.message for entry in turn.reading.entries], owned=True)
+            live.conversation.update(turn.reading.messages, owned=True)
             with self._failing_open(live.id):
                 outcome = live.prepare(policy, now=time.time(), usage=usage, reason=reason)
                 patches, turn.report = outcome.patches, outcome.report

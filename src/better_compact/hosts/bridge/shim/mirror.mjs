@@ -14,7 +14,7 @@ export class Mirror {
     const held = base === null ? [] : this.#known;
     const changed = {};
     this.#known = messages.map((message, at) =>
-      at < held.length && same(message, held[at]) ? held[at] : (changed[at] = copy(message)),
+      at < held.length && same(message, held[at]) ? held[at] : traceOf((changed[at] = copy(message))),
     );
     if (base === null) this.#patches = new Map();
     // Until the child confirms, nothing is known of what it holds.
@@ -36,7 +36,7 @@ export class Mirror {
     const { known, patches } = this.#lastValid;
     let last = -1;
     for (const at of patches.keys()) last = Math.max(last, at);
-    return known.slice(0, last + 1).every((message, at) => same(messages[at], message));
+    return known.slice(0, last + 1).every((trace, at) => same(messages[at], trace));
   }
 
   /** `messages` itself where there is no patch. A null in a patch is the host's own object. */
@@ -63,17 +63,37 @@ function copy(value) {
   return fields;
 }
 
-function same(value, held) {
-  if (value === held) return true;
-  if (typeof value !== "object" || typeof held !== "object" || value === null || held === null) return false;
+const OBJECT = Symbol(), ARRAY = Symbol(), END = Symbol();
+
+/** Every key and value in order. One flat list is quicker to compare with than a copy. */
+function traceOf(value, trace = []) {
+  if (typeof value !== "object" || value === null) {
+    trace.push(value);
+  } else if (Array.isArray(value)) {
+    trace.push(ARRAY, value.length);
+    for (const inner of value) traceOf(inner, trace);
+  } else {
+    trace.push(OBJECT);
+    for (const key in value) {
+      trace.push(key);
+      traceOf(value[key], trace);
+    }
+    trace.push(END);
+  }
+  return trace;
+}
+
+const same = (value, trace) => follow(value, trace, 0) === trace.length;
+
+/** Where the trace goes on after `value`, or -1 if they differ. */
+function follow(value, trace, at) {
+  if (typeof value !== "object" || value === null) return value === trace[at] ? at + 1 : -1;
   if (Array.isArray(value)) {
-    return Array.isArray(held) && value.length === held.length && value.every((inner, at) => same(inner, held[at]));
+    if (trace[at++] !== ARRAY || trace[at++] !== value.length) return -1;
+    for (let n = 0; n < value.length && at >= 0; n++) at = follow(value[n], trace, at);
+    return at;
   }
-  let count = 0;
-  for (const key in value) {
-    if (!same(value[key], held[key]) || (value[key] === undefined && !(key in held))) return false;
-    count++;
-  }
-  for (const _ in held) count--;
-  return count === 0 && !Array.isArray(held);
+  if (trace[at++] !== OBJECT) return -1;
+  for (const key in value) if (trace[at] !== key || (at = follow(value[key], trace, at + 1)) < 0) return -1;
+  return trace[at] === END ? at + 1 : -1;
 }
