@@ -49,6 +49,8 @@ def test_search_finds_a_ref_that_recalls_the_exact_text(agent, query):
 
 def test_search_covers_this_project_only(agent, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    assert agent.compactor.search("checksum")
+    agent.restart()
     assert agent.compactor.search("checksum") == []
     assert agent.compactor.search("checksum", session="main")
 

@@ -1,7 +1,6 @@
 """A child for the bridge's own tests. Its `prepare` shouts every message whose text is "patch me"."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
@@ -25,8 +24,6 @@ def methods(sessions):
                 request.cancellation.wait()
                 Path("cancelled").touch()
                 time.sleep(600)
-            case "freeze":
-                os.kill(os.getpid(), signal.SIGSTOP)
             case "die":
                 os._exit(3)
             case "refuse":

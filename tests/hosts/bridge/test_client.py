@@ -104,7 +104,8 @@ def test_frozen_child_is_killed_and_not_waited_for_again_until_after_a_rest(run)
     resting, is_replaced = run("""
       const own = open({ deadline: 60_000, rest: 1_500 }), history = said("patch me");
       const { pid } = (await prepare(history, {}, {}, own)).result;
-      for (const _ of [1, 2]) await prepare(history, { mishap: "freeze" }, { deadline: 300 }, own);
+      process.kill(pid, "SIGSTOP");
+      for (const _ of [1, 2]) await prepare(history, {}, { deadline: 300 }, own);
       const resting = await prepare(history, {}, {}, own);
       await new Promise((go) => setTimeout(go, 1_600));
       await until(() => { try { process.kill(pid, 0); } catch { return true; } });

@@ -79,7 +79,8 @@ class Situation:
     @property
     def expiry(self) -> float | None:
         """None where the cache's lifetime is not known, or nothing has been sent."""
-        return expiry_before_message(self.cache_uses, self.model.key, self.model.cache_lifetime(self.settings))
+        uses = self.cache_uses or [CacheUse(reply.started, reply.model, reply.failed) for reply in self._replies[:1]]
+        return expiry_before_message(uses, self.model.key, self.model.cache_lifetime(self.settings))
 
     @cached_property
     def calibration(self) -> Calibration:
