@@ -3,11 +3,14 @@ import re
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from support.hosts import ClaudeCode, Codex, Omp, OpenCode, Pi
 from support.model_server import ModelServer
 from support.sandbox import Sandbox
 
+# Hypothesis mixes in constants from the modules imported so far, which would tie the examples to the order of tests.
+providers.is_local_module_file = lambda path: False
 settings.register_profile(
     "quick",
     max_examples=50,

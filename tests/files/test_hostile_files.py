@@ -85,6 +85,11 @@ def test_fields_that_are_missing_swapped_or_of_any_type(tmp_path, make, data, ag
     survives(tmp_path / "s.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines).encode(), aggressive)
 
 
+def test_a_line_whose_uuid_is_a_list_does_not_hinder_a_restore(tmp_path):
+    lines = [*claude_lines(), {"type": "user", "uuid": []}]
+    survives(tmp_path / "s.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines).encode(), aggressive=False)
+
+
 @FUZZ
 @given(data=st.data(), aggressive=st.booleans())
 @pytest.mark.parametrize("layout", ["lines", "document"])

@@ -55,3 +55,5 @@ def _text(path: Path) -> str:
         raise InvalidInput(f"It cannot be read ({error.strerror})") from None
     except UnicodeDecodeError:
         raise InvalidInput("Its encoding must be UTF-8") from None
+    except ValueError:
+        raise InvalidInput("Its name is not a valid path") from None

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from better_compact.formats.pi import FORMAT
@@ -96,6 +96,8 @@ def test_bad_call_is_refused_under_its_id_and_the_next_is_answered(line, cause, 
 
 
 @FUZZ
+@example(params=PREPARE | {"agentDir": "\ud83d"})
+@example(params=PREPARE | {"agentDir": "\0"})
 @given(params=mutated(json.loads(json.dumps(PREPARE))))
 def test_damaged_call_is_answered_or_refused_in_words_and_spoils_nothing(params):
     first, second = answers(encode(id=1, method="prepare", params=params), prepare())

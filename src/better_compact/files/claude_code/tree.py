@@ -16,7 +16,7 @@ class Tree:
 
     def __init__(self, entries: Sequence[Message]) -> None:
         self.entries = entries
-        nodes = [at for at, entry in enumerate(entries) if _is_node(entry)]
+        nodes = [at for at, entry in enumerate(entries) if is_node(entry)]
         # A subagent's own file is all sidechain.
         nodes = [at for at in nodes if not entries[at].get("isSidechain")] or nodes
         self.line_of: dict[str, int] = {entries[at]["uuid"]: at for at in nodes}
@@ -130,7 +130,7 @@ def is_boundary(entry: Message) -> bool:
     return entry.get("subtype") == "compact_boundary" or entry["type"] == "compact_boundary"
 
 
-def _is_node(entry: Message) -> bool:
+def is_node(entry: Message) -> bool:
     """A line with no body to speak of is passed over, like one that cannot be read."""
     kind = entry.get("type")
     if kind in ("user", "assistant"):

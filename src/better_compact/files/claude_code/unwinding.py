@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from itertools import takewhile
 
-from better_compact.files.claude_code.tree import Tree, is_boundary
+from better_compact.files.claude_code.tree import Tree, is_boundary, is_node
 from better_compact.formats.base import Message
 from better_compact.formats.claude_code.marks import BOUNDARY, mark_of
 from better_compact.formats.claude_code.rebuilt import is_rebuilt
@@ -17,7 +17,7 @@ _UUID = re.compile(rb'(?<!\\)"([0-9a-f-]{36})"')
 def copied_block(tree: Tree, boundary: int, stop: int) -> list[int]:
     """A boundary and what its compaction wrote behind it, if that is copies of earlier lines. Else empty."""
     entries = tree.entries
-    behind = [at for at in range(boundary, stop) if entries[at].get("uuid") in tree.line_of]
+    behind = [at for at in range(boundary, stop) if is_node(entries[at]) and entries[at]["uuid"] in tree.line_of]
     last = max((at for at in behind if "copyOf" in entries[at]), default=-1)
     # Our plugin's block can end in lines that the host rebuilt, or hold nothing else.
     rebuilt = list(takewhile(lambda at: is_rebuilt(entries[at]), (at for at in behind if at > max(last, boundary))))
