@@ -21,7 +21,6 @@ from better_compact.store import Store
 from support import bridge_child
 from support.mutations import mutated
 from support.pi_messages import steps
-from support.sandbox import wait_until
 
 FUZZ = settings(max_examples=settings().max_examples * 4)
 HELLO = encode(id=99, method="hello")
@@ -46,7 +45,8 @@ def answers(*lines):
 
     class Input(io.BytesIO):
         def readline(self, size=-1):
-            wait_until(lambda: not peer._running)
+            for thread, _ in list(peer._running.values()):
+                thread.join(30)
             return super().readline(size)
 
     peer.listen(Input(b"".join(lines)), methods)
