@@ -46,9 +46,8 @@ def edit_file(path: Path, edit: Callable[[str], str]) -> bool:
 def _text(path: Path) -> str:
     try:
         status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST:
-            raise InvalidInput(f"It must be a plain file of at most {LARGEST:,} bytes")
-        return path.read_bytes().decode()
+        if stat.S_ISREG(status.st_mode) and status.st_size <= LARGEST:
+            return path.read_bytes().decode()
     except (FileNotFoundError, NotADirectoryError):
         return ""
     except OSError as error:
@@ -57,3 +56,4 @@ def _text(path: Path) -> str:
         raise InvalidInput("Its encoding must be UTF-8") from None
     except ValueError:
         raise InvalidInput("Its name is not a valid path") from None
+    raise InvalidInput(f"It must be a plain file of at most {LARGEST:,} bytes")
