@@ -97,7 +97,11 @@ def test_nothing_is_put_in_the_assistants_mouth(dialect, events, preset):
 @for_any_session
 def test_it_fits_and_no_stage_grows_the_context(dialect, events, preset):
     agent = played(dialect, preset, events)
-    assert all(turn.request.tokens <= turn.result.report.window for turn in agent.turns)
+    for turn in agent.turns:
+        report = turn.result.report
+        assert turn.request.tokens <= report.window
+        assert report.tokens_after <= report.tokens_before <= report.raw_tokens
+        assert all(freed > 0 for freed in report.stages.values())
     for earlier, later in pairwise(agent.turns):
         added = agent.dialect.request(later.history).tokens - agent.dialect.request(earlier.history).tokens
         assert later.request.tokens <= earlier.request.tokens + added

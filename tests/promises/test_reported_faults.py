@@ -67,14 +67,14 @@ def test_a_second_compaction_straight_after_the_first_keeps_its_record_tail_and_
 
 
 @every_dialect
-@pytest.mark.parametrize("lines", [2, 60])
-def test_text_that_mentions_a_stub_or_a_ref_is_ordinary_text(tmp_path, dialect, lines):
+@pytest.mark.parametrize(("lines", "later_steps"), [(60, 20), (2, 60)], ids=["long", "short"])
+def test_text_that_mentions_a_stub_or_a_ref_is_ordinary_text(tmp_path, dialect, lines, later_steps):
     ref = "bc:123456789012345678"
     lookalike = f"[archived: ok, 60 lines; recall {ref}]"
     typed = f"[Archive record of 3 earlier steps: {ref}]\nWhat does {lookalike} mean?"
     output = f"{lookalike}\n{log(0, lines)}"
     agent = Agent(tmp_path, dialect)
-    last = agent.play([Prompt(typed), Step([shell("./show", output)]), *chores(60)])
+    last = agent.play([Prompt(typed), Step([shell("./show", output)]), *chores(later_steps)])
     assert typed in last.request.user_texts
     assert output not in last.request.text
     assert output in agent.reachable(last, but=[ref])

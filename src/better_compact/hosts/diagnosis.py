@@ -8,6 +8,7 @@ from better_compact.hosts.base import Finding, Host
 from better_compact.hosts.programs import ask
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
+_ANSWER_SECONDS = 30
 
 
 def diagnose(host: Host) -> list[Finding]:
@@ -24,7 +25,7 @@ def diagnose(host: Host) -> list[Finding]:
 
 
 def _version(host: Host, program: str) -> Finding:
-    answer = ask([program, "--version"])
+    answer = ask([program, "--version"], seconds=_ANSWER_SECONDS)
     found = None if answer.failed else _VERSION.search(answer.output)
     if not found:
         return Finding(f"{program} does not answer --version", f"Check that {host.title} starts, or install it again.")

@@ -4,8 +4,6 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-_ANSWER_SECONDS = 60
-
 
 class Answer(NamedTuple):
     output: str
@@ -19,10 +17,10 @@ def own_command(*arguments: str, module: str = "better_compact") -> list[str]:
     return [sys.executable, "-E", "-P", "-m", module, *arguments]
 
 
-def ask(command: list[str], question: str = "") -> Answer:
+def ask(command: list[str], question: str = "", seconds: float = 60) -> Answer:
     try:
         done = subprocess.run(
-            command, input=question, capture_output=True, encoding="utf-8", errors="replace", timeout=_ANSWER_SECONDS
+            command, input=question, capture_output=True, encoding="utf-8", errors="replace", timeout=seconds
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return Answer("", str(error), failed=True)

@@ -13,7 +13,6 @@ from better_compact.hosts.proxy.clients import Client
 from better_compact.hosts.proxy.console import Console
 from better_compact.settings import Settings, SettingsSource
 
-"""Never reached, so plans are replayed, and made only when the provider refuses."""
 _LONG_WINDOW = 1_000_000
 _MOST_MODELS = 1_000
 
