@@ -30,6 +30,10 @@ OUTSIDE_SETTINGS = re.compile(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-snapshots", action="store_true", help="write tests/snapshots/stored afresh")
+
+
 @pytest.fixture(autouse=True)
 def throwaway_home(tmp_path_factory):
     """Keeps every test away from the real home, its agents' folders and their keys."""
