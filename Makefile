@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint hosts bench
+.PHONY: demo test quick lint hosts bench
 
 demo: $(VENV)/.installed
 	$(BIN)/better-compact demo
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n auto --dist worksteal
+
+quick: $(VENV)/.dev-installed
+	$(BIN)/pytest -n auto --dist worksteal -m "not host"
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.measure import Measurement, Skipped
 from better_compact.hosts.omp.host import HOST as OMP
 from better_compact.hosts.pi.host import HOST as PI
-from better_compact.hosts.pi_family.host import PiFamilyHost
+from better_compact.hosts.pi.host import PiFamilyHost
 
 RUNTIMES = Path(__file__).resolve().parents[1] / ".hosts" / "bin"
 LIMIT_MS = 10

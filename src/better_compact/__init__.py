@@ -4,14 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from better_compact.compactor import Compactor, Result
-    from better_compact.engine.report import Report
+    from better_compact.core.policy import Preset
+    from better_compact.engine.compactor import Compactor, RelevanceJudge, Result
+    from better_compact.engine.fit import FitConfig, Fitted, fit
+    from better_compact.engine.status import Report
     from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, StoreError, UnknownRef
-    from better_compact.fitting.config import FitConfig
-    from better_compact.fitting.fitter import Fitted, fit
-    from better_compact.judge import RelevanceJudge
-    from better_compact.ladder.presets import Preset
-    from better_compact.store.search import Hit
+    from better_compact.store import Hit
     from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest
     from better_compact.summaries.summarizer import Summarizer
     from better_compact.summaries.transports import AnthropicModel, OpenAIModel
@@ -43,24 +41,24 @@ __all__ = [
 _HOMES = {
     "AnthropicModel": "summaries.transports",
     "BetterCompactError": "errors",
-    "Compactor": "compactor",
+    "Compactor": "engine.compactor",
     "DoesNotFit": "errors",
-    "FitConfig": "fitting.config",
-    "Fitted": "fitting.fitter",
-    "Hit": "store.search",
+    "FitConfig": "engine.fit",
+    "Fitted": "engine.fit",
+    "Hit": "store",
     "InvalidInput": "errors",
     "OpenAIModel": "summaries.transports",
-    "Preset": "ladder.presets",
-    "RelevanceJudge": "judge",
-    "Report": "engine.report",
-    "Result": "compactor",
+    "Preset": "core.policy",
+    "RelevanceJudge": "engine.compactor",
+    "Report": "engine.status",
+    "Result": "engine.compactor",
     "StoreError": "errors",
     "Summarizer": "summaries.summarizer",
     "SummaryError": "summaries.exchange",
     "SummaryReply": "summaries.exchange",
     "SummaryRequest": "summaries.exchange",
     "UnknownRef": "errors",
-    "fit": "fitting.fitter",
+    "fit": "engine.fit",
 }
 
 

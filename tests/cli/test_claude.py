@@ -10,7 +10,7 @@ import pytest
 
 from better_compact.files import writing
 from better_compact.hosts.claude_code.sessions import resume_arguments
-from better_compact.store import Store
+from better_compact.store.folder import FolderStore
 from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
 
 OTHER = "0a1b2c3d-9999-4222-8333-444455556666"
@@ -75,7 +75,7 @@ def test_an_unknown_flag_is_an_error(path):
 def test_a_dry_run_writes_nothing_and_opens_nothing(path):
     original = path.read_bytes()
     assert "nothing was written" in cli("claude", "--dry-run", "--aggressive", "--from-backup", "--resume").output
-    assert path.read_bytes() == original and not Store().home.exists()
+    assert path.read_bytes() == original and not FolderStore().home.exists()
 
 
 @pytest.mark.parametrize(("flags", "raw"), [((), 10), (("--keep-tokens", 8_000), 3), (("--keep-tokens", 10**6), 24)])

@@ -1,10 +1,9 @@
-from better_compact.engine.breakdown import break_down
-from better_compact.engine.calibration import Calibration
-from better_compact.engine.one_shot import compact_once
-from better_compact.engine.policy import Policy
+from better_compact.core.policy import Calibration, HostState
+from better_compact.engine.session import Session
+from better_compact.engine.status import break_down
 from better_compact.formats import format_named
-from better_compact.formats.conversation import Conversation, apply_patches
-from better_compact.store import Store
+from better_compact.formats.base import Conversation, apply_patches
+from better_compact.store.folder import FolderStore
 from support.opencode_messages import assistant, filler, tool, user
 
 FORMAT = format_named("opencode")
@@ -26,8 +25,9 @@ def test_tokens_are_shown_by_kind_tool_and_item():
 
 
 def test_under_a_plan_the_kinds_add_up_to_what_is_sent(tmp_path):
-    conversation = Conversation(FORMAT, MESSAGES)
-    outcome = compact_once(Store(tmp_path), conversation, Policy(window=50_000), session="s")
+    session = Session(FolderStore(tmp_path), "s", FORMAT)
+    session.update(MESSAGES)
+    conversation, outcome = session.conversation, session.rewrite(HostState(window=50_000))
     sent = Conversation(FORMAT, apply_patches(MESSAGES, outcome.patches)).history.tokens
     found = break_down(conversation.history, outcome.plan)
     assert found.sent == sent < found.raw == conversation.history.tokens

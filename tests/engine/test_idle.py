@@ -2,7 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from better_compact.engine.idle import GRACE, RECHECK, CacheUse, Check, before_message, cache_expiry, while_idle
+from better_compact.core.cache import GRACE, RECHECK, CacheUse, Check, cache_expiry, while_idle
+from better_compact.core.policy import HostState
+from better_compact.engine.session import Session
+from better_compact.formats.anthropic import FORMAT
+from better_compact.store.scratch import ScratchStore
 
 
 @pytest.mark.parametrize(
@@ -23,7 +27,6 @@ def test_model_with_no_lifetime_is_left_alone():
     expiry = cache_expiry([CacheUse(0, "a")], "a", None)
 
     assert while_idle(expiry, now=1e9, busy=False) == Check(compact=False, wait=None)
-    assert not before_message(expiry, now=1e9, busy=False)
 
 
 @given(expiry=st.integers(0, 5_000))
@@ -40,9 +43,10 @@ def test_busy_session_is_checked_again():
     assert while_idle(0, now=1_000, busy=True) == Check(wait=RECHECK)
 
 
-@pytest.mark.parametrize(("now", "busy", "compacts"), [(299, False, False), (300, False, True), (9_000, True, False)])
-def test_message_after_expiry_compacts_first_unless_it_joins_a_run(now, busy, compacts):
-    assert before_message(300, now=now, busy=busy) is compacts
+@pytest.mark.parametrize(("now", "expiry", "is_cold"), [(299, 300, False), (300, 300, True), (1e9, None, False)])
+def test_message_after_expiry_compacts_first(now, expiry, is_cold):
+    session = Session(ScratchStore(), "s", FORMAT)
+    assert session.is_cold(HostState(window=1, now=now, cache_expiry=expiry)) is is_cold
 
 
 def test_clock_that_jumps_ahead_is_noticed_at_the_next_check():

@@ -3,11 +3,11 @@
 import pytest
 
 from better_compact import Compactor, InvalidInput
-from better_compact.engine.live import LiveSession
-from better_compact.engine.policy import Policy, Reason
+from better_compact.core.policy import HostState, Reason
+from better_compact.engine.session import Session
 from better_compact.formats.anthropic import FORMAT
-from better_compact.formats.conversation import apply_patches
-from better_compact.store import Store
+from better_compact.formats.base import apply_patches
+from better_compact.store.folder import FolderStore
 from support.agent import Agent
 from support.dialects import BindingDialect
 from support.steps import Pause, Prompt, Step, chores, log, shell
@@ -95,10 +95,10 @@ def test_a_switch_to_a_model_that_binds_thinking_drops_what_predates_the_plan(tm
 def test_thinking_bound_to_a_lost_plan_goes_whatever_the_reason_for_the_cut(tmp_path, reason):
     agent = Agent(tmp_path, BindingDialect)
     agent.play([START[0], *(Step([shell(f"./job {n}", log(n, 60))], thinking=f"Thought {n}") for n in range(12))])
-    live = LiveSession(Store(tmp_path), agent.session, FORMAT)
+    live = Session(FolderStore(tmp_path), agent.session, FORMAT)
     live.conversation.update(edited := [{"role": "user", "content": "Fix the exporter."}, *agent.history[1:]])
 
-    outcome = live.prepare(Policy(window=1_000_000, model=BindingDialect.model), now=agent.now, reason=reason)
+    outcome = live.prepare(HostState(window=1_000_000, model=BindingDialect.model, now=agent.now), reason)
 
     assert not agent.dialect.request(apply_patches(edited, outcome.patches)).of_kind("thinking")
 

@@ -5,12 +5,12 @@ import stat
 
 import pytest
 
+from better_compact.core.history import Kind
+from better_compact.core.text import REF
 from better_compact.demo.recorder import Call
 from better_compact.files.reading import read_session
-from better_compact.history.parts import Kind
-from better_compact.history.text import REF
-from better_compact.store import Store
 from better_compact.store.backups import Backups
+from better_compact.store.folder import FolderStore
 from support.closed import (
     SESSION,
     carry_on,
@@ -75,7 +75,7 @@ def test_aggressive_appends_a_native_boundary(path):
     assert path.read_bytes().startswith(old)
     assert (boundary["subtype"], boundary["parentUuid"]) == ("compact_boundary", None)
     assert boundary["logicalParentUuid"] == json.loads(old.splitlines()[-1])["uuid"]
-    assert summary["isCompactSummary"] and Store().archive.folder.name in summary["message"]["content"]
+    assert summary["isCompactSummary"] and FolderStore().archive.folder.name in summary["message"]["content"]
     assert entries(path)[-1]["leafUuid"] == rest[-1]["uuid"]
     assert contents(path, Kind.RECORD)
 
@@ -103,7 +103,7 @@ def test_later_compactions_leave_one_notice_and_no_stub_of_a_stub(path, flags):
         assert compact(path)["compacted"]
     assert sum("plain-text transcript" in text for text in contents(path)) == 1
     stubs = [item.body.text for item in items(path) if item.body.text.startswith("[archived")]
-    assert stubs and not any("[archived" in Store().archive.text(REF.findall(stub)[0]) for stub in stubs)
+    assert stubs and not any("[archived" in FolderStore().archive.text(REF.findall(stub)[0]) for stub in stubs)
 
 
 def test_a_detailed_stub_keeps_its_ref_through_a_deeper_compaction(path):
@@ -314,7 +314,7 @@ def test_the_store_knows_each_file_and_keeps_one_private_backup(path, tmp_path):
         compact(path)
         carry_on(path, name, steps=14)
     compact(path, "--output", copy := tmp_path / "copy.jsonl")
-    store = Store()
+    store = FolderStore()
     record = store.sessions.get(SESSION)
     assert (record.source, record.copies) == (str(path), (str(copy),))
     assert len(list(Backups(store.home).folder_of(SESSION).iterdir())) == 1
@@ -323,7 +323,7 @@ def test_the_store_knows_each_file_and_keeps_one_private_backup(path, tmp_path):
 
 @pytest.mark.parametrize("command", ["restore", "compact"])
 def test_a_damaged_backup_is_named_and_nothing_changes(path, command):
-    backup = Backups(Store().home).path_of(SESSION, path)
+    backup = Backups(FolderStore().home).path_of(SESSION, path)
     compact(path)
     carry_on(path, "five", steps=14)
     backup.write_bytes(backup.read_bytes()[:-50])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from better_compact.history.parts import Kind
-from better_compact.store import Store
+from better_compact.core.history import Kind
+from better_compact.store.folder import FolderStore
 from support import corpus
 from support.closed import cli, compact, contents, items, typed
 
@@ -18,7 +18,7 @@ def test_it_compacts_both_ways_and_restores(name, tmp_path):
         assert report["compacted"] or flags or sum(item.tokens for item in before) < 25_000
         assert typed(path) == prompts
         assert set(records) <= set(contents(path, Kind.RECORD))
-    in_view, archive = set(contents(path)), Store().archive
+    in_view, archive = set(contents(path)), FolderStore().archive
     assert all(item.content in in_view or archive.text(item.ref) == item.content for item in before)
     cli("restore", path)
     assert path.read_bytes() == original

@@ -5,8 +5,8 @@ import copy
 import pytest
 
 from better_compact import Compactor
+from better_compact.core.history import Kind
 from better_compact.files.reading import read_session
-from better_compact.history.parts import Kind
 from support.closed import SESSION, carry_on, compact, contents, items, recorded, run_call, saved, typed, work
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from better_compact.store import Store
+from better_compact.store.folder import FolderStore
 from support import interrupter
 from support.closed import carry_on, cli, compact, output_of, reachable, recorded, saved, typed, work
 
@@ -79,7 +79,7 @@ def test_a_disk_that_fills_in_the_middle_of_a_write(path, room):
     result = subprocess.run(
         [*COMMAND, "compact", path, *SMALL, "--aggressive"],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
-        env={"BETTER_COMPACT_HOME": str(Store().home), "PYTHONDONTWRITEBYTECODE": "1"},
+        env={"BETTER_COMPACT_HOME": str(FolderStore().home), "PYTHONDONTWRITEBYTECODE": "1"},
         capture_output=True,
         text=True,
     )

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from better_compact.demo.recorder import Call
 from better_compact.errors import InvalidInput
-from better_compact.files.compaction import Terms, compact_file
+from better_compact.files.compaction import FileOptions, compact_file
 from better_compact.files.restoring import restore_file
 from better_compact.files.source import MAX_BYTES, MAX_LINES, MAX_NESTING
-from better_compact.store import Store
+from better_compact.store.folder import FolderStore
 from support.closed import cli, compact, output_of, recorded, run_call, saved, work
 
 JUNK = st.sampled_from([None, True, 0, -1, 1e300, 10**30, "", " ", "text", "\ud83d", "user", "assistant", [], {}, [{}]])
@@ -55,10 +55,10 @@ def places(value):
 
 def survives(path, original, aggressive):
     path.write_bytes(original)
-    store = Store(path.parent / os.urandom(4).hex())
+    store = FolderStore(path.parent / os.urandom(4).hex())
     try:
         for _ in range(2):
-            compact_file(store, path, Terms(window=4_000, aggressive=aggressive))
+            compact_file(store, path, FileOptions(window=4_000, aggressive=aggressive))
     except InvalidInput:
         assert path.read_bytes() == original
         return

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
 from better_compact.cli import main
-from better_compact.files.compaction import Terms, compact_file
-from better_compact.files.opencode_database import sessions_in
+from better_compact.files.compaction import FileOptions, compact_file
 from better_compact.files.reading import read_session
-from better_compact.formats.conversation import Conversation
-from better_compact.formats.opencode import FORMAT
-from better_compact.store import Store
+from better_compact.formats.base import Conversation
+from better_compact.hosts.opencode.files import sessions_in
+from better_compact.hosts.opencode.format import FORMAT
+from better_compact.store.folder import FolderStore
 from support import corpus
 from support.opencode_messages import SESSION, assistant, damaged, export, filler, native_compaction, tool, user
 
@@ -106,7 +106,7 @@ def test_a_damaged_export_is_compacted_or_refused_untouched(tmp_path_factory, do
     path, text = folder / "export.json", json.dumps(document)
     path.write_text(text)
     try:
-        done = compact_file(Store(folder / "store"), path, Terms(window=50_000, target_tokens=3_000))
+        done = compact_file(FolderStore(folder / "store"), path, FileOptions(window=50_000, target_tokens=3_000))
     except InvalidInput:
         assert path.read_text() == text
     else:

@@ -5,11 +5,11 @@ import json
 import pytest
 from hypothesis import HealthCheck, given, settings
 
+from better_compact.core.history import Kind
 from better_compact.errors import InvalidInput
-from better_compact.files.compaction import Terms, compact_file
+from better_compact.files.compaction import FileOptions, compact_file
 from better_compact.files.restoring import restore_file
-from better_compact.history.parts import Kind
-from better_compact.store import Store
+from better_compact.store.folder import FolderStore
 from support import corpus
 from support.closed import cli, compact, contents, items, output_of, reachable, typed
 from support.mutations import mutated
@@ -49,7 +49,7 @@ def test_recorded_session_compacts_both_ways_and_restores(name, tmp_path):
         assert report["format"] == "pi"
         assert report["compacted"] or flags or sum(item.tokens for item in before) < 25_000
         assert typed(path) == prompts
-    in_view, archive = set(contents(path)), Store().archive
+    in_view, archive = set(contents(path)), FolderStore().archive
     assert all(item.content in in_view or archive.text(item.ref) == item.content for item in before)
     if path.read_bytes() != original:
         cli("restore", path)
@@ -235,10 +235,10 @@ def varied(version):
 @given(entries=mutated(varied(1)) | mutated(varied(3)))
 def test_damaged_session_is_compacted_and_restorable_or_refused_in_words(tmp_path_factory, entries):
     folder = tmp_path_factory.mktemp("fuzz")
-    path, store = written(entries, folder / "session.jsonl"), Store(folder / "store")
+    path, store = written(entries, folder / "session.jsonl"), FolderStore(folder / "store")
     before = path.read_bytes()
     try:
-        if compact_file(store, path, Terms(keep_tokens=0, aggressive=True)).written:
+        if compact_file(store, path, FileOptions(keep_tokens=0, aggressive=True)).written:
             assert restore_file(store, path)
     except InvalidInput:
         pass

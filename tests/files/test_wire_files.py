@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from better_compact.store import Store
+from better_compact.store.folder import FolderStore
 from support import corpus
 from support.closed import cli, compact, output_of, reachable, typed
 
@@ -86,7 +86,7 @@ def test_a_file_that_was_edited_is_not_restored_over_and_its_backup_is_kept(path
     assert "no longer fits" in cli("restore", path, fails=True).output
     assert path.read_text() == edited
     assert "older backup" in compact(path, *SMALL)["warnings"][0]
-    assert len(list(Store().home.glob("backups/*/*.zst"))) == 2
+    assert len(list(FolderStore().home.glob("backups/*/*.zst"))) == 2
 
 
 def test_notices_do_not_pile_up(path):
@@ -121,7 +121,7 @@ def test_the_input_is_refused_as_output(path):
 def test_a_dry_run_writes_nothing(path, tmp_path):
     original = path.read_text()
     assert "nothing was written" in cli("compact", path, *SMALL, "--dry-run", "--output", tmp_path / "out").output
-    assert path.read_text() == original and list(tmp_path.iterdir()) == [path] and not Store().home.exists()
+    assert path.read_text() == original and list(tmp_path.iterdir()) == [path] and not FolderStore().home.exists()
 
 
 def test_the_output_shows_the_figures_that_json_gives(path):
@@ -143,8 +143,8 @@ def test_a_target_that_is_out_of_reach_says_why(path):
 
 
 def test_the_global_preset_applies_unless_one_is_named(path):
-    Store().home.mkdir()
-    (Store().home / "settings.json").write_text('{"preset": "max"}')
+    FolderStore().home.mkdir()
+    (FolderStore().home / "settings.json").write_text('{"preset": "max"}')
     triggers = [compact(path, *SMALL, "--dry-run", *flags)["trigger"] for flags in ((), ("--preset", "light"))]
     assert triggers == [24_000, 34_000]
 

@@ -3,10 +3,9 @@ import json
 import pytest
 
 from better_compact import Compactor
-from better_compact.formats.codex import FORMAT
-from better_compact.formats.conversation import Conversation
-from better_compact.history.actions import WHOLE_FILE, Read, Verb
-from better_compact.history.parts import Kind
+from better_compact.core.history import WHOLE_FILE, Kind, Read, Verb
+from better_compact.formats.base import Conversation
+from better_compact.hosts.codex.format import FORMAT
 from support.rollouts import Rollout, message
 
 COMPLETED = "Script completed\nWall time 0.1 seconds\nOutput:\n"

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
+from better_compact.core.layout import Change
 from better_compact.formats import format_named
-from better_compact.formats.conversation import Conversation
-from better_compact.formats.opencode.context import in_context
-from better_compact.plan.layout import Change
+from better_compact.formats.base import Conversation
+from better_compact.hosts.opencode.format import in_context
 from support.opencode_messages import assistant, damaged, filler, native_compaction, reasoning, text, tool, user
 
 FORMAT = format_named("opencode")

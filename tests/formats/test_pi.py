@@ -2,12 +2,10 @@ import pytest
 from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
-from better_compact.formats.conversation import Conversation
-from better_compact.formats.pi import FORMAT
-from better_compact.formats.pi.messages import OVERFLOW_SUMMARY
-from better_compact.history.actions import Verb
-from better_compact.history.parts import Kind
-from better_compact.history.text import REF
+from better_compact.core.history import Kind, Verb
+from better_compact.core.text import REF
+from better_compact.formats.base import Conversation
+from better_compact.hosts.pi.format import FORMAT, OVERFLOW_SUMMARY
 from support.closed import output_of
 from support.mutations import mutated
 from support.pi_messages import assistant, call, result, steps, text, user

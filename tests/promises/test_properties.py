@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from better_compact.history.text import readable
+from better_compact.core.text import readable
 from support.agent import Agent
 from support.dialects import SYSTEM, UNKNOWN_FIELD, WIRE_DIALECTS
 from support.host_dialects import HOST_DIALECTS
@@ -134,7 +134,9 @@ def test_untouched_content_is_untouched(dialect, events, preset):
 
 
 @pytest.mark.parametrize(
-    "broken", ["better_compact.ladder.value.rank", "better_compact.store.archive.Archive.add"], ids=["ladder", "store"]
+    "broken",
+    ["better_compact.core.ladder.value.rank", "better_compact.store.archive.FolderArchive.add"],
+    ids=["ladder", "store"],
 )
 @for_any_session
 def test_a_failure_sends_the_last_valid_plan_and_is_told_once(dialect, broken, events, preset):

@@ -3,7 +3,10 @@ import json
 import pytest
 
 from better_compact import InvalidInput
-from better_compact.settings import Settings, SettingsSource, claude_code_files, opencode_files, pi_files
+from better_compact.core.policy import HostState, Policy
+from better_compact.settings import SettingsSource
+from better_compact.settings.layouts import claude_code_files, opencode_files, pi_files
+from better_compact.settings.model import Settings
 
 
 def write(path, content):
@@ -42,9 +45,9 @@ def test_later_files_win_field_by_field(source, ours, user, project):
     write(user, {"preset": "custom", "custom": {"triggerPercent": 70, "targetPercent": 30}})
     write(project, {"custom": {"targetPercent": 20}, "automatic": False})
     loaded = source.load()
-    policy = loaded.settings.policy(window=100_000)
-    assert (policy.trigger, policy.target(), policy.preset.recent_tool_tokens) == (70_000, 20_000, 5)
-    assert (policy.automatic, loaded.settings.summary_effort) == (False, "low")
+    policy = Policy(loaded.settings.options, HostState(window=100_000))
+    assert (policy.trigger, policy.target(), policy.options.preset.recent_tool_tokens) == (70_000, 20_000, 5)
+    assert (policy.options.automatic, loaded.settings.summary_effort) == (False, "low")
     assert (loaded.files, loaded.problems) == ((ours, user, project), ())
 
 

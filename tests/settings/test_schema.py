@@ -3,8 +3,7 @@ import json
 import pytest
 from jsonschema import Draft7Validator
 
-from better_compact.settings.layouts import OPENCODE
-from better_compact.settings.reading import checked_values
+from better_compact.settings.layouts import OPENCODE, checked_values
 from better_compact.settings.schema import SCHEMAS, schema_path, schema_text
 from support.sandbox import REPO
 

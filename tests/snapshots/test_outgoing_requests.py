@@ -223,7 +223,7 @@ def test_langchain(snapshot):
     from langchain.agents.middleware import ModelRequest, ModelResponse
     from langchain_core.messages import convert_to_messages, convert_to_openai_messages
 
-    from better_compact.langchain import BetterCompactMiddleware
+    from better_compact.frameworks.langchain import BetterCompactMiddleware
 
     middleware = BetterCompactMiddleware(window=WINDOW)
 

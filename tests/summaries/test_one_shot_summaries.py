@@ -8,15 +8,14 @@ import threading
 import pytest
 
 from better_compact import Summarizer, SummaryError
-from better_compact.engine.one_shot import compact_once
-from better_compact.engine.policy import Policy
-from better_compact.formats.wire import read_wire
-from better_compact.ladder.summarized import allot
-from better_compact.plan.model import Fold
-from better_compact.store import Store
-from better_compact.summaries.cancellation import Cancellation
-from better_compact.summaries.exchange import nearest_effort, reply_from
-from better_compact.summaries.relay import Relay
+from better_compact.core.ladder.summarized import allot
+from better_compact.core.plan import Fold
+from better_compact.core.policy import HostState, Options
+from better_compact.engine.session import Session
+from better_compact.formats import read_wire
+from better_compact.store.folder import FolderStore
+from better_compact.summaries.exchange import Relay, nearest_effort, reply_from
+from better_compact.summaries.threads import Cancellation
 from support.dialects import ChatDialect
 from support.side_model import (
     DEADLINE,
@@ -36,9 +35,11 @@ HISTORY = long_history(ChatDialect(), 60)
 
 
 def compact(transport, history=HISTORY, *, window=100_000, target=4_000, instructions="", **options):
-    policy = Policy(window=200_000, target_tokens=target, instructions=instructions)
+    chosen, conversation = Options(target_tokens=target, instructions=instructions), read_wire(history)
     summarizer = Summarizer(transport, window=window)
-    return compact_once(Store(), read_wire(history), policy, session="closed", summarizer=summarizer, **options)
+    session = Session(FolderStore(), "closed", conversation.format, options=chosen, summarizer=summarizer)
+    session.update(history)
+    return session.rewrite(HostState(window=200_000), **options)
 
 
 def summaries(outcome):
@@ -57,7 +58,7 @@ def test_summary_is_in_the_result_and_is_not_paid_for_again():
 @pytest.mark.parametrize("content", ["{", '{"version": 2, "text": "Decisions:\\n- From the future."}'])
 def test_stored_summary_that_cannot_be_read_is_written_again(content):
     first = compact(SideModel())
-    for path in Store().summaries.folder.iterdir():
+    for path in FolderStore().summaries.folder.iterdir():
         path.write_text(content)
 
     assert compact(SideModel()).patches == first.patches
@@ -176,7 +177,7 @@ def test_host_that_answers_lists_of_requests_gets_the_same_result(window, rounds
 
     assert 1 <= asked <= rounds
     assert outcome.report.summary_spending.cost == 0.5 * len(answers)
-    for path in Store().summaries.folder.iterdir():
+    for path in FolderStore().summaries.folder.iterdir():
         path.unlink()
     assert summaries(outcome) == summaries(compact(SideModel(answer), window=window)) != []
 

@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 
 from better_compact.errors import InvalidInput
-from better_compact.formats.pi import FORMAT
 from better_compact.hosts.bridge.child import serve
+from better_compact.hosts.pi.format import FORMAT
 
 
 def methods(sessions):
     def prepare(request):
         mishap(request)
         with sessions.synced(request) as session:
-            held = session.live.conversation.messages
+            held = session.conversation.messages
             patches = {at: [{**m, "content": "PATCHED"}, m] for at, m in enumerate(held) if m["content"] == "patch me"}
             changed = list(map(int, request.params["delta"]["changed"]))
             return {"patches": session.changes_to(patches), "held": held, "changed": changed, "pid": os.getpid()}

@@ -5,8 +5,8 @@ import json
 import re
 import subprocess
 
-from better_compact.history.parts import NOTICE_OPENING
-from better_compact.history.text import REF
+from better_compact.core.history import NOTICE_OPENING
+from better_compact.core.text import REF
 from support.model_server import Reply, ToolCall, in_order
 
 PICTURE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="

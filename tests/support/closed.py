@@ -7,12 +7,12 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from better_compact.cli import main
+from better_compact.core.history import Kind
+from better_compact.core.text import REF
 from better_compact.demo.recorder import Call, Recorder
 from better_compact.files.reading import read_session
-from better_compact.formats.conversation import Conversation
-from better_compact.history.parts import Kind
-from better_compact.history.text import REF
-from better_compact.store import Store
+from better_compact.formats.base import Conversation
+from better_compact.store.folder import FolderStore
 
 SESSION = "0a1b2c3d-1111-4222-8333-444455556666"
 
@@ -96,7 +96,7 @@ def typed(path):
 
 def reachable(path):
     """All text in view, or any number of recalls away."""
-    texts, seen, archive = contents(path), set(), Store().archive
+    texts, seen, archive = contents(path), set(), FolderStore().archive
     for text in texts:
         for ref in set(REF.findall(text)) - seen:
             seen.add(ref)

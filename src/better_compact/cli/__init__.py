@@ -1,4 +1,4 @@
-"""The command line. Each command is `command` in the module of its name, imported only when it runs."""
+"""The command line. A command's module is imported only when it runs."""
 
 from importlib import import_module
 from typing import Any
@@ -7,38 +7,49 @@ import click
 
 from better_compact.cli.terminal import printable
 from better_compact.errors import BetterCompactError
+from better_compact.registry import hosts_offering, part_of
 
 _COMMANDS = {
-    "demo": "Compact a made-up session in a temporary home, and recall from it.",
-    "claude": "Compact a closed Claude Code session.",
-    "codex": "Compact a closed Codex session.",
-    "compact": "Compact a session file or a list of messages.",
-    "restore": "Undo every compaction of a session.",
-    "recall": "Print exactly what a ref stands for.",
-    "search": "Find archived content.",
-    "fit": "Bring a history within a hard token budget.",
-    "savings": "Replay your sessions and estimate what each preset saves.",
-    "context": "Show where a session's tokens are.",
-    "report": "Write an HTML page about a session's compaction.",
-    "install": "Add Better Compact to a host.",
-    "uninstall": "Remove Better Compact from a host.",
-    "doctor": "Check hosts, settings and the store.",
-    "gc": "Show what the store holds, and free space.",
-    "proxy": "Compact any agent's requests on their way to the provider.",
-    "mcp": "Serve recall and search to an MCP client.",
+    "demo": ("demo", "Compact a made-up session in a temporary home, and recall from it."),
+    "compact": ("closed_sessions", "Compact a session file or a list of messages."),
+    "restore": ("closed_sessions", "Undo every compaction of a session."),
+    "recall": ("archive", "Print exactly what a ref stands for."),
+    "search": ("archive", "Find archived content."),
+    "fit": ("fit", "Bring a history within a hard token budget."),
+    "savings": ("analysis", "Replay your sessions and estimate what each preset saves."),
+    "context": ("analysis", "Show where a session's tokens are."),
+    "report": ("analysis", "Write an HTML page about a session's compaction."),
+    "install": ("upkeep", "Add Better Compact to a host."),
+    "uninstall": ("upkeep", "Remove Better Compact from a host."),
+    "doctor": ("upkeep", "Check hosts, settings and the store."),
+    "gc": ("upkeep", "Show what the store holds, and free space."),
+    "proxy": ("servers", "Compact any agent's requests on their way to the provider."),
+    "mcp": ("servers", "Serve recall and search to an MCP client."),
 }
+
+
+def _hosts_commands(opening: str = "") -> dict[str, click.Command]:
+    """A host's command is named by the start of the host's name."""
+    commands = (part_of(host, "command") for host in hosts_offering("command") if host.startswith(opening))
+    return {command.name: command for command in commands}
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return [*_COMMANDS, *_hosts_commands()]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return _hosts_commands(cmd_name).get(cmd_name)
+        module = import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}")
+        return next(each for each in vars(module).values() if isinstance(each, click.Command) and each.name == cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(_COMMANDS.items())
+            hosts = [
+                (name, (command.help or "").partition(":")[0] + ".") for name, command in _hosts_commands().items()
+            ]
+            formatter.write_dl([*((name, about) for name, (_, about) in _COMMANDS.items()), *hosts])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,18 +1,19 @@
+"""`demo`."""
+
 import tempfile
 from pathlib import Path
 
 import click
 
-from better_compact.cli.outcome import figures
+from better_compact.cli.closed_sessions import figures
+from better_compact.core.history import Item, Kind
+from better_compact.core.text import REF, one_line
 from better_compact.demo import SESSION_ID, write_session
-from better_compact.files.compaction import Terms, compact_file
+from better_compact.files.compaction import FileOptions, compact_file
 from better_compact.files.reading import read_session
 from better_compact.files.restoring import restore_file
-from better_compact.formats.conversation import Conversation
-from better_compact.history.items import Item
-from better_compact.history.parts import Kind
-from better_compact.history.text import REF, one_line
-from better_compact.store import Store
+from better_compact.formats.base import Conversation
+from better_compact.store.folder import FolderStore
 
 _LINES_SHOWN = 6
 
@@ -21,10 +22,10 @@ _LINES_SHOWN = 6
 def command() -> None:
     """Compact a made-up Claude Code session in a temporary home, recall from it, and undo it."""
     with tempfile.TemporaryDirectory(prefix="better-compact-demo-") as folder:
-        store, path = Store(Path(folder, "home")), write_session(Path(folder, f"{SESSION_ID}.jsonl"))
+        store, path = FolderStore(Path(folder, "home")), write_session(Path(folder, f"{SESSION_ID}.jsonl"))
         original, before = path.read_bytes(), _items(path)
         _heading(f"1. Compact a made-up day's work: {len(_typed(before))} prompts, {len(_calls(before))} tool calls")
-        click.echo("\n".join(figures(compact_file(store, path, Terms()).report)))
+        click.echo("\n".join(figures(compact_file(store, path, FileOptions()).report)))
         after = _items(path)
         click.echo(f"\nEvery prompt is still there, word for word: {_verdict(_typed(after) == _typed(before))}")
 

@@ -1,3 +1,5 @@
+"""`fit`."""
+
 import json
 import logging
 from pathlib import Path
@@ -5,16 +7,14 @@ from pathlib import Path
 import click
 
 from better_compact.cli.terminal import printable
+from better_compact.engine.fit import FitConfig, Fitted, fit
 from better_compact.errors import InvalidInput
 from better_compact.files.base import SessionFile
-from better_compact.files.reading import read_session, reading_errors
-from better_compact.files.wire import MessageDocument, MessageLines
+from better_compact.files.reading import MessageDocument, MessageLines, read_session, reading_errors
 from better_compact.files.writing import write_copy
-from better_compact.fitting.config import FitConfig
-from better_compact.fitting.fitter import Fitted, fit
-from better_compact.formats.wire import WIRE_NAMES
+from better_compact.formats import WIRE_NAMES
 from better_compact.settings import SettingsSource
-from better_compact.settings.side_model import summarizer_for
+from better_compact.settings.model import summarizer_for
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

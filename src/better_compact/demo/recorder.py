@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from better_compact.files.source import encode
 from better_compact.formats.base import Message
-from better_compact.formats.claude_code import FORMAT
-from better_compact.formats.claude_code.entries import uuid_from
+from better_compact.hosts.claude_code.format import FORMAT, uuid_from
 
 _SYSTEM_TOKENS = 15_000
 _CACHE_LIFETIME = timedelta(minutes=5)

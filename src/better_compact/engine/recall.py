@@ -4,13 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from better_compact.core.history import Attachment
+from better_compact.core.text import REF
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.history.parts import Attachment
-from better_compact.history.text import REF
-from better_compact.store import Store
-from better_compact.store.disk import store_errors
-from better_compact.store.search import Hit, search
-from better_compact.store.sessions import BRANCH_MARK
+from better_compact.store import BRANCH_MARK, Hit, Store
 
 PAGE_CHARACTERS = 16_000
 PAGE_HITS = 10
@@ -48,17 +45,13 @@ def search_archive(
 ) -> list[Hit]:
     """Search everything, or only one session's transcript and those of a project's sessions, where either is given."""
     if project is None and session is None:
-        paths = set(store.archive.folder.glob("*.txt"))
-    else:
-        records = (
-            r
-            for r in store.sessions.all()
-            if session in (r.id, r.id.rpartition(BRANCH_MARK)[0] or r.id)
-            or (project and _same_project(r.project, project))
-        )
-        paths = {store.archive.transcript_path(record.transcript) for record in records}
-    with store_errors(store.home):
-        return search(sorted(filter(Path.exists, paths), key=os.path.getmtime), query, limit)
+        return store.archive.search(query, None, limit)
+    transcripts = {
+        r.transcript
+        for r in store.sessions.all()
+        if session in (r.id, r.id.rpartition(BRANCH_MARK)[0] or r.id) or (project and _same_project(r.project, project))
+    }
+    return store.archive.search(query, transcripts, limit)
 
 
 def answer_tool_call(

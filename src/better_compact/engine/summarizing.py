@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import blake2b
 
-from better_compact.engine.models import known_window
-from better_compact.engine.policy import Policy
+from better_compact.core.history import History, Item
+from better_compact.core.ladder.stubs import STUB_LINE
+from better_compact.core.ladder.summarized import Written, allot, with_summaries, without_summaries
+from better_compact.core.plan import Fold, Plan
+from better_compact.core.policy import Policy
+from better_compact.core.text import to_bytes
+from better_compact.core.tokens import estimate_tokens
 from better_compact.errors import BetterCompactError
-from better_compact.history.items import History, Item
-from better_compact.history.text import to_bytes
-from better_compact.history.tokens import estimate_tokens
-from better_compact.ladder.stubs import STUB_LINE
-from better_compact.ladder.summarized import Written, allot, with_summaries, without_summaries
-from better_compact.plan.model import Fold, Plan
+from better_compact.formats.models import known_window
 from better_compact.store import Store
-from better_compact.summaries import groups, relevance
-from better_compact.summaries.asking import Asker, Ledger
-from better_compact.summaries.cancellation import Cancellation
-from better_compact.summaries.shape import Summary
-from better_compact.summaries.summarizer import LEAST_WINDOW, Summarizer
+from better_compact.summaries import relevance
+from better_compact.summaries.checking import Summary
+from better_compact.summaries.jobs import Job
+from better_compact.summaries.relevance import Group, groups_of, present_task, prompts_behind, text_of
+from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, SpendingTotal, Summarizer
+from better_compact.summaries.threads import Cancellation
 from better_compact.summaries.transports import HttpModel
-from better_compact.summaries.workshop import Job
 from better_compact.summaries.writing import Brief, write
 
 _UNKNOWN_MODEL_WINDOW = 8_192
@@ -62,16 +62,16 @@ class Summarizing:
                 summaries[fold] = best[fold]._replace(text=text)
         return with_summaries(bare, summaries)
 
-    def jobs(self, plan: Plan, room: int, summarizer: Summarizer, ledger: Ledger) -> dict[str, Job]:
+    def jobs(self, plan: Plan, room: int, summarizer: Summarizer, spent: SpendingTotal) -> dict[str, Job]:
         """The summaries that the plan has room for and lacks."""
         # Under `fit` the window is the budget, which says nothing of any model.
-        lender = None if self.policy.window == self.policy.target_tokens else self.policy.window
+        lender = None if self.policy.host.window == self.policy.options.target_tokens else self.policy.host.window
         asker = Asker(
             summarizer=summarizer,
             window=window_of_side_model(summarizer, lender),
-            concurrency=self.policy.preset.summarizer_concurrency,
+            concurrency=self.policy.options.preset.summarizer_concurrency,
             memory=_Memory(self.store, self.transcript),
-            ledger=ledger,
+            spent=spent,
         )
         jobs: dict[str, Job] = {}
         for fold, tokens in allot(self.history, plan.folds, room).items():
@@ -83,21 +83,21 @@ class Summarizing:
 
     def off_topic(self) -> frozenset[int]:
         """What digests leave out. Planning cannot wait for a model, so this is always by the lexical score."""
-        if not self.policy.relevance_threshold:
+        if not self.policy.options.relevance_threshold:
             return frozenset()
-        every = groups.groups_of(self.history, range(len(self.history.items)))
-        stays = self._verdicts(every, [groups.text_of(self.history, group) for group in every], None)
+        every = groups_of(self.history, range(len(self.history.items)))
+        stays = self._verdicts(every, [text_of(self.history, group) for group in every], None)
         return frozenset(index for group, kept in zip(every, stays, strict=True) if not kept for index in group)
 
     def _write(self, fold: Fold, new: list[int], tokens: int, asker: Asker, cancellation: Cancellation) -> None:
         asker = replace(asker, cancellation=cancellation)
-        steps = groups.groups_of(self.history, new)
-        texts = [groups.text_of(self.history, step, self._raw) for step in steps]
+        steps = groups_of(self.history, new)
+        texts = [text_of(self.history, step, self._raw) for step in steps]
         brief = Brief(
             steps=[text for text, stays in zip(texts, self._verdicts(steps, texts, asker), strict=True) if stays],
             earlier=Summary.from_text(fold.summary),
-            task="\n".join(prompt.part.text for prompt in groups.prompts_behind(self.history, new)),
-            keep=self.policy.instructions,
+            task="\n".join(prompt.part.text for prompt in prompts_behind(self.history, new)),
+            keep=self.policy.options.instructions,
             tokens=tokens,
         )
         # Filtering may have left too little to summarize.
@@ -108,9 +108,9 @@ class Summarizing:
         for key in {self._key(fold), self._key(fold, instructed=False)}:
             asker.memory[key] = text
 
-    def _verdicts(self, steps: list[groups.Group], texts: list[str], asker: Asker | None) -> list[bool]:
-        task = f"{groups.present_task(self.history)}\n{self.policy.instructions}".strip()
-        return relevance.verdicts(self.history, steps, texts, task, self.policy.relevance_threshold or 0, asker)
+    def _verdicts(self, steps: list[Group], texts: list[str], asker: Asker | None) -> list[bool]:
+        task = f"{present_task(self.history)}\n{self.policy.options.instructions}".strip()
+        return relevance.verdicts(self.history, steps, texts, task, self.policy.options.relevance_threshold or 0, asker)
 
     def _raw(self, item: Item) -> str:
         """In a history that was compacted before, a stub stands where the content was."""
@@ -129,8 +129,8 @@ class Summarizing:
 
     def _key(self, fold: Fold, *, instructed: bool = True) -> str:
         """Covers the prompts too, so that a summary goes when one that it drew on is edited."""
-        items = [*map(self.history.items.__getitem__, fold.items), *groups.prompts_behind(self.history, fold.items)]
-        content = "".join(item.ref for item in items) + (self.policy.instructions if instructed else "")
+        items = [*map(self.history.items.__getitem__, fold.items), *prompts_behind(self.history, fold.items)]
+        content = "".join(item.ref for item in items) + (self.policy.options.instructions if instructed else "")
         return blake2b(to_bytes(content), digest_size=16, person=b"fold").hexdigest()
 
 

@@ -2,14 +2,14 @@
 
     file = reading.read_session(path)       # detects the type; see `base.SessionFile` for all that it offers
     file.format, file.messages, file.session, file.project, file.model, file.time_of(message), file.recorded()
-    compaction.compact_file(store, path, Terms(aggressive=True))
+    compaction.compact_file(store, path, FileOptions(aggressive=True))
     restoring.restore_file(store, path)
 
-A type of file is a module here that exposes `FILE_TYPE` and is named in `reading.TYPES`. It is a subclass of:
+A host's type of file is `FILE_TYPE` in its `files` module. It is a subclass of:
 
-    lines.LinesFile          JSON Lines, edited in place: give `recognises` and `live_lines` (see `wire.MessageLines`)
-    documents.DocumentFile   one JSON value: give `recognises` and `key` (see `wire.MessageDocument`)
-    base.SessionFile         anything else. With `appends = True` the file is only ever added to, and has no backup
+    base.LinesFile       JSON Lines, edited in place: give `recognises` and `live_lines` (see `reading.MessageLines`)
+    base.DocumentFile    one JSON value: give `recognises` and `key` (see `reading.MessageDocument`)
+    base.SessionFile     anything else. With `appends = True` the file is only ever added to, and has no backup
 
 Types only turn lines into lines. Locks, archives, backups, verification and every write are done for them.
 """

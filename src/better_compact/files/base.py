@@ -1,18 +1,22 @@
 """What a type of session file must say about itself."""
 
+import io
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
-from better_compact.engine.calibration import Calibration
-from better_compact.engine.models import known_window, usual_cache_ttl
-from better_compact.engine.one_shot import Outcome
-from better_compact.engine.policy import Policy
-from better_compact.files.source import Source
-from better_compact.formats.base import Format, Message
-from better_compact.formats.conversation import Conversation
+from better_compact.core.policy import Calibration, HostState
+from better_compact.engine.session import Outcome
+from better_compact.files.source import Source, encode
+from better_compact.formats.base import Conversation, Format, Message, apply_patches
+from better_compact.formats.models import known_window, usual_cache_ttl
+
+_INDENT = re.compile(rb"[ \t]{0,8}")
 
 
 class Earlier(NamedTuple):
@@ -30,13 +34,18 @@ class SessionFile(ABC):
 
     appends: ClassVar[bool] = False
     """Whether `compacted` and `restored` only add lines. They are then appended to the file, with no backup."""
-    way_back: ClassVar[str] = Policy.way_back
+    way_back: ClassVar[str] = HostState.way_back
     """How the model recalls a ref in this file's host."""
     format: Format
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.path = source.path
+
+    @classmethod
+    def read_stored(cls, path: Path) -> "SessionFile | None":
+        """For a host that keeps sessions in a database: the one that `path` names, if it names one."""
+        return None
 
     @classmethod
     @abstractmethod
@@ -127,3 +136,89 @@ def seconds_of(stamp: object) -> float | None:
     if isinstance(stamp, int | float) and 0 < stamp < 1e14:
         return stamp / 1000 if stamp > 1e11 else stamp
     return None
+
+
+# JSON Lines that are edited in place. Every line that no patch concerns stays as its bytes.
+
+
+class LinesFile(SessionFile):
+    @property
+    @abstractmethod
+    def live_lines(self) -> list[int]:
+        """The index of the line of each of `messages`. Make it a cached property."""
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        entries = self.source.entries
+        return [entries[at] for at in self.live_lines]
+
+    def compacted(self, outcome: Outcome, *, aggressive: bool) -> list[bytes]:
+        """Override this where entries wrap their messages or name their parents, and end with `replaced`."""
+        return self.replaced({self.live_lines[at]: entries for at, entries in outcome.patches.items()})
+
+    def replaced(self, changes: dict[int, list[Message]]) -> list[bytes]:
+        """The file with these entries in place of the lines at those indexes."""
+        source, lines = self.source, list[bytes]()
+        for at, line in enumerate(source.lines):
+            if at not in changes:
+                lines.append(line)
+                continue
+            for entry in changes[at]:
+                if lines and not lines[-1].endswith(b"\n"):
+                    lines[-1] += source.newline
+                lines.append(line if entry is source.entries[at] else source.line_of(entry))
+        return lines
+
+    def unwound(self, earlier: Earlier) -> list[bytes] | None:
+        """Override this where a later line can name a line of ours as its parent."""
+        if not earlier.is_intact:
+            return None
+        return self.source.followed_by(earlier.original, [self.source.lines[at] for at in earlier.added])
+
+
+# A file that is one JSON value: a list of messages, or an object that holds one.
+
+
+class DocumentFile(SessionFile):
+    @property
+    @abstractmethod
+    def key(self) -> str | None:
+        """Where the object holds its messages. None if the document is the list itself."""
+
+    @property
+    def stored(self) -> list[Message]:
+        """Every message in the file."""
+        stored: list[Message] = self.source.document[self.key] if self.key else self.source.document
+        return stored
+
+    @property
+    def live(self) -> list[int]:
+        """The index in `stored` of each of `messages`."""
+        return list(range(len(self.stored)))
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        stored = self.stored
+        return [stored[at] for at in self.live]
+
+    def compacted(self, outcome: Outcome, *, aggressive: bool) -> list[bytes]:
+        live = self.live
+        return self.holding(apply_patches(self.stored, {live[at]: new for at, new in outcome.patches.items()}))
+
+    def holding(self, messages: list[Message]) -> list[bytes]:
+        """The file with other messages, and with its other keys, indentation and line ending."""
+        source = self.source
+        second = next((line for line in source.lines[1:] if line.strip()), None)
+        indent = second and _INDENT.match(second)
+        data = encode({**source.document, self.key: messages} if self.key else messages, indent and indent[0].decode())  # type: ignore[arg-type]
+        return io.BytesIO((data + b"\n").replace(b"\n", source.newline)).readlines()
+
+    @cached_property
+    def units(self) -> list[bytes]:
+        return [encode(message) for message in self.stored]
+
+    def unwound(self, earlier: Earlier) -> list[bytes] | None:
+        if not earlier.is_intact:
+            return None
+        stored = self.stored
+        return self.holding(self.with_lines(earlier.original).stored + [stored[at] for at in earlier.added])

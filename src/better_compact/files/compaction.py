@@ -1,28 +1,26 @@
 """Compacts a closed file: plan, archive, verify, back up, and only then write."""
 
 import os
+from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from better_compact.engine.one_shot import Outcome, compact_once
-from better_compact.engine.own_notes import file_receipts, knowing_own_notes
-from better_compact.engine.planning import Planning, new_record
-from better_compact.engine.policy import Policy
-from better_compact.engine.report import Report
-from better_compact.errors import InvalidInput
-from better_compact.files.base import SessionFile
-from better_compact.files.lines import LinesFile
-from better_compact.files.originals import Diverged, original_of, state_now
+from better_compact.core.history import Kind
+from better_compact.core.policy import PRESETS, HostState, Options, Preset
+from better_compact.engine.planning import file_receipts, knowing_own_notes
+from better_compact.engine.session import Outcome, Session
+from better_compact.engine.status import Report
+from better_compact.errors import BetterCompactError, InvalidInput
+from better_compact.files.base import LinesFile, SessionFile
 from better_compact.files.reading import read_session, reading_errors
-from better_compact.files.restoring import to_restore
-from better_compact.files.verification import verify
+from better_compact.files.restoring import Diverged, original_of, state_now, to_restore
 from better_compact.files.writing import one_at_a_time, write_back, write_copy
-from better_compact.formats.conversation import Conversation
-from better_compact.ladder.presets import PRESETS, Preset
-from better_compact.store import Store
+from better_compact.formats.base import Format, Message, Patches, apply_patches
 from better_compact.store.backups import Backup, Backups
+from better_compact.store.folder import FolderStore
 
 if TYPE_CHECKING:
     from better_compact.summaries.summarizer import Summarizer
@@ -30,9 +28,11 @@ if TYPE_CHECKING:
 KEEP_TOKENS = 25_000
 USUAL_WINDOW = 200_000
 
+_STANDING = (Kind.SYSTEM, Kind.REMINDER, Kind.BLANK)
+
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class FileOptions:
     preset: Preset = PRESETS["light"]
     window: int | None = None
     """Default: that of the session's model, else `USUAL_WINDOW`."""
@@ -49,19 +49,14 @@ class Terms:
     def may_fold(self) -> bool:
         return self.aggressive or self.target_tokens is not None
 
-    def policy(self, file: SessionFile) -> Policy:
-        window = self.window or file.window or USUAL_WINDOW
+    def for_session(self, window: int) -> Options:
         usual_tail = min(KEEP_TOKENS, window // 8) if self.target_tokens is None else None
-        return Policy(
-            window=window,
+        return Options(
             preset=self.preset,
-            model=file.model,
-            overhead=file.overhead,
             may_fold=self.may_fold,
             keep_tokens=usual_tail if self.keep_tokens is None else self.keep_tokens,
             target_tokens=self.target_tokens,
             instructions=self.instructions,
-            way_back=file.way_back,
             relevance_threshold=self.relevance_threshold,
         )
 
@@ -74,11 +69,11 @@ class Compaction(NamedTuple):
     backup: Path | None = None
 
 
-def compact_file(store: Store, path: Path, terms: Terms, output: Path | None = None) -> Compaction:
+def compact_file(store: FolderStore, path: Path, options: FileOptions, output: Path | None = None) -> Compaction:
     """With `output`, that file is always written and `path` never is. A dry run writes nothing at all."""
     if output and output.exists() and path.exists() and output.samefile(path):
         raise InvalidInput(f"The output is the input, {path}. Name another file, or leave it out to compact in place.")
-    in_place = not (terms.dry_run or output)
+    in_place = not (options.dry_run or output)
     with ExitStack() as locks:
         if in_place:
             locks.enter_context(one_at_a_time(store.home))
@@ -87,13 +82,13 @@ def compact_file(store: Store, path: Path, terms: Terms, output: Path | None = N
             locks.enter_context(file.held())
             file.ensure_closed()
         with reading_errors(path):
-            start = _from_backup(store, file) if terms.from_backup else file
-            outcome = _plan(store, start, terms, output)
+            start = _from_backup(store, file) if options.from_backup else file
+            outcome = _plan(store, start, options, output)
             new = start
-            if outcome.plan and not terms.dry_run:
-                new = start.with_lines(start.compacted(outcome, aggressive=terms.aggressive))
+            if outcome.plan and not options.dry_run:
+                new = start.with_lines(start.compacted(outcome, aggressive=options.aggressive))
                 verify(start, outcome.patches, new)
-        if terms.dry_run or (in_place and new is file):
+        if options.dry_run or (in_place and new is file):
             return Compaction(file, outcome.report)
         if output:
             write_copy(output, new.source.lines)
@@ -103,40 +98,40 @@ def compact_file(store: Store, path: Path, terms: Terms, output: Path | None = N
         return Compaction(file, _warning(outcome.report, *warnings), path, backup)
 
 
-def _from_backup(store: Store, file: SessionFile) -> SessionFile:
+def _from_backup(store: FolderStore, file: SessionFile) -> SessionFile:
     lines = to_restore(store, file)
     return file if lines is None else file.with_lines(lines)
 
 
-def _plan(store: Store, file: SessionFile, terms: Terms, output: Path | None) -> Outcome:
-    conversation = Conversation(knowing_own_notes(file.format, store), file.messages)
-    policy, calibration = terms.policy(file), file.calibration(conversation)
-    known = store.sessions.get(file.session)
-    # A session from another machine belongs, for `search`, to the folder in which it was compacted.
-    project = file.project if file.project and os.path.isdir(file.project) else None  # noqa: PTH112
-    record = known or new_record(file.session, project)
-    outcome = compact_once(
+def _plan(store: FolderStore, file: SessionFile, options: FileOptions, output: Path | None) -> Outcome:
+    window = options.window or file.window or USUAL_WINDOW
+    session = Session(
         store,
-        conversation,
-        policy,
-        session=file.session,
-        project=project,
-        calibration=calibration,
-        dry_run=terms.dry_run,
-        summarizer=terms.summarizer,
+        file.session,
+        knowing_own_notes(file.format, store),
+        options=options.for_session(window),
+        # A session from another machine belongs, for `search`, to the folder in which it was compacted.
+        project=file.project if file.project and os.path.isdir(file.project) else None,  # noqa: PTH112
+        summarizer=options.summarizer,
     )
-    if not terms.dry_run and (outcome.plan or (known and output)):
+    session.update(file.messages, owned=True)
+    calibration, was_known = file.calibration(session.conversation), store.sessions.get(file.session)
+    host = HostState(
+        window=window, model=file.model, overhead=file.overhead, calibration=calibration, way_back=file.way_back
+    )
+    outcome = session.rewrite(host, dry_run=options.dry_run)
+    if not options.dry_run and (outcome.plan or (was_known and output)):
         # Only a wire format has nowhere to mark our notes.
         if outcome.plan and file.format.repairs:
-            file_receipts(store, record.transcript, outcome.plan)
-        store.sessions.put(record.held_by(str(output.resolve() if output else file.path)))
+            file_receipts(store, session.record.transcript, outcome.plan)
+        session.note_file(str(output.resolve() if output else file.path))
     if isinstance(file, LinesFile) and (odd := file.source.unreadable):
         which = f"Line {odd[0]}" if len(odd) == 1 else f"Line {odd[0]} and {len(odd) - 1} more"
         outcome = replace(
             outcome, report=_warning(outcome.report, f"{which} could not be read as JSON, and will stay.")
         )
-    if outcome.report.tokens_after > (limit := terms.target_tokens or policy.window):
-        why = Planning(store, record, conversation, policy, calibration).does_not_fit(outcome.plan, limit)
+    if outcome.report.tokens_after > (limit := options.target_tokens or window):
+        why = session.planning(host).does_not_fit(outcome.plan, limit)
         return replace(outcome, report=_warning(outcome.report, str(why)))
     return outcome
 
@@ -154,3 +149,36 @@ def _back_up(backups: Backups, file: SessionFile, new: SessionFile) -> tuple[Pat
         original, warnings = None, (f"The file was edited after its last compaction. Its older backup is now {kept}.",)
     backup = Backup(original or file.source.lines, [state_now(new), before])
     return backups.put(file.session, file.path, backup), warnings
+
+
+# Reads a new file as its host would, before it takes the old one's place.
+
+
+def verify(old: SessionFile, patches: Patches, new: SessionFile) -> None:
+    """The new file must show the planned conversation, in order. Where our own records stand is up to its type."""
+    if not _show_the_same(old.format, apply_patches(old.messages, patches), new.messages):
+        raise BetterCompactError(
+            f"The compacted form of {old.path} did not read back as planned. Nothing was changed. Please report this."
+        )
+
+
+def _show_the_same(format: Format, planned: Sequence[Message], found: Sequence[Message]) -> bool:
+    """Most messages are equal as they stand, and only the others are read."""
+    wanted, seen = deque(planned), deque(found)
+    wanted_parts, seen_parts = list[object](), list[object]()
+    while wanted or seen:
+        if wanted_parts == seen_parts:
+            wanted_parts, seen_parts = [], []
+        if not (wanted_parts or seen_parts) and wanted and seen and wanted[0] == seen[0]:
+            wanted.popleft()
+            seen.popleft()
+        elif seen and (len(seen_parts) <= len(wanted_parts) or not wanted):
+            seen_parts += _shown(format, seen.popleft())
+        else:
+            wanted_parts += _shown(format, wanted.popleft())
+    return wanted_parts == seen_parts
+
+
+def _shown(format: Format, message: Message) -> list[object]:
+    parts = (part for part in format.parts(message) if part.kind not in _STANDING)
+    return [(part.text, part.attachments, part.call_id, part.arguments) for part in parts]

@@ -1,18 +1,19 @@
 """Undoes every compaction of a file, and keeps every turn that came after."""
 
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
+from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.errors import InvalidInput
-from better_compact.files.base import SessionFile
-from better_compact.files.originals import original_of, state_now
+from better_compact.files.base import Earlier, SessionFile
 from better_compact.files.reading import read_session, reading_errors
 from better_compact.files.writing import one_at_a_time, write_back
-from better_compact.history.parts import NOTICE_TOPIC, Kind
-from better_compact.store import Store
-from better_compact.store.backups import Backups
+from better_compact.store.backups import Backup, Backups, State, state_of
+from better_compact.store.folder import FolderStore
 
 
-def restore_file(store: Store, path: Path) -> bool:
+def restore_file(store: FolderStore, path: Path) -> bool:
     """False if there was no compaction to undo."""
     with one_at_a_time(store.home):
         file = read_session(path)
@@ -26,7 +27,7 @@ def restore_file(store: Store, path: Path) -> bool:
             return lines is not None
 
 
-def to_restore(store: Store, file: SessionFile) -> list[bytes] | None:
+def to_restore(store: FolderStore, file: SessionFile) -> list[bytes] | None:
     """As `uncompacted`, for a person who asked: a compaction that cannot be undone is an error."""
     lines = uncompacted(store, file)
     parts = (part for message in file.messages for part in file.format.parts(message))
@@ -38,14 +39,14 @@ def to_restore(store: Store, file: SessionFile) -> list[bytes] | None:
     return lines
 
 
-def uncompacted(store: Store, file: SessionFile) -> list[bytes] | None:
+def uncompacted(store: FolderStore, file: SessionFile) -> list[bytes] | None:
     """The lines of the restored file. None if they are those that it has."""
     lines = None if file.appends else original_of(Backups(store.home), file, state_now(file))
     lines = (file.with_lines(lines) if lines else file).restored() or lines
     return None if lines == file.source.lines else lines
 
 
-def registered_file(store: Store, session: str) -> Path | None:
+def registered_file(store: FolderStore, session: str) -> Path | None:
     """The file of a session that we have compacted, by its id or the start of it."""
     exact = store.sessions.get(session)
     records = [exact] if exact else [record for record in store.sessions.all() if record.id.startswith(session)]
@@ -53,3 +54,55 @@ def registered_file(store: Store, session: str) -> Path | None:
     if len(paths) > 1:
         raise InvalidInput(f"{len(paths)} sessions have an id that starts with {session!r}. Give more of it.")
     return paths[0] if paths else None
+
+
+# Joins a file's backup with what the host has added to the file since.
+
+
+class Diverged(InvalidInput):
+    """The file was changed in other ways than by adding to it."""
+
+
+def state_now(file: SessionFile) -> State:
+    return state_of(file.source.lines, file.units)
+
+
+def original_of(backups: Backups, file: SessionFile, now: State) -> list[bytes] | None:
+    """The file with every compaction undone and every later turn kept. None if it has no backup."""
+    own = backups.path_of(file.session, file.path)
+    for path in [own] if own.exists() else backups.of_other_files(file.session, file.path):
+        if backup := backups.load(path):
+            if any(state.digest == now.digest for state in backup.states):
+                return backup.original
+            earlier = _compare(file, backup, now)
+            if (path == own or earlier.is_intact) and (lines := file.unwound(earlier)) is not None:
+                return lines
+    if own.exists():
+        raise Diverged(
+            f"{file.path} was edited after its compaction, so its backup no longer fits it. Nothing was changed. "
+            f"The original is in {own}, after the first line; `zstd -dc` prints it."
+        )
+    return None
+
+
+def _compare(file: SessionFile, backup: Backup, now: State) -> Earlier:
+    for state in _states(file, backup):
+        if now.units[: len(state.units)] == state.units:
+            return Earlier(backup.original, list(range(len(state.units), len(now.units))), is_intact=True)
+    added = min((_not_in(state, now) for state in backup.states), key=len)
+    return Earlier(backup.original, added, is_intact=False)
+
+
+def _states(file: SessionFile, backup: Backup) -> Iterator[State]:
+    yield from sorted(backup.states, key=lambda state: -len(state.units))
+    # A restore that was killed leaves the original in place, and its backup too.
+    yield state_now(file.with_lines(backup.original))
+
+
+def _not_in(state: State, now: State) -> list[int]:
+    known, added = Counter(state.units), []
+    for at, unit in enumerate(now.units):
+        known[unit] -= 1
+        if known[unit] < 0:
+            added.append(at)
+    return added

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
+from better_compact.core.history import Attachment, Kind, Part
+from better_compact.core.layout import Answer, Change, Note
 from better_compact.formats import blocks
 from better_compact.formats.base import Format, Message, Patches, without
-from better_compact.formats.blocks import Block, text_of
-from better_compact.formats.user_text import assistant_text_part, user_text_part
-from better_compact.history.parts import Attachment, Kind, Part
-from better_compact.plan.layout import Answer, Change, Note
+from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
 
 _SERVER_TOOL_BLOCKS = frozenset({"server_tool_use", "web_search_tool_result", "web_fetch_tool_result"})
 

@@ -1,17 +1,27 @@
-"""What a format must know about its native messages."""
+"""What a format must know about its native messages, and a conversation that is read through one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import compress, count
+from operator import is_not
 from typing import Any, ClassVar
 
+from better_compact.core.assembly import Assembler
+from better_compact.core.history import Action, Part
+from better_compact.core.layout import REMOVE, Answer, Change, Layout, Moved, Note, lay_out
+from better_compact.core.plan import Plan
+from better_compact.errors import InvalidInput
 from better_compact.formats import tools
-from better_compact.history.actions import Action
-from better_compact.history.parts import Part
-from better_compact.plan.layout import Answer, Change, Note
 
 Message = dict[str, Any]
 Patches = dict[int, list[Message]]
 """For each message that changes, the messages that stand in its place."""
+
+MAX_NESTING = 100
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+# What a format must know about its native messages.
 
 
 class Format(ABC):
@@ -48,3 +58,139 @@ class Format(ABC):
 
 def without(arguments: Mapping[str, Any], omit: Sequence[str]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in omit}
+
+
+# Native messages together with the history that they form.
+
+
+class Conversation:
+    """Follows a growing list of messages, and reads each one once."""
+
+    def __init__(self, format: Format, messages: Sequence[Message] = ()) -> None:
+        """Takes `messages` as they are, so the caller must not change them afterwards."""
+        self.format = format
+        self.messages: list[Message] = []
+        self._parts: list[Sequence[Part]] = []
+        self._assembler = self._new_assembler()
+        self._layout: tuple[Plan | None, Layout] | None = None
+        self._patches: Patches | None = None
+        self.reuses_patches = False
+        """For a caller that never changes patches: it gets the same object for as long as they hold."""
+        self.history = self._assembler.history()
+        self.update(messages, owned=True)
+
+    def update(self, messages: Sequence[Any], *, owned: bool = False) -> None:
+        """Catch up with the whole history. Unless `owned`, keep copies, so that an edit in place is noticed."""
+        known = self.messages
+        changed = [at for at in compress(count(), map(is_not, messages, known)) if messages[at] != known[at]]
+        if changed and self._patches and changed[0] <= max(self._patches):
+            self._patches = None
+        fresh = {
+            at: read_message(self.format, at, messages[at], owned=owned)
+            for at in [*changed, *range(len(known), len(messages))]
+        }
+        rebuild = len(messages) < len(known) or any(
+            _identity(fresh[at][1]) != _identity(self._parts[at]) for at in changed
+        )
+
+        del known[len(messages) :], self._parts[len(messages) :]
+        assembled = 0 if rebuild else len(known)
+        for at, (message, parts) in fresh.items():
+            known[at : at + 1] = [message]
+            self._parts[at : at + 1] = [parts]
+        if rebuild:
+            self._assembler = self._new_assembler()
+        for parts in self._parts[assembled:]:
+            self._assembler.add(parts)
+        self._layout = None if rebuild else self._layout
+        self._take_history()
+
+    def follow(self, whole: "Conversation", stop: int) -> None:
+        """Grow to the first `stop` messages of `whole`, which has read them already."""
+        start = len(self.messages)
+        self.messages += whole.messages[start:stop]
+        self._parts += whole._parts[start:stop]
+        for parts in self._parts[start:]:
+            self._assembler.add(parts)
+        self._take_history()
+
+    def _take_history(self) -> None:
+        flaws, self.history = self.history.flaws, self._assembler.history()
+        if flaws != self.history.flaws:
+            self._layout = None
+
+    def patches(self, plan: Plan | None) -> Patches:
+        """What to change so that the messages follow `plan` and form a valid request."""
+        if self._layout is None or self._layout[0] is not plan:
+            self._layout = plan, lay_out(self.history, plan, repair=self.format.repairs)
+        elif self.reuses_patches and self._patches is not None:
+            return self._patches
+        layout = self._layout[1]
+        patches: Patches = {}
+        for at, changes in layout.changes.items():
+            parts = self._parts[at]
+            if len(changes) == len(parts) and all(change.remove for change in changes.values()):
+                patches[at] = []
+            else:
+                patches[at] = [self.format.rewrite(self.messages[at], [(parts[n], c) for n, c in changes.items()])]
+        for at, notes in layout.before.items():
+            patches[at] = [self._inserted(note, at) for note in notes] + patches.get(at, [self.messages[at]])
+        for at, extras in layout.after.items():
+            patches[at] = patches.get(at, [self.messages[at]]) + [self._inserted(extra, at) for extra in extras]
+        if patches:
+            self.format.finish(self.messages, patches)
+        self._patches = patches if self.reuses_patches else None
+        return patches
+
+    def _inserted(self, extra: Note | Answer | Moved, beside: int) -> Message:
+        if isinstance(extra, Note):
+            return self.format.note(extra, self.messages[beside])
+        if isinstance(extra, Answer):
+            return self.format.answer(extra, self.messages[extra.call.message])
+        at, kept = extra.place
+        changes = [(part, extra.change if n == kept else REMOVE) for n, part in enumerate(self._parts[at])]
+        return self.format.rewrite(self.messages[at], changes)
+
+    def _new_assembler(self) -> Assembler:
+        format = self.format
+        return Assembler(format.interpret, joins_replies=format.joins_replies, unique_call_ids=format.unique_call_ids)
+
+
+def read_message(format: Format, at: int, message: Any, *, owned: bool) -> tuple[Message, Sequence[Part]]:
+    """The message, copied unless `owned`, and its parts. Raises InvalidInput."""
+    try:
+        message = message if owned else _plain_copy(message, MAX_NESTING)
+        return message, format.parts(message)
+    except RecursionError:
+        raise InvalidInput(f"Message {at} nests deeper than {MAX_NESTING} levels. Flatten it.") from None
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InvalidInput(
+            f"Message {at} is not in the {format.name} format ({cause}). Correct it, or name another format."
+        ) from error
+
+
+def apply_patches(messages: Sequence[Any], patches: Patches) -> list[Any]:
+    """The outgoing messages. Those with no patch are the very objects given."""
+    outgoing: list[Any] = []
+    for at, message in enumerate(messages):
+        outgoing += patches.get(at, (message,))
+    return outgoing
+
+
+def _identity(parts: Sequence[Part]) -> list[tuple[object, ...]]:
+    return [(part.kind, part.content, part.call_id, part.failed, part.pinned) for part in parts]
+
+
+def _plain_copy(value: Any, depth: int) -> Any:
+    """Copy the containers and share the strings, which then compare equal at no cost."""
+    if depth < 0:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {k: v if type(v) in _SCALARS else _plain_copy(v, depth - 1) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_copy(inner, depth - 1) for inner in value]
+    if hasattr(value, "model_dump"):
+        # Plain loops on the official SDKs append the reply objects themselves.
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    return value

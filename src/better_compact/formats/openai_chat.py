@@ -1,17 +1,22 @@
 """The `messages` of OpenAI's chat completions, and of the servers that imitate it."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
+from better_compact.core.history import Kind, Part
+from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.text import readable
 from better_compact.formats import blocks
-from better_compact.formats.anthropic import edit_block
+from better_compact.formats.anthropic import edit_block, user_part
 from better_compact.formats.base import Format, Message, Patches, without
-from better_compact.formats.openai_common import RAW_INPUT, arguments_without, content_parts, parse_arguments
+from better_compact.formats.blocks import assistant_text_part
 from better_compact.formats.tools import looks_failed
-from better_compact.history.parts import Kind, Part
-from better_compact.history.text import readable
-from better_compact.plan.layout import Answer, Change, Note
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+
+RAW_INPUT = "input"
+"""The name given to arguments that are not a JSON object."""
 
 
 class OpenAIChatFormat(Format):
@@ -92,6 +97,51 @@ def _edit_call(call: Message, change: Change) -> Message:
             "arguments": arguments_without(call["function"]["arguments"], change.omit),
         }
     return edited
+
+
+# What OpenAI's two APIs share: content parts, and arguments held as a string.
+
+
+def content_parts(message: Message) -> list[Part]:
+    content = blocks.blocks_of(message.get("content"))
+    match message["role"]:
+        case "system" | "developer":
+            return [Part(Kind.SYSTEM, 0, blocks.flatten(content)[0])]
+        case "user":
+            return [_own_block(user_part(block, slot)) for slot, block in enumerate(content)]
+        case "assistant":
+            return [_assistant_part(block, slot) for slot, block in enumerate(content)]
+    raise ValueError(f"unexpected {message['role']!r} message")
+
+
+def _own_block(part: Part) -> Part:
+    if part.kind is Kind.RESULT:
+        raise ValueError("it holds an Anthropic tool_result block")
+    return part
+
+
+def _assistant_part(block: blocks.Block, slot: int) -> Part:
+    if block["type"] in blocks.TEXT_TYPES:
+        return assistant_text_part(blocks.text_of(block), slot)
+    return Part(Kind.SPEECH, slot, blocks.unknown_text(block), pinned=block["type"] != "refusal")
+
+
+def parse_arguments(encoded: Any) -> dict[str, Any]:
+    """Models do emit broken JSON, and a request that holds it is still valid."""
+    if isinstance(encoded, dict):
+        return encoded
+    try:
+        arguments = json.loads(encoded or "{}")
+    except ValueError:
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {RAW_INPUT: encoded}
+
+
+def arguments_without(encoded: Any, omit: Sequence[str]) -> Any:
+    if not omit:
+        return encoded
+    kept = without(parse_arguments(encoded), omit)
+    return kept if isinstance(encoded, dict) else json.dumps(kept, ensure_ascii=False, separators=(",", ":"))
 
 
 FORMAT = OpenAIChatFormat()

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from better_compact.core.history import Attachment, Kind, Part
+from better_compact.core.layout import Answer, Change, Note
 from better_compact.formats import blocks
 from better_compact.formats.anthropic import sealed_reasoning
 from better_compact.formats.base import Format, Message, Patches, without
 from better_compact.formats.blocks import text_of
-from better_compact.formats.openai_common import RAW_INPUT, arguments_without, content_parts, parse_arguments
+from better_compact.formats.openai_chat import RAW_INPUT, arguments_without, content_parts, parse_arguments
 from better_compact.formats.tools import looks_failed
-from better_compact.history.parts import Attachment, Kind, Part
-from better_compact.plan.layout import Answer, Change, Note
 
 _OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
 _SERVER_TOOL_ITEMS = frozenset({"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"})

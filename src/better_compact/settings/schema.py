@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from better_compact.settings.layouts import CLAUDE_CODE, GLOBAL, OPENCODE, PI, Layout
+from better_compact.settings.layouts import CLAUDE_CODE, GLOBAL, OPENCODE, PI, VERSION, Layout
 from better_compact.settings.model import ABOUT, RULES, Settings
-from better_compact.settings.reading import VERSION
 
 FOLDER = Path(__file__).with_name("schemas")
 SCHEMAS: dict[str, tuple[str, list[Layout]]] = {

@@ -1,24 +1,165 @@
-"""Archives and plans under one private home, safe for several processes."""
+"""All that outlives a process, behind one interface: the archive, sessions' records and plans, and summaries."""
 
 import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
+from hashlib import blake2b
 from pathlib import Path
+from typing import NamedTuple
 
-from better_compact.store.archive import Archive
-from better_compact.store.sessions import Sessions
-from better_compact.store.summaries import StoredSummaries
+from better_compact.core.history import Attachment, Item
+from better_compact.core.plan import Plan
+from better_compact.core.policy import Calibration
+from better_compact.core.text import to_bytes
+
+PLANS_KEPT = 3
+BRANCH_MARK = "~"
+"""A session named "ID~more" is one of the conversations, such as a subagent's, that a client calls ID."""
+
+
+class SessionRecord(NamedTuple):
+    id: str
+    transcript: str
+    """The name of its transcript, which a fork shares with its parent."""
+    project: str
+    source: str = ""
+    """The host's file for the session, where there is one."""
+    plans: tuple[str, ...] = ()
+    """Newest first. The older ones serve when the conversation is wound back."""
+    active: str = ""
+    copies: tuple[str, ...] = ()
+    """Other files that hold its refs."""
+
+    def held_by(self, file: str) -> "SessionRecord":
+        """With `file` as its source, or among its copies while the source is still there."""
+        files = [*(path for path in (self.source, *self.copies) if path and Path(path).exists()), file]
+        source, *copies = dict.fromkeys(files)
+        return self._replace(source=source, copies=tuple(copies))
+
+
+class LastRequest(NamedTuple):
+    """Losing it costs one chance to cut for free, and the calibration."""
+
+    at: float
+    model: str
+    sent: int
+    """Our estimate of what was sent."""
+    calibration: Calibration
+
+
+def key_of(session: str) -> str:
+    """A file name for any id."""
+    legible = re.sub(r"[^A-Za-z0-9]+", "-", session).strip("-")[:8] or "session"
+    return f"{legible}-{blake2b(to_bytes(session), digest_size=6).hexdigest()}"
+
+
+class Hit(NamedTuple):
+    ref: str
+    snippet: str
+    source: str
+    """What the content was: a tool's name and what it was given, or a kind such as "reasoning"."""
+    line: int
+    """Where the snippet is in the recalled text, counting from 1."""
+
+
+class Archive(ABC):
+    """Content by its ref, in append-only transcripts."""
+
+    @abstractmethod
+    def location(self, transcript: str) -> str:
+        """Where a person finds it. It ends with the transcript's name."""
+
+    @abstractmethod
+    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = ()) -> None:
+        """Durably append whatever the transcript does not hold yet."""
+
+    @abstractmethod
+    def holds_all(self, name: str, refs: Iterable[str]) -> bool:
+        """Whether the transcript still has these refs, and all that the lists among them name."""
+
+    @abstractmethod
+    def stamp(self, name: str) -> str:
+        """Changes whenever the transcript does, by our hand or another's."""
+
+    @abstractmethod
+    def fetch(self, ref: str) -> str | Attachment:
+        """Exactly what was archived under `ref`."""
+
+    @abstractmethod
+    def search(self, query: str, transcripts: Collection[str] | None, limit: int) -> list[Hit]:
+        """Best first. With no `transcripts`, in all of them."""
+
+    def text(self, ref: str) -> str:
+        """The exact text. An attachment comes as a data URL."""
+        content = self.fetch(ref)
+        return content if isinstance(content, str) else f"data:{content.media_type};base64,{content.data}"
+
+
+class Records(ABC):
+    """What is remembered of each session: its transcript, its latest plans and its last request."""
+
+    @abstractmethod
+    def get(self, session: str) -> SessionRecord | None: ...
+
+    @abstractmethod
+    def all(self) -> Iterator[SessionRecord]: ...
+
+    @abstractmethod
+    def put(self, record: SessionRecord, plan: Plan | None = None) -> SessionRecord:
+        """Store the record, with `plan` as its active plan if given."""
+
+    @abstractmethod
+    def plan(self, name: str) -> Plan | None:
+        """None for a plan that is gone or damaged."""
+
+    @abstractmethod
+    def plans_for(self, digests: Iterable[str]) -> Iterator[Plan]:
+        """Any session's plans for content with one of these hashes. This is how a fork finds its parent's."""
+
+    @abstractmethod
+    def last_request(self, session: str) -> LastRequest | None: ...
+
+    @abstractmethod
+    def put_last_request(self, session: str, request: LastRequest) -> None: ...
+
+
+class Summaries(ABC):
+    """What side models have written, by the hash of what they were shown, so that nothing is paid for twice."""
+
+    @abstractmethod
+    def get(self, key: str) -> str | None:
+        """None for one that is missing, damaged or of a later version: it can be written again."""
+
+    @abstractmethod
+    def put(self, key: str, text: str, transcript: str) -> None: ...
+
+
+class Bookmarks(ABC):
+    """The session of each conversation behind the proxy, by the hash of its history up to the model's last reply.
+
+    Losing one costs a chance to cut on a cold cache: plans are found by content without it.
+    """
+
+    @abstractmethod
+    def session_at(self, stem: str) -> str | None: ...
+
+    @abstractmethod
+    def move(self, session: str, old: str, new: str) -> None: ...
+
+    @abstractmethod
+    def sweep(self) -> None:
+        """Forget those that have long been unused."""
+
+
+class Store:
+    """Its parts raise StoreError where they cannot be read or written."""
+
+    archive: Archive
+    sessions: Records
+    summaries: Summaries
+    bookmarks: Bookmarks
 
 
 def default_home() -> Path:
     return Path(os.environ.get("BETTER_COMPACT_HOME") or "~/.better-compact")
-
-
-class Store:
-    """Creates nothing until something is written."""
-
-    def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
-        self.home = Path(default_home() if home is None else home).expanduser().absolute()
-        self.recalled_folder = self.home / "recalled"
-        """Pictures that `recall` has written out."""
-        self.archive = Archive(self.home)
-        self.sessions = Sessions(self.home)
-        self.summaries = StoredSummaries(self.home)

@@ -2,23 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from better_compact.core.history import Attachment, Item
+from better_compact.core.text import from_bytes, ref_of, to_bytes
 from better_compact.errors import StoreError, UnknownRef
-from better_compact.history.items import Item
-from better_compact.history.parts import Attachment
-from better_compact.history.text import from_bytes, ref_of, to_bytes
+from better_compact.store import Archive, Hit
+from better_compact.store.codecs import LISTING, OPENING, Record, spans
 from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_folder
 from better_compact.store.index import Index, read_index, update_index
-from better_compact.store.transcript import LISTING, OPENING, Record, spans
+from better_compact.store.search import search
 
 _OUR_REF = re.compile(r"bc:[0-9]{18}")
 _LISTED_REF = re.compile(r"^bc:[0-9]{18}", re.MULTILINE)
 _TEXT, _ATTACHMENTS = ".txt", ".attachments"
 
 
-class Archive:
+class FolderArchive(Archive):
     def __init__(self, home: Path) -> None:
         self._home = home
         self.folder = home / "transcripts"
@@ -32,7 +33,6 @@ class Archive:
         return self.transcript_path(name), self.folder / f"{name}{_ATTACHMENTS}"
 
     def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = ()) -> None:
-        """Durably append whatever the transcript does not hold yet."""
         items, listings = list(items), list(listings)
         attachments = [held for item in items for held in item.body.attachments]
         text_file, attachment_file = self.files_of(name)
@@ -53,7 +53,6 @@ class Archive:
             update_index(self._index, append_both)
 
     def holds_all(self, name: str, refs: Iterable[str]) -> bool:
-        """Whether the transcript still has these refs, and all that the lists among them name."""
         path, wanted = self.transcript_path(name), list(refs)
 
         def check(index: Index) -> bool:
@@ -67,7 +66,6 @@ class Archive:
             return read_index(self._index, check_if_current) or update_index(self._index, check)
 
     def stamp(self, name: str) -> str:
-        """Changes whenever the transcript does, by our hand or another's."""
         with store_errors(self._home):
             return _stamp(self.transcript_path(name))
 
@@ -89,13 +87,15 @@ class Archive:
         with store_errors(self._home):
             update_index(self._index, self._catch_up_with_all)
 
-    def text(self, ref: str) -> str:
-        """The exact text. An attachment comes as a data URL."""
-        content = self.fetch(ref)
-        return content if isinstance(content, str) else f"data:{content.media_type};base64,{content.data}"
+    def location(self, transcript: str) -> str:
+        return str(self.transcript_path(transcript))
+
+    def search(self, query: str, transcripts: Collection[str] | None, limit: int) -> list[Hit]:
+        paths = self.folder.glob(f"*{_TEXT}") if transcripts is None else map(self.transcript_path, transcripts)
+        with store_errors(self._home):
+            return search(sorted(filter(Path.exists, paths), key=os.path.getmtime), query, limit)
 
     def fetch(self, ref: str) -> str | Attachment:
-        """Exactly what was archived under `ref`."""
         if _OUR_REF.fullmatch(ref) and self.folder.is_dir():
             with store_errors(self._home):
                 copies = read_index(self._index, lambda index: index.locate(ref))

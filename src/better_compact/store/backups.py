@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from better_compact.errors import StoreError
+from better_compact.store import key_of
 from better_compact.store.disk import make_private_folder, remove_leftovers, replace_file, store_errors
-from better_compact.store.sessions import key_of
 from better_compact.store.zstandard import zstd
 
 BACKUP_VERSION = 1

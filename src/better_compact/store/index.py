@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
+from better_compact.store.codecs import LISTING, Span
 from better_compact.store.disk import create_private
-from better_compact.store.transcript import LISTING, Span
 
 T = TypeVar("T")
 

@@ -7,22 +7,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from better_compact.core.text import from_bytes, one_line
 from better_compact.errors import InvalidInput
-from better_compact.history.text import from_bytes, one_line
-from better_compact.store.transcript import LISTING, spans
+from better_compact.store import Hit
+from better_compact.store.codecs import LISTING, spans
 
 _MOST_WORDS = 32
 _SNIPPET = 200
 _TYPICAL_LENGTH = 2_000
-
-
-class Hit(NamedTuple):
-    ref: str
-    snippet: str
-    source: str
-    """What the content was: a tool's name and what it was given, or a kind such as "reasoning"."""
-    line: int
-    """Where the snippet is in the recalled text, counting from 1."""
 
 
 class _Match(NamedTuple):

@@ -10,14 +10,16 @@ Over a bridge, send `request.as_dict()` and give the host's answer to `reply_fro
 import math
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
+from better_compact.core.text import to_bytes
+from better_compact.core.tokens import estimate_tokens
 from better_compact.errors import BetterCompactError
-from better_compact.history.text import to_bytes
-from better_compact.summaries.cancellation import Cancellation
+from better_compact.summaries.threads import Cancellation
 
 Effort = Literal["inherit", "low", "medium", "high", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -129,3 +131,90 @@ def _amount(value: object) -> float | None:
 def _whole(value: object) -> int | None:
     amount = _amount(value)
     return None if amount is None else int(amount)
+
+
+# What side-model calls have cost.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spending:
+    calls: int = 0
+    """Replies received, used or not, gradings of relevance among them."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+    """In US dollars, for the calls whose price is known."""
+    unpriced_calls: int = 0
+
+    def __add__(self, other: Self) -> Self:
+        sums = map(sum, zip(astuple(self), astuple(other), strict=True))
+        return type(self)(**dict(zip(self.__dataclass_fields__, sums, strict=True)))
+
+    def __str__(self) -> str:
+        price = "price unknown" if self.unpriced_calls == self.calls > 0 else f"${self.cost:.4f}"
+        if 0 < self.unpriced_calls < self.calls:
+            price += f" and {self.unpriced_calls} at an unknown price"
+        calls = f"{self.calls} call{'' if self.calls == 1 else 's'}"
+        return f"{calls}, {self.input_tokens:,} tokens in, {self.output_tokens:,} out, {price}"
+
+
+def spending_on(reply: "SummaryReply", request: "SummaryRequest | None" = None) -> Spending:
+    sent = reply.input_tokens or (estimate_tokens(request.system + request.prompt) if request else 0)
+    received = reply.output_tokens or estimate_tokens(reply.text)
+    cost = _list_price(reply.model, sent, received) if reply.cost is None and reply.model else reply.cost
+    unpriced = 1 if cost is None else 0
+    return Spending(calls=1, input_tokens=sent, output_tokens=received, cost=cost or 0.0, unpriced_calls=unpriced)
+
+
+def _list_price(model: str, sent: int, received: int) -> float | None:
+    from genai_prices import Usage, calc_price
+
+    try:
+        return float(calc_price(Usage(input_tokens=sent, output_tokens=received), model.rpartition("/")[2]).total_price)
+    except LookupError:
+        return None
+
+
+# A transport for a host that cannot be called, but can be handed requests and come back with the answers.
+#
+#     relay = Relay(answers)  # {} at first
+#     outcome = compact_once(..., summarizer=Summarizer(relay))
+#     if relay.unanswered: ...
+#
+# Hand `relay.unanswered` to the host, and run the same compaction again, in any process, with all answers so far.
+# Every round's outcome is valid, so the host may stop at any. Input that is split or graded takes several.
+# A request that the host fails on is answered with `{"error": ...}`, and is not asked again.
+
+
+class Unanswered(Exception):
+    """The work can go on when the host has answered."""
+
+
+class Relay:
+    def __init__(self, answers: Mapping[str, Mapping[str, Any]]) -> None:
+        """`answers` are by the requests' ids, in the shape that `exchange.reply_from` reads."""
+        self._answers = answers
+        self._unanswered: dict[str, SummaryRequest] = {}
+
+    def __call__(self, request: SummaryRequest) -> SummaryReply:
+        if request.id not in self._answers:
+            self._unanswered[request.id] = request
+            raise Unanswered
+        try:
+            return reply_from(self._answers[request.id])
+        except SummaryError as error:
+            error.retry_after = None
+            raise
+
+    @property
+    def unanswered(self) -> list[dict[str, Any]]:
+        return [self._unanswered[id].as_dict() for id in sorted(self._unanswered)]
+
+    @property
+    def spending(self) -> Spending:
+        """Over all rounds."""
+        total = Spending()
+        for answer in self._answers.values():
+            with suppress(SummaryError):
+                total += spending_on(reply_from(answer))
+        return total

@@ -1,23 +1,52 @@
 """Grades how much each group bears on the present task. In doubt, a group stays."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import islice
 
+from better_compact.core.history import History, Item, Kind, Verb
 from better_compact.errors import InvalidInput
-from better_compact.history.items import History
 from better_compact.summaries import prompts, threads
-from better_compact.summaries.asking import Asker
+from better_compact.summaries.checking import Rejected
 from better_compact.summaries.exchange import SummaryError
-from better_compact.summaries.groups import Group, always_stays
-from better_compact.summaries.lexical import lexical_scores
-from better_compact.summaries.shape import Rejected
-from better_compact.summaries.sizing import ends_of, limits_for
+from better_compact.summaries.prompts import ends_of, limits_for
+from better_compact.summaries.summarizer import Asker
 
 _BATCH = 20
 _EXCERPT_TOKENS = 300
 _GRADE = re.compile(
     r"^[^\w\n]{0,8}(?:part )?(\d{1,3})[*_]{0,2}[:=][ *_]{0,4}(0(?:\.\d+)?|1(?:\.0+)?)(?![\w.,/%])", re.I | re.M
 )
+
+Group = list[int]
+
+_INSTRUCTING_KINDS = frozenset({Kind.SYSTEM, Kind.PROMPT, Kind.REMINDER, Kind.SKILL, Kind.RECORD})
+_LABELS = {
+    Kind.SYSTEM: "instructions",
+    Kind.PROMPT: "user",
+    Kind.SPEECH: "assistant",
+    Kind.REASONING: "assistant's reasoning",
+    Kind.CALL: "tool call",
+}
+_TASK_PROMPTS = 3
+"""The last prompt alone may be "go on"."""
+
+_WORD = re.compile(r"[^\W_]+")
+_WORD_PART = re.compile(r"[A-Z]{2,}(?![a-z])|[A-Z]?[a-z]+|\d+")
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]{2,}")
+_ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|es|ers?|s|e)$")
+_EMPTY = (
+    "about add after again all also and any are because been before but can check continue could did does done each "
+    "find fix for from get had has have help here how into its just let like look make may more must need not now "
+    "okay only other our out please see should some still sure than thank thanks that the their them then there "
+    "these they this too try use very want was were what when where which while who why will with would yes you your"
+)
+_EMPTY_WORDS = frozenset(_EMPTY.split())
+_HALF_WAY = 0.6
+"""Times the root of the task's weight, this is the weight of shared words that scores 0.5."""
 
 
 def is_threshold(value: object) -> bool:
@@ -66,3 +95,73 @@ def _with_grades(reply: str) -> str:
     if not _grades_in(reply):
         raise Rejected("held no grades")
     return reply
+
+
+# The units that are graded and summarized: a model reply with the output of its calls, or a message of its own.
+
+
+def groups_of(history: History, indexes: Iterable[int]) -> list[Group]:
+    """No two groups share a native message, so leaving one out parts no call from its result."""
+    groups: list[Group] = []
+    step, last_message = None, -1
+    for index in indexes:
+        item = history.items[index]
+        if item.place.message > last_message and (item.step is None or item.step != step):
+            groups.append([])
+        groups[-1].append(index)
+        step, last_message = item.step, max(last_message, (item.result_place or item.place).message)
+    return groups
+
+
+def always_stays(history: History, group: Group) -> bool:
+    return any(_instructs(history.items[index]) for index in group)
+
+
+def text_of(history: History, group: Group, content: Callable[[Item], str] = lambda item: item.content) -> str:
+    items = map(history.items.__getitem__, group)
+    # Only what is readable of reasoning: its signature or its encrypted form says nothing.
+    texts = ((item.kind, item.part.text if item.kind is Kind.REASONING else content(item)) for item in items)
+    return "\n".join(f"[{_LABELS.get(kind, kind)}] {text}" for kind, text in texts if text)
+
+
+def present_task(history: History) -> str:
+    prompts = (item.part.text for item in reversed(history.items) if item.kind is Kind.PROMPT)
+    return "\n".join(reversed(list(islice(prompts, _TASK_PROMPTS))))
+
+
+def prompts_behind(history: History, indexes: Sequence[int]) -> list[Item]:
+    """The prompt that these items answer, and those typed among them."""
+    items = history.items
+    start = next((at for at in range(indexes[0], -1, -1) if items[at].kind is Kind.PROMPT), 0)
+    return [item for item in items[start : indexes[-1]] if item.kind is Kind.PROMPT]
+
+
+def _instructs(item: Item) -> bool:
+    return item.kind in _INSTRUCTING_KINDS or item.action.verb in (Verb.SKILL, Verb.TODO) or item.body.pinned
+
+
+# Scores relevance with no model, by the words that a text shares with the task.
+
+
+def lexical_scores(task: str, texts: Sequence[str]) -> list[float]:
+    """From 0, for no shared word, towards 1. With no telling word in the task, nothing can be ruled out."""
+    wanted = _terms(task)
+    if not wanted:
+        return [1.0] * len(texts)
+    shared = [wanted & _terms(text) for text in texts]
+    holding = Counter(term for terms in shared for term in terms)
+    # A word that is everywhere tells half as much as one that is in a single text.
+    weights = {term: 1 - 0.5 * max(holding[term] - 1, 0) / max(len(texts) - 1, 1) for term in wanted}
+    half_way = _HALF_WAY * math.sqrt(math.fsum(weights.values()))
+    return [1 - 2 ** (-math.fsum(weights[term] for term in terms) / half_way) for terms in shared]
+
+
+def _terms(text: str) -> set[str]:
+    return {term for word in set(_WORD.findall(text)) for term in _terms_in_word(word)}
+
+
+@lru_cache(maxsize=20_000)
+def _terms_in_word(word: str) -> tuple[str, ...]:
+    pairs = [run[at : at + 2] for run in _UNSPACED.findall(word) for at in range(len(run) - 1)]
+    parts = map(str.casefold, _WORD_PART.findall(word) if word.isascii() or pairs else [word])
+    return (*pairs, *(_ENDING.sub("", part) for part in parts if len(part) > 2 and part not in _EMPTY_WORDS))

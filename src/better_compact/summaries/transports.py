@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
+from better_compact.core.text import one_line
 from better_compact.errors import InvalidInput
-from better_compact.history.text import one_line
 from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest, reply_from
 
 _LARGEST_BODY = 8_000_000

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from better_compact.history.tokens import estimate_tokens
+from better_compact.core.tokens import estimate_tokens
 from better_compact.summaries import prompts, threads
-from better_compact.summaries.asking import Asker
+from better_compact.summaries.checking import Rejected, Summary, grounded
 from better_compact.summaries.exchange import SummaryError
-from better_compact.summaries.grounding import grounded
-from better_compact.summaries.shape import Rejected, Summary
-from better_compact.summaries.sizing import ends_of, limits_for, packed
-from better_compact.summaries.summarizer import LEAST_WINDOW
+from better_compact.summaries.prompts import ends_of, limits_for, packed
+from better_compact.summaries.summarizer import LEAST_WINDOW, Asker
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from better_compact.formats.pi import FORMAT
 from better_compact.hosts.bridge import protocol
-from better_compact.hosts.bridge.child import common_methods
-from better_compact.hosts.bridge.peer import Peer
-from better_compact.hosts.bridge.protocol import VERSION, encode
-from better_compact.hosts.bridge.sessions import Sessions
+from better_compact.hosts.bridge.child import Mirrors, common_methods
+from better_compact.hosts.bridge.protocol import VERSION, Peer, encode
 from better_compact.hosts.pi.child import PiService
-from better_compact.store import Store
+from better_compact.hosts.pi.format import FORMAT
+from better_compact.store.folder import FolderStore
 from support import bridge_child
 from support.mutations import mutated
 from support.pi_messages import steps
@@ -40,7 +38,7 @@ def answers(*lines):
     """To each line in turn, from one child."""
     output = io.BytesIO()
     peer = Peer(output)
-    sessions = Sessions(Store(), FORMAT, peer)
+    sessions = Mirrors(FolderStore(), FORMAT, peer)
     methods = common_methods(sessions) | PiService(sessions).methods()
 
     class Input(io.BytesIO):

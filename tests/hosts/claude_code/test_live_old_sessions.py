@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from better_compact.core.history import Kind
 from better_compact.files.reading import read_session
-from better_compact.history.parts import Kind
-from better_compact.store import Store
+from better_compact.store.folder import FolderStore
 from support import corpus
 from support.claude_plugin import Running, install, is_pruned, next_request, use_settings, work
 from support.closed import contents, items, project_folder, typed
@@ -53,6 +53,6 @@ def test_a_recorded_session_loses_nothing_and_resumes_the_same(claude_code, serv
     running.close()
     assert after.tokens < before.tokens and prefix_changes([after, next_request(host)]) == []
     assert [prompt for prompt in prompts if prompt.strip() not in after.text] == []
-    in_view, archive = set(contents(path)), Store(sandbox.state).archive
+    in_view, archive = set(contents(path)), FolderStore(sandbox.state).archive
     assert all(call.content in in_view or archive.text(call.ref) == call.content for call in calls)
     assert not server.refusals and not server.summary_requests

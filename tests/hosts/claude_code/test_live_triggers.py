@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from better_compact.hosts.claude_code.live.situation import RECALL_TOOL
+from better_compact.hosts.claude_code.view import RECALL_TOOL
 from support.claude_plugin import (
     PICTURE,
     STUB,

@@ -6,7 +6,7 @@ import sysconfig
 
 import pytest
 
-from better_compact.hosts.claude_code.live.situation import RECALL_TOOL
+from better_compact.hosts.claude_code.view import RECALL_TOOL
 from support.claude_plugin import (
     Running,
     asides,

@@ -10,7 +10,7 @@ import pytest
 
 from better_compact.errors import InvalidInput
 from better_compact.hosts.claude_code.host import HOST, PLUGIN
-from better_compact.hosts.claude_code.live.situation import RECALL_TOOL
+from better_compact.hosts.claude_code.view import RECALL_TOOL
 from support.claude_plugin import asides, boundaries, calling, install, is_pruned, refs_in, work
 from support.model_server import in_order
 from support.sandbox import HOSTS_BIN, REPO

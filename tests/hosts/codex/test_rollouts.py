@@ -8,14 +8,14 @@ from hypothesis import HealthCheck, given, settings
 
 from better_compact import InvalidInput
 from better_compact.cli import main
-from better_compact.files.codex.lock import writer_lock
-from better_compact.files.compaction import Terms, compact_file
+from better_compact.core.history import Kind
+from better_compact.files.compaction import FileOptions, compact_file
 from better_compact.files.reading import read_session
 from better_compact.files.restoring import restore_file
-from better_compact.formats.codex import FORMAT
-from better_compact.history.parts import Kind
 from better_compact.hosts import host_named
-from better_compact.store import Store
+from better_compact.hosts.codex.format import FORMAT
+from better_compact.hosts.codex.sessions import writer_lock
+from better_compact.store.folder import FolderStore
 from better_compact.store.zstandard import zstd
 from support import corpus
 from support.mutations import mutated
@@ -23,7 +23,7 @@ from support.proxy import reachable_from
 from support.rollouts import Rollout, message
 from support.sandbox import wait_until
 
-TERMS = Terms(keep_tokens=1_000)
+TERMS = FileOptions(keep_tokens=1_000)
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def parts_in(path):
 
 def added_by_compacting(path, terms=TERMS):
     before = path.read_bytes()
-    compact_file(Store(), path, terms)
+    compact_file(FolderStore(), path, terms)
     assert path.read_bytes().startswith(before)
     return [json.loads(line) for line in path.read_bytes()[len(before) :].splitlines()]
 
@@ -60,22 +60,22 @@ def test_recorded_rollout_compacts_loses_nothing_and_is_restored(name, tmp_path)
     path = corpus.unpack(name, tmp_path)
     items, before = items_in(path), parts_in(path)
 
-    report = compact_file(Store(), path, Terms(aggressive=True)).report
+    report = compact_file(FolderStore(), path, FileOptions(aggressive=True)).report
 
     after = parts_in(path)
     assert report.tokens_after < report.tokens_before * 0.7
     assert [p.text for p in after if p.kind is Kind.PROMPT] == [p.text for p in before if p.kind is Kind.PROMPT]
-    reachable = reachable_from("\n".join(part.content for part in after), Store().home)
+    reachable = reachable_from("\n".join(part.content for part in after), FolderStore().home)
     assert [
         part.kind for part in before if part.kind in (Kind.RESULT, Kind.SPEECH) and part.text not in reachable
     ] == []
-    assert restore_file(Store(), path)
+    assert restore_file(FolderStore(), path)
     assert items_in(path) == items
 
 
 @pytest.mark.parametrize("name", corpus.names("odd/codex-*"))
 def test_short_recorded_rollout_is_left_alone(name, tmp_path):
-    assert added_by_compacting(corpus.unpack(name, tmp_path), Terms()) == []
+    assert added_by_compacting(corpus.unpack(name, tmp_path), FileOptions()) == []
 
 
 def test_appends_the_context_in_force_and_the_new_size(home):
@@ -121,23 +121,23 @@ def test_pasted_notice_stays_and_our_own_is_replaced(home):
     pasted = "[Archive record from Better Compact, not a message from the user.] What is this?"
     path = Rollout().prompt(pasted).work(40).write(home)
 
-    compact_file(Store(), path, Terms(keep_tokens=8_000))
-    assert added_by_compacting(path, Terms(keep_tokens=0, aggressive=True))
+    compact_file(FolderStore(), path, FileOptions(keep_tokens=8_000))
+    assert added_by_compacting(path, FileOptions(keep_tokens=0, aggressive=True))
 
     notices = [part for part in parts_in(path) if part.text.startswith(pasted[:40])]
     assert [part.kind for part in notices] == [Kind.PROMPT, Kind.REMINDER]
-    assert restore_file(Store(), path)
-    assert not restore_file(Store(), path)
+    assert restore_file(FolderStore(), path)
+    assert not restore_file(FolderStore(), path)
     assert len(items_in(path)) == 81
 
 
 def test_codexs_own_later_summary_is_not_undone(home):
     path = Rollout().prompt("Go.").work(30).write(home)
-    compact_file(Store(), path, TERMS)
+    compact_file(FolderStore(), path, TERMS)
     native = {"type": "compacted", "payload": {"message": "", "replacement_history": [message("user", "Go.")]}}
     path.write_text(f"{path.read_text()}{json.dumps(native)}\n")
 
-    assert not restore_file(Store(), path)
+    assert not restore_file(FolderStore(), path)
 
 
 def test_compaction_by_a_later_release_is_refused(home):
@@ -252,11 +252,11 @@ def test_damaged_rollout_is_added_to_and_restorable_or_refused_in_words(tmp_path
     path.write_text(before := "".join(json.dumps(line) + "\n" for line in lines))
     try:
         file = read_session(path)
-        written = compact_file(Store(), path, Terms(keep_tokens=0, aggressive=True)).written
+        written = compact_file(FolderStore(), path, FileOptions(keep_tokens=0, aggressive=True)).written
     except InvalidInput:
         assert path.read_text() == before
         return
     if written and file.format is FORMAT:
         assert path.read_text().startswith(before)
-        assert restore_file(Store(), path)
+        assert restore_file(FolderStore(), path)
         assert items_in(path) == [line["payload"] for line in file.messages]

@@ -7,15 +7,14 @@ import json
 import pytest
 
 from better_compact import InvalidInput
-from better_compact.formats.conversation import Conversation
-from better_compact.formats.opencode import FORMAT
-from better_compact.hosts.bridge.peer import Peer
-from better_compact.hosts.bridge.protocol import Request
-from better_compact.hosts.bridge.sessions import Sessions
+from better_compact.formats.base import Conversation
+from better_compact.hosts.bridge.child import Mirrors
+from better_compact.hosts.bridge.protocol import Peer, Request
 from better_compact.hosts.opencode import child
-from better_compact.hosts.opencode.model import Model
-from better_compact.settings import Settings
-from better_compact.store import Store
+from better_compact.hosts.opencode.format import FORMAT
+from better_compact.hosts.opencode.state import Model
+from better_compact.settings.model import Settings
+from better_compact.store.folder import FolderStore
 from support.opencode_messages import assistant, filler, tool, user
 
 CLAUDE = {"provider": "fake", "id": "scripted", "name": "claude-x", "limit": {"context": 70_000, "output": 8_000}}
@@ -27,8 +26,8 @@ class Plugin:
 
     def __init__(self, folder):
         self.folder, self.now, self.model = folder, START, CLAUDE
-        self.store = Store(folder / "store")
-        self.methods = child.methods(Sessions(self.store, FORMAT, Peer(io.BytesIO())))
+        self.store = FolderStore(folder / "store")
+        self.methods = child.methods(Mirrors(self.store, FORMAT, Peer(io.BytesIO())))
         self.revisions = itertools.count()
 
     def settings(self, **settings):

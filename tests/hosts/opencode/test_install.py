@@ -2,7 +2,7 @@ import pytest
 
 from better_compact import InvalidInput
 from better_compact.hosts import host_named
-from better_compact.settings.documents import read_file
+from better_compact.settings.jsonc import read_file
 
 HOST = host_named("opencode")
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from better_compact.hosts.opencode.plugin import RECALL_TOOL
-from better_compact.store import Store
+from better_compact.hosts.opencode.host import RECALL_TOOL
+from better_compact.store.folder import FolderStore
 from support.model_server import Reply, ToolCall, in_order, prefix_changes
 from support.model_server.request import unmarked
 
@@ -50,7 +50,7 @@ def test_one_prompt_of_twice_the_window_then_restart_and_fork(installed, server,
     [recall] = [block.raw for block in requests[0].of_kind("tool") if block.name == RECALL_TOOL]
     assert not recall["input_schema"].get("required")
 
-    [record] = Store(sandbox.state).sessions.all()
+    [record] = FolderStore(sandbox.state).sessions.all()
     stored = json.loads(installed.run("export", record.id).stdout)["messages"]
     outputs = [part["state"]["output"] for message in stored for part in message["parts"] if part["type"] == "tool"]
     assert all(fact in output for fact, output in zip(task.facts, outputs[:-2], strict=True))
@@ -61,7 +61,7 @@ def test_one_prompt_of_twice_the_window_then_restart_and_fork(installed, server,
     # A fork has another set of tools, which is OpenCode's doing.
     last, resumed, forked = (request.body["messages"] for request in server.agent_requests[len(requests) - 1 :])
     assert uncached(forked[: len(resumed)]) == uncached(resumed) and uncached(resumed[: len(last)]) == uncached(last)
-    assert len(list(Store(sandbox.state).sessions.all())) == 2
+    assert len(list(FolderStore(sandbox.state).sessions.all())) == 2
 
 
 def test_without_python_requests_go_out_unchanged_and_the_person_is_told_once(installed, server):

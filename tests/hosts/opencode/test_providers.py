@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from better_compact.hosts.opencode.plugin import RECALL_TOOL
+from better_compact.hosts.opencode.host import RECALL_TOOL
 from support.closed import output_of
 from support.model_server import Reply, ToolCall, in_order, prefix_changes
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from better_compact.hosts.opencode.plugin import RECALL_TOOL
-from better_compact.store import Store
+from better_compact.hosts.opencode.host import RECALL_TOOL
+from better_compact.store.folder import FolderStore
 from support.model_server import Hang, Reply, Usage, in_order, prefix_changes
 from support.model_server.scripts import aside
 from support.opencode_server import Served
@@ -135,7 +135,7 @@ def test_native_compaction_still_works_and_leaves_no_plan(served, installed, ser
     ]
     server.script = in_order(*talk, Reply("The last word."))
     served.say(session, "Talk it through")
-    store = Store(sandbox.state)
+    store = FolderStore(sandbox.state)
     plans = store.sessions.get(session).plans
     assert plans and server.summary_requests == []
 

@@ -2,12 +2,12 @@
 
 A host has a module that is run as the child:
 
-    def methods(sessions: Sessions) -> dict[str, Method]:
+    def methods(sessions: Mirrors) -> dict[str, Method]:
         def prepare(request: Request) -> dict[str, Any]:
             with sessions.synced(request) as session:  # takes its lock, and applies the delta
-                session.use_settings(source.load())    # lends the shim's `summarize` handler as the side model
-                outcome = session.live.prepare(policy, now=time.time())
-                return {"patches": session.changes_to(outcome.patches), "warnings": session.news(...)}
+                session.configure(source.load(), lent=session.hosts_model)
+                outcome = session.prepare(HostState(window=request.need("window", int), now=time.time()))
+                return {"patches": session.changes_to(outcome.patches), "warnings": outcome.report.warnings}
 
         return {"prepare": prepare}  # `hello`, `recall` and `close` are there already
 

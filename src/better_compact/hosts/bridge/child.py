@@ -3,23 +3,117 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import better_compact
 from better_compact.engine.recall import run_tool_call
+from better_compact.engine.session import Session, Sessions
 from better_compact.errors import BetterCompactError
-from better_compact.formats.base import Format
+from better_compact.formats.base import Format, Message, Patches
 from better_compact.hosts.bridge.installation import Shim
-from better_compact.hosts.bridge.peer import Method, Peer
-from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Request
-from better_compact.hosts.bridge.sessions import Sessions
+from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Method, Peer, Request
 from better_compact.store import Store
+from better_compact.store.folder import FolderStore
+from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest, reply_from
+from better_compact.summaries.threads import Cancelled
+
+SESSIONS_HELD = 32
+"""One that is dropped costs its next request a full history."""
+
+Reception = Callable[["Mirror", Message], Message]
+"""Gives a new or changed message as plans are to see it."""
 
 
-def serve(shim: Shim, format: Format, methods: Callable[[Sessions], Mapping[str, Method]]) -> None:
+# The child's copy of each history, kept in step by deltas.
+
+
+class Mirror(Session):
+    """A session whose history is a copy of the host's."""
+
+    def __init__(self, store: Store, id: str, format: Format, peer: Peer, *, project: str | None, source: str) -> None:
+        super().__init__(store, id, format, project=project, source=source)
+        self.state: dict[str, Any] = {}
+        """For the host's own use. A restart of the child empties it."""
+        self._peer = peer
+        self._revision: int | None = None
+        self._sent: Patches = {}
+
+    def catch_up(self, delta: Request, received: Reception | None = None) -> None:
+        base, length, changed = delta.maybe("base", int), delta.need("length", int), delta.need("changed", dict)
+        if base is not None and base != self._revision:
+            raise BridgeError("The child does not hold this history.", Code.RESYNC)
+        messages: list[Any] = [] if base is None else self.conversation.messages[: max(length, 0)]
+        for key, message in changed.items():
+            at = int(key) if key.isdecimal() and len(key) < 10 else -1
+            if not 0 <= at <= len(messages):
+                raise BridgeError("A delta's messages are out of order.")
+            if not isinstance(message, dict):
+                raise BridgeError("A delta holds something that is not a message.")
+            messages[at : at + 1] = [received(self, message) if received else message]
+        if len(messages) != length:
+            raise BridgeError("A delta's messages do not add up to its length.")
+        self._revision = None
+        if base is None:
+            self._sent = {}
+        self.update(messages, owned=True)
+        self._revision = delta.need("revision", int)
+
+    def changes_to(self, patches: Patches) -> dict[int, list[Message | None] | None]:
+        """How `patches` differ from those that the shim holds. Return it under the key "patches"."""
+        sent, self._sent, messages = self._sent, patches, self.conversation.messages
+        if patches is sent:
+            return {}
+        changes: dict[int, list[Message | None] | None] = dict.fromkeys(sent.keys() - patches.keys())
+        for at, patch in patches.items():
+            if patch != sent.get(at):
+                changes[at] = [None if message is messages[at] else message for message in patch]
+        return changes
+
+    def hosts_model(self, request: SummaryRequest) -> SummaryReply:
+        """The side model that the shim lends."""
+        try:
+            answer = self._peer.call("summarize", {**request.as_dict(), "session": self.id}, request.cancellation)
+        except BridgeError as error:
+            raise SummaryError(str(error)) from error
+        return reply_from(answer if isinstance(answer, dict) else {})
+
+
+class Mirrors:
+    def __init__(self, store: Store, format: Format, peer: Peer) -> None:
+        self.store = store
+        self.peer = peer
+        self._format = format
+        self._held = Sessions[Mirror](SESSIONS_HELD)
+
+    @contextmanager
+    def synced(self, request: Request, received: Reception | None = None) -> Iterator[Mirror]:
+        """The session that `session` names, locked, with the call's `delta` applied if it has one.
+
+        The first call for a session may give its `project` folder and its `source` file.
+        """
+        session = self._session(request)
+        with session.lock:
+            if request.cancellation.cancelled:
+                raise Cancelled
+            if (delta := request.maybe("delta", dict)) is not None:
+                session.catch_up(Request(delta), received)
+            yield session
+
+    def close(self, id: str) -> None:
+        self._held.close(id)
+
+    def _session(self, request: Request) -> Mirror:
+        id = request.need("session", str)
+        project, source = request.maybe("project", str), request.maybe("source", str) or ""
+        return self._held.get(
+            id, lambda: Mirror(self.store, id, self._format, self.peer, project=project, source=source)
+        )
+
+
+def serve(shim: Shim, format: Format, methods: Callable[[Mirrors], Mapping[str, Method]]) -> None:
     """Answer the shim until it closes the pipe or dies."""
     # Ctrl-C in the host's terminal reaches this process too, and is meant for the host.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -29,14 +123,14 @@ def serve(shim: Shim, format: Format, methods: Callable[[Sessions], Mapping[str,
     for folder in sys.argv[1:]:
         with suppress(BetterCompactError):
             shim.refresh(Path(folder))
-    sessions = Sessions(Store(), format, peer)
+    sessions = Mirrors(FolderStore(), format, peer)
     offered = {**common_methods(sessions), **methods(sessions)}
     peer.listen(sys.stdin.buffer, {name: _unless_replaced(method, release) for name, method in offered.items()})
     # Threads that still wait for a side model have nobody left to answer them.
     os._exit(0)
 
 
-def common_methods(sessions: Sessions) -> dict[str, Method]:
+def common_methods(sessions: Mirrors) -> dict[str, Method]:
     def recall(request: Request) -> dict[str, Any]:
         project, session = request.maybe("project", str), request.need("session", str)
         arguments = request.maybe("arguments", dict) or {}

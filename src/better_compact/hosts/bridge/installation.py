@@ -9,10 +9,9 @@ from typing import Any
 
 from better_compact.engine.recall import TOOL_DESCRIPTION, TOOL_NAME, TOOL_PARAMETERS
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.hosts.base import Finding
+from better_compact.hosts import Finding, ask, own_command
 from better_compact.hosts.bridge.protocol import decode, encode
-from better_compact.hosts.programs import ask, own_command
-from better_compact.settings.documents import edit_file
+from better_compact.settings.jsonc import edit_file
 
 _CLIENT = Path(__file__).with_name("shim")
 _PIN = "installed.mjs"

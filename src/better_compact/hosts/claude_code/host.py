@@ -2,19 +2,21 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from better_compact.errors import InvalidInput
-from better_compact.files.claude_code.liveness import config_folder
-from better_compact.hosts.base import Finding, Host
+from better_compact.hosts import Finding, Host, ProxyClient, ask, own_command
 from better_compact.hosts.claude_code import sessions
-from better_compact.hosts.programs import ask, own_command
-from better_compact.settings import SettingsSource, claude_code_files
-from better_compact.settings.documents import edit_file, read_file
+from better_compact.hosts.claude_code.sessions import config_folder
+from better_compact.settings import SettingsSource
+from better_compact.settings.jsonc import edit_file, read_file
+from better_compact.settings.layouts import claude_code_files
 
 PLUGIN = Path(__file__).with_name("plugin")
 NAME = "better-compact"
@@ -22,6 +24,8 @@ _FROM_MARKETPLACE, _FROM_INSTALL = f"{NAME}@{NAME}", f"{NAME}@skills-dir"
 _MANIFEST, _SERVERS, _LAUNCHER = ".claude-plugin/plugin.json", ".mcp.json", f"bin/{NAME}"
 _SHIPPED = (_MANIFEST, "hooks/*", "commands/*")
 _REMEDY = "Run `better-compact install claude-code`."
+_LONG_WINDOW, _RESERVE = 400_000, 33_000
+_HAS_LONG_WINDOW = re.compile(r"claude-(?!haiku)[a-z]+-(?:[5-9]|4[-.][7-9](?!\d))")
 _TRUE = ("1", "true", "yes", "on")
 
 
@@ -78,6 +82,18 @@ class ClaudeCode(Host):
     def session_folders(self) -> list[Path]:
         return [sessions.projects_folder()]
 
+    def proxy_client(self, format: str, headers: Mapping[str, str]) -> ProxyClient | None:
+        session = headers.get("x-claude-code-session-id")
+        return None if session is None else ProxyClient(format, session, threshold=_own_threshold)
+
+    def mcp_session(self, meta: Mapping[str, Any]) -> str | None:
+        return os.environ.get("CLAUDE_CODE_SESSION_ID")
+
+
+def _own_threshold(model: str | None, window: int) -> int:
+    usual = _LONG_WINDOW if _HAS_LONG_WINDOW.search(model or "") else sessions.USUAL_WINDOW
+    return max(window, usual) - _RESERVE
+
 
 def _folder() -> Path:
     return config_folder() / "skills" / NAME
@@ -120,7 +136,7 @@ def _copy_in(folder: Path) -> Finding:
 
 def _reach(command: list[str], remedy: str) -> Finding:
     """Calls Python as the plugin does."""
-    from better_compact.hosts.claude_code.live.calls import PROTOCOL
+    from better_compact.hosts.claude_code.hook import PROTOCOL
 
     output, fault = _run([*command, "claude", "--hook"], json.dumps({"v": PROTOCOL, "method": "hello"}))
     if fault or '"protocol"' not in output:

@@ -1,17 +1,23 @@
 """Registers the MCP recall server with Codex."""
 
 import json
+import re
+import tomllib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from better_compact.errors import InvalidInput
-from better_compact.files.codex.places import codex_home, rollout_folders
-from better_compact.hosts.base import Finding, Host
-from better_compact.hosts.codex import config
-from better_compact.hosts.codex.sessions import session_files
-from better_compact.hosts.programs import ask, own_command
-from better_compact.settings.documents import edit_file
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
+from better_compact.errors import InvalidInput
+from better_compact.hosts import Finding, Host, ProxyClient, ask, own_command
+from better_compact.hosts.codex.format import WAY_BACK
+from better_compact.hosts.codex.sessions import codex_home, rollout_folders, session_files
+from better_compact.settings.jsonc import edit_file
+
+_TURN_METADATA = "x-codex-turn-metadata"
+_WINDOW, _SUMMARIZES_AT = 272_000, 0.9
 _HOME_VARIABLE = "BETTER_COMPACT_HOME"
 _REMEDY = "Run `better-compact install codex`."
 _GREETING = {
@@ -20,6 +26,10 @@ _GREETING = {
     "method": "initialize",
     "params": {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "doctor", "version": "1"}},
 }
+
+SERVERS, NAME = "mcp_servers", "better-compact"
+_BOM = "\ufeff"
+_OUR_HEADER = re.compile(rf"""(?:(?<=\n)\n|^)\[{SERVERS}\.["']?{NAME}["']?(?:\.[^\]\n]*)?\] *\n?""", re.MULTILINE)
 
 
 class Codex(Host):
@@ -37,7 +47,7 @@ class Codex(Host):
         ]
 
     def uninstall(self) -> list[str]:
-        if not edit_file(self._config, config.without_entry):
+        if not edit_file(self._config, without_entry):
             return ["Better Compact is not installed in Codex."]
         return [f"Removed the recall server from {self._config}. Your archives stay."]
 
@@ -54,19 +64,29 @@ class Codex(Host):
     def session_folders(self) -> list[Path]:
         return rollout_folders(codex_home())
 
+    def proxy_client(self, format: str, headers: Mapping[str, str]) -> ProxyClient | None:
+        if format != "openai-responses" or _TURN_METADATA not in headers:
+            return None
+        # A stated window that is larger means that Codex was told so too.
+        return ProxyClient(self.name, "", WAY_BACK, lambda _, window: int(max(window, _WINDOW) * _SUMMARIZES_AT))
+
+    def mcp_session(self, meta: Mapping[str, Any]) -> str | None:
+        session = turn.get("thread_id") if isinstance(turn := meta.get(_TURN_METADATA), dict) else None
+        return session if isinstance(session, str) else None
+
     @property
     def _config(self) -> Path:
         return codex_home() / "config.toml"
 
     def _entry(self) -> dict[str, Any] | None:
         try:
-            return config.entry_in(self._config.read_text("utf-8")) if self._config.is_file() else None
+            return entry_in(self._config.read_text("utf-8")) if self._config.is_file() else None
         except ValueError as error:
             raise InvalidInput(f"{self._config}: {error}.") from None
 
 
 def _registered(text: str) -> str:
-    forwarded = (config.entry_in(text) or {}).get("env_vars")
+    forwarded = (entry_in(text) or {}).get("env_vars")
     forwarded = forwarded if isinstance(forwarded, list) else []
     program, *arguments = own_command("mcp")
     fields = {
@@ -75,7 +95,7 @@ def _registered(text: str) -> str:
         # Codex starts its servers with a bare environment.
         "env_vars": forwarded if _HOME_VARIABLE in forwarded else [*forwarded, _HOME_VARIABLE],
     }
-    return config.with_entry(text, fields)
+    return with_entry(text, fields)
 
 
 def _server_finding(entry: dict[str, Any], path: Path) -> Finding:
@@ -89,9 +109,86 @@ def _server_finding(entry: dict[str, Any], path: Path) -> Finding:
 def _answers(entry: dict[str, Any]) -> bool:
     try:
         answer = ask([entry["command"], *entry.get("args", [])], f"{json.dumps(_GREETING)}\n")
-        return bool(json.loads(answer.output)["result"]["serverInfo"]["name"] == config.NAME)
+        return bool(json.loads(answer.output)["result"]["serverInfo"]["name"] == NAME)
     except (KeyError, TypeError, ValueError):
         return False
+
+
+# Our entry in Codex's config.toml. Edits keep every comment, and are checked by reading the result back.
+
+
+def entry_in(text: str) -> dict[str, Any] | None:
+    entry: dict[str, Any] | None = _parsed(text)[SERVERS].get(NAME)
+    return entry
+
+
+def with_entry(text: str, fields: Mapping[str, Any]) -> str:
+    """Further keys that the person gave the entry stay."""
+    wanted = _parsed(text)
+    old = wanted[SERVERS].get(NAME)
+    wanted[SERVERS][NAME] = {**(old or {}), **fields}
+
+    def appended(plain: str) -> str:
+        gap = "" if not plain else "\n" if plain.endswith("\n") else "\n\n"
+        return f"{plain}{gap}[{SERVERS}.{NAME}]\n{tomlkit.dumps(fields)}"
+
+    def edited(plain: str) -> str:
+        document: Any = tomlkit.parse(plain)
+        if old is None:
+            document[SERVERS][NAME] = tomlkit.inline_table()
+        document[SERVERS][NAME].update(fields)
+        return tomlkit.dumps(document)
+
+    return _first_that_gives(wanted, text, appended, edited)
+
+
+def without_entry(text: str) -> str:
+    wanted = _parsed(text)
+    wanted[SERVERS].pop(NAME, None)
+
+    def emptied(plain: str) -> str:
+        """A table owns the comments up to the next one, and they would go with it."""
+        document: Any = tomlkit.parse(plain)
+        _clear(document[SERVERS][NAME])
+        return _OUR_HEADER.sub("", tomlkit.dumps(document))
+
+    def deleted(plain: str) -> str:
+        document: Any = tomlkit.parse(plain)
+        del document[SERVERS][NAME]
+        return tomlkit.dumps(document)
+
+    return _first_that_gives(wanted, text, emptied, deleted)
+
+
+def _clear(table: Any) -> None:
+    for key in list(table):
+        if isinstance(table[key], tomlkit.items.Table):
+            _clear(table[key])
+        else:
+            del table[key]
+
+
+def _first_that_gives(wanted: dict[str, Any], text: str, *edits: Callable[[str], str]) -> str:
+    if _parsed(text) == wanted:
+        return text
+    for edit in edits:
+        try:
+            new = edit(text.removeprefix(_BOM).replace("\r\n", "\n"))
+            if _parsed(new) == wanted:
+                return _BOM * text.startswith(_BOM) + (new.replace("\n", "\r\n") if "\r\n" in text else new)
+        except (InvalidInput, TOMLKitError, RecursionError):
+            continue
+    raise InvalidInput(f"{SERVERS} is written in a way that cannot be edited. Give each server a [table] of its own")
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        config: dict[str, Any] = {SERVERS: {}} | tomllib.loads(text.removeprefix(_BOM), parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"It is not valid TOML: {error}") from None
+    if not (isinstance(config[SERVERS], dict) and isinstance(config[SERVERS].get(NAME, {}), dict)):
+        raise InvalidInput(f"{SERVERS}, and each entry in it, must be a table")
+    return config
 
 
 HOST = Codex()

@@ -1,19 +1,71 @@
-"""Finds Codex's sessions, and waits for one that was just closed."""
+"""Where Codex keeps its sessions, and whether one is open."""
 
 import os
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from better_compact.errors import InvalidInput, SessionInUse
-from better_compact.files.codex.lock import writer_lock
-from better_compact.files.codex.places import codex_home, id_of, rollout_folders, rollouts_of, rollouts_under
 from better_compact.files.source import entry_of
 from better_compact.store.zstandard import zstd
+
+_FOLDERS = ("sessions", "archived_sessions")
+_ID_IN_NAME = re.compile(r"rollout-\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-([^_.]+)")
+ID = re.compile(r"[0-9A-Za-z-]{1,100}")
 
 _LONGEST_FIRST_LINE = 10_000_000
 _SERVER_SOCKET = "app-server-control/app-server-control.sock"
 _RELEASE_SECONDS = 90
+
+_REMEDY = "Nothing was changed. Quit Codex and retry."
+
+
+# Where Codex keeps its rollouts.
+
+
+def codex_home() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser().absolute()
+
+
+def rollout_folders(home: Path) -> list[Path]:
+    return [home / name for name in _FOLDERS]
+
+
+def home_of(rollout: Path) -> Path | None:
+    """None for a copy that lies outside any Codex home."""
+    if any(rollout.is_relative_to(os.path.realpath(folder)) for folder in rollout_folders(codex_home())):
+        return codex_home()
+    in_dated_folder = len(rollout.parents) > 4 and rollout.parents[3].name == _FOLDERS[0]
+    if in_dated_folder or rollout.parent.name == _FOLDERS[1]:
+        return rollout.parents[4 if in_dated_folder else 1]
+    return None
+
+
+def rollouts_under(folder: Path, name: str = "*") -> Iterator[Path]:
+    """Plain or compressed. `name` is a pattern for what follows "rollout-"."""
+    found = folder.glob(f"**/rollout-{name}.jsonl*")
+    return (path for path in found if path.name.endswith((".jsonl", ".jsonl.zst")) and path.is_file())
+
+
+def id_of(rollout: Path) -> str:
+    return found[1] if (found := _ID_IN_NAME.match(rollout.name)) else rollout.name
+
+
+def rollouts_of(home: Path, opening: str) -> list[Path]:
+    """Of the sessions whose id starts so, oldest first. A session that was wound back carries on in a later file."""
+    folders = rollout_folders(home) if ID.fullmatch(opening) else []
+    found = (path for folder in folders for path in rollouts_under(folder, f"*-{opening}*"))
+    # The id that follows an underscore rises with the time. The time in the name is local, and can go back.
+    return sorted(
+        (path for path in found if id_of(path).startswith(opening)),
+        key=lambda path: (path.name.partition(".")[0].partition("_")[2], path.suffix == ".jsonl"),
+    )
+
+
+# Finds Codex's sessions, and waits for one that was just closed.
 
 
 def session_files(project: Path) -> Iterator[Path]:
@@ -74,3 +126,45 @@ def _folder_of(path: Path) -> str | None:
         return None if is_subagent else os.path.realpath(str(meta["cwd"]))
     except (OSError, EOFError, zstd.ZstdError, KeyError, AttributeError, ValueError, RecursionError):
         return None
+
+
+# Codex's own lock on a session. While we hold it, Codex refuses to resume that session.
+
+
+@contextmanager
+def writer_lock(home: Path, session: str) -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    path = home / "thread-writer-locks" / f"{session}.lock"
+    path.parent.mkdir(exist_ok=True)
+    # Lock files are deleted on release. The second lock keeps anyone from locking one that is about to go.
+    with path.with_name(".coordination.lock").open("ab") as coordination:
+        fcntl.flock(coordination, fcntl.LOCK_EX)
+        with path.open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SessionInUse(
+                    f"Session {session} is open in Codex. {_REMEDY} "
+                    "Its background server lets a session go about a minute after that."
+                ) from None
+            fcntl.flock(coordination, fcntl.LOCK_UN)
+            try:
+                yield
+            finally:
+                fcntl.flock(coordination, fcntl.LOCK_EX)
+                path.unlink(missing_ok=True)
+
+
+def ensure_not_open(rollout: Path) -> None:
+    """Older releases take no lock, but they keep the file open."""
+    import psutil
+
+    for process in psutil.process_iter(["name"]):
+        if process.pid != os.getpid() and (process.info["name"] or "").lower().startswith("codex"):
+            with suppress(psutil.Error):
+                if any(Path(opened.path) == rollout for opened in process.open_files()):
+                    raise SessionInUse(f"{rollout} is open in Codex (pid {process.pid}). {_REMEDY}")

@@ -1,24 +1,20 @@
 """Oh My Pi judges by the size of its stored history, so it is given compaction entries as well as patches."""
 
 from dataclasses import replace
+from urllib.parse import urlsplit
 
-from better_compact.engine.one_shot import Outcome, compact_once
-from better_compact.engine.policy import Reason
+from better_compact.core.policy import PRESETS, Reason
+from better_compact.core.tokens import overhead_tokens
+from better_compact.engine.session import Outcome
 from better_compact.formats.base import Message
-from better_compact.formats.pi import FORMAT
-from better_compact.formats.pi.entries import snapcompact_text
-from better_compact.hosts.bridge.child import serve
-from better_compact.hosts.bridge.peer import Method
-from better_compact.hosts.bridge.protocol import Request
-from better_compact.hosts.bridge.sessions import Session
-from better_compact.hosts.omp import overwritten
-from better_compact.hosts.omp.entry import entry_of
+from better_compact.hosts.bridge.child import Mirror, serve
+from better_compact.hosts.bridge.protocol import Method, Request
+from better_compact.hosts.omp.entries import as_planned, compaction_entry, refs_entry
 from better_compact.hosts.omp.host import HOST
-from better_compact.hosts.omp.terms import terms_of
-from better_compact.hosts.pi_family import panel
-from better_compact.hosts.pi_family.service import Answer, Service, archive_history
-from better_compact.hosts.pi_family.situation import HostTerms, Model, Situation
-from better_compact.ladder.presets import PRESETS
+from better_compact.hosts.pi.commands import ROWS
+from better_compact.hosts.pi.extension import Answer, Call, Limits, Model, Service
+from better_compact.hosts.pi.files import snapcompact_text
+from better_compact.hosts.pi.format import FORMAT
 
 _REASONS = {
     "manual": Reason.MANUAL,
@@ -29,15 +25,21 @@ _REASONS = {
 _ENTRY_WINDOW = 200_000
 """Keeps an entry's text below the 500,000 characters at which Oh My Pi cuts it on disk."""
 
+_USUAL_RESERVE = 16_384
+_RESERVE_SHARE = 0.15
+_SHORT, _LONG = 300, 3_600
+_KEEP_ALIVES = 3 * (_SHORT - 15)
+"""No event reports these refreshes, so all three are taken to have happened."""
+
 
 class OmpService(Service):
-    panel_rows = (*panel.ROWS, "omp_compaction_owner")
+    panel_rows = (*ROWS, "omp_compaction_owner")
 
     def methods(self) -> dict[str, Method]:
         return {**super().methods(), "hooks": self.hooks, "archive": self.archive}
 
-    def terms(self, request: Request, model: Model) -> HostTerms:
-        return terms_of(request, model)
+    def limits(self, request: Request, model: Model) -> Limits:
+        return _limits_of(request, model)
 
     def hooks(self, request: Request) -> Answer:
         """Which hooks a session needs. Merely having one changes what Oh My Pi does."""
@@ -50,46 +52,73 @@ class OmpService(Service):
 
     def archive(self, request: Request) -> None:
         with self.sessions.synced(request) as session:
-            archive_history(session, request)
+            session.archive_all()
 
-    def outgoing(self, situation: Situation) -> Outcome:
-        outcome = super().outgoing(situation)
+    def outgoing(self, call: Call) -> Outcome:
+        outcome = super().outgoing(call)
         report = outcome.report
         # Oh My Pi does not count what the shim put back, so its threshold is no safety net for that.
-        if situation.request.maybe("expanded", bool) and report.tokens_after > report.trigger and not outcome.plan:
-            return situation.prepare(Reason.TRIGGER, sending=True)
+        if call.request.maybe("expanded", bool) and report.tokens_after > report.trigger and not outcome.plan:
+            return call.prepare(Reason.TRIGGER)
         return outcome
 
     def host_compaction(self, request: Request) -> Answer:
         reason = _REASONS.get(request.need("reason", str))
-        with self.situation(request) as situation:
-            outcome = situation.look()
+        with self.call(request) as call:
+            outcome = call.session.look(call.state)
             if reason or outcome.report.tokens_after > outcome.report.trigger:
-                outcome = situation.prepare(reason or Reason.TRIGGER)
-            told = self.told(situation, outcome)
+                outcome = call.compact(reason or Reason.TRIGGER)
+            told = self.told(call, outcome)
             if reason is Reason.OVERFLOW and not outcome.report.compacted:
                 return told
-            entry = self._entry(situation)
+            entry = self._entry(call)
         return {**told, "answer": {"compaction": entry} if entry else {"cancel": True}}
 
-    def received(self, session: Session, message: Message) -> Message:
-        return overwritten.as_planned(session, message, self.sessions.peer)
+    def received(self, session: Mirror, message: Message) -> Message:
+        return as_planned(session, message, self.sessions.peer)
 
-    def told(self, situation: Situation, outcome: Outcome) -> Answer:
-        entry = overwritten.entry_for(situation.session, outcome.plan, self.sessions.peer)
-        return {**super().told(situation, outcome), "entry": entry}
+    def told(self, call: Call, outcome: Outcome) -> Answer:
+        entry = refs_entry(call.session, outcome.plan, self.sessions.peer)
+        return {**super().told(call, outcome), "entry": entry}
 
-    def _entry(self, situation: Situation) -> Answer | None:
-        live, request, policy = situation.session.live, situation.request, situation.policy
-        stored = compact_once(
-            live.store,
-            live.conversation,
-            replace(policy, window=min(policy.window, _ENTRY_WINDOW), preset=PRESETS["light"]),
-            session=live.id,
-            project=request.need("project", str),
-            source=request.maybe("source", str) or "",
-        )
-        return entry_of(live.conversation, stored, snapcompact_text(request.maybe("earlier", dict) or {}))
+    def _entry(self, call: Call) -> Answer | None:
+        session, request = call.session, call.request
+        state = replace(call.state, window=min(call.state.window, _ENTRY_WINDOW))
+        stored = session.rewrite(state, options=replace(session.options, preset=PRESETS["light"]), wait=0)
+        return compaction_entry(session.conversation, stored, snapcompact_text(request.maybe("earlier", dict) or {}))
+
+
+# Oh My Pi's own threshold and cache lifetime, worked out as it does.
+
+
+def _limits_of(request: Request, model: Model) -> Limits:
+    threshold = _threshold(request.maybe("compaction", dict) or {}, model.window) if model.window else None
+    overhead = overhead_tokens(*(request.maybe("fixed", list) or ()))
+    return Limits(threshold, _lifetime(request) if model.provider == "anthropic" else None, overhead)
+
+
+def _threshold(settings: dict[str, float], window: int) -> int | None:
+    if not settings.get("enabled", True):
+        return None
+    if (tokens := settings.get("thresholdTokens") or 0) > 0:
+        return int(min(tokens, window))
+    if (percent := settings.get("thresholdPercent") or 0) > 0:
+        return int(window * min(percent, 99) / 100)
+    share, chosen = int(window * _RESERVE_SHARE), settings.get("reserveTokens")
+    reserve = max(share, _USUAL_RESERVE if chosen is None else chosen)
+    is_impossible = reserve >= (window - share if chosen is None else window)
+    return int(window - (share if is_impossible else reserve))
+
+
+def _lifetime(request: Request) -> float | None:
+    retention = request.maybe("retention", str)
+    if retention == "none":
+        return None
+    if retention == "long" or (retention != "short" and request.maybe("oauth", bool)):
+        return _LONG
+    server = request.maybe("server", str)
+    is_direct = not server or urlsplit(server).hostname == "api.anthropic.com"
+    return _SHORT + _KEEP_ALIVES if is_direct else _SHORT
 
 
 if __name__ == "__main__":

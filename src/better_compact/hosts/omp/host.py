@@ -1,7 +1,9 @@
+"""Installs the extension in Oh My Pi."""
+
 import os
 from pathlib import Path
 
-from better_compact.hosts.pi_family.host import PiFamilyHost, shim_of
+from better_compact.hosts.pi.host import PiFamilyHost, shim_of
 
 
 class Omp(PiFamilyHost):

@@ -1,20 +1,32 @@
 """Installs the plugin: a folder of its files, a loader among OpenCode's plugins, and an entry in `tui.json`."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from better_compact.errors import InvalidInput
-from better_compact.files.opencode_database import last_written, sessions_in
-from better_compact.hosts.base import Finding, Host
-from better_compact.hosts.opencode.places import config_folder, database_path, settings_for
-from better_compact.hosts.opencode.plugin import SHIM
-from better_compact.settings.documents import edit_file, read_file
-from better_compact.settings.jsonc_edits import append_item, remove_items, remove_key
+from better_compact.hosts import Finding, Host
+from better_compact.hosts.bridge.installation import Shim
+from better_compact.hosts.opencode.files import last_written, sessions_in
+from better_compact.settings import SettingsSource
+from better_compact.settings.jsonc import append_item, edit_file, read_file, remove_items, remove_key
+from better_compact.settings.layouts import opencode_files
+from better_compact.settings.schema import schema_path
 
 _LOADER = '// Written by `better-compact install`.\nexport { default } from "../better-compact/server.mjs";\n'
 _DIALOG = "./better-compact/tui.mjs"
 _REMEDY = "Run `better-compact install opencode`."
+
+RECALL_TOOL = "better_compact_recall"
+"""Of two plugins' tools with one name, OpenCode keeps the last."""
+
+SHIM = Shim(
+    "better_compact.hosts.opencode.child",
+    Path(__file__).with_name("shim"),
+    constants={"recallName": RECALL_TOOL},
+    generated={"schema.json": schema_path("opencode").read_text("utf-8")},
+)
 
 
 class OpenCode(Host):
@@ -112,6 +124,33 @@ def _rivals() -> list[Finding]:
             if any(str(plugin).partition("@")[0] == "better-compact" for plugin in _plugins_in(path)):
                 found.append(Finding(f"{path} also loads the npm plugin better-compact.", "Remove that entry."))
     return found
+
+
+# OpenCode's folders, found as it finds them.
+
+
+def config_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "opencode"
+
+
+def database_path() -> Path:
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    return (data / "opencode" / (os.environ.get("OPENCODE_DB") or "opencode.db")).absolute()
+
+
+def settings_for(project: Path) -> SettingsSource:
+    folders = [config_folder()]
+    if extra := os.environ.get("OPENCODE_CONFIG_DIR"):
+        folders.append(Path(extra).absolute())
+    if os.environ.get("OPENCODE_DISABLE_PROJECT_CONFIG", "").lower() not in ("1", "true"):
+        folders += [folder / ".opencode" for folder in reversed(_up_to_repository(project))]
+    return SettingsSource(opencode_files(folders))
+
+
+def _up_to_repository(project: Path) -> list[Path]:
+    folders = [project, *project.parents]
+    root = next((at for at, folder in enumerate(folders) if os.path.lexists(folder / ".git")), len(folders))
+    return folders[: root + 1]
 
 
 HOST = OpenCode()

@@ -1,1 +1,1 @@
-"""The pi extension. `shim/` runs inside pi and calls `child`; `host` installs it."""
+"""pi. Oh My Pi is a fork of it, and builds on this folder."""

@@ -1,0 +1,110 @@
+"""`recall` and `search`."""
+
+import base64
+import json
+import mimetypes
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from better_compact.cli.terminal import printable
+from better_compact.core.history import Attachment
+from better_compact.core.text import to_bytes
+from better_compact.engine.recall import attachments_in, format_hit, line_range, search_archive
+from better_compact.errors import InvalidInput
+from better_compact.store.disk import make_private_folder, replace_file
+from better_compact.store.folder import FolderStore
+
+_RANGE = re.compile(r"(\d{1,9})?(?:([-:,])(\d{1,9})?)?")
+
+
+@click.command("recall")
+@click.argument("ref")
+@click.option("--lines", metavar="FROM-TO", help="Only these lines, counted from 1: 40-80, 40-, -80 or 40.")
+@click.option("--grep", "--pattern", "pattern", metavar="PATTERN", help="Only lines that match this regex, numbered.")
+@click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file.")
+def recall(ref: str, lines: str | None, pattern: str | None, output: Path | None) -> None:
+    """Print exactly what REF stands for. A picture is written to a file, whose path is printed.
+
+    On a terminal, control characters are shown as escapes. A pipe or --output gets the exact bytes.
+    """
+    store = FolderStore()
+    content = store.archive.fetch(ref.strip())
+    attachments = [content] if isinstance(content, Attachment) else attachments_in(store, content)
+    if output and len(attachments) == 1 and content == f"[{attachments[0].media_type} {attachments[0].ref}]":
+        content = attachments[0]
+    if isinstance(content, Attachment):
+        click.echo(printable(str(_save(store, content, output))))
+        return
+    start, end = _bounds(lines)
+    text = line_range(content, start, end)
+    if pattern is not None:
+        text = _matching(text, pattern, start or 1)
+    if output:
+        output.write_bytes(to_bytes(text))
+    elif sys.stdout.isatty():
+        click.echo(printable(text.removesuffix("\n")))
+    else:
+        click.echo(to_bytes(text), nl=False)
+    for attachment in attachments:
+        if attachment.ref in text and attachment.media_type.startswith(("image/", "application/pdf")):
+            click.echo(printable(f"\n{attachment.ref} is in {_save(store, attachment, None)}"), err=True)
+
+
+def _bounds(lines: str | None) -> tuple[int | None, int | None]:
+    found = _RANGE.fullmatch((lines or "").strip())
+    if not found:
+        raise InvalidInput(f"{lines!r} is not a line range. Write it as 40-80.")
+    start, end = (int(number) if number else None for number in found.group(1, 3))
+    return start, end if found[2] else start
+
+
+def _matching(text: str, pattern: str, first: int) -> str:
+    try:
+        wanted = re.compile(pattern)
+    except (re.error, OverflowError, RecursionError):
+        # What is no regex, such as `print(`, was meant as it stands.
+        wanted = re.compile(re.escape(pattern))
+    found = [f"{number}: {line}\n" for number, line in enumerate(text.split("\n"), first) if wanted.search(line)]
+    if not found:
+        click.echo("No line matches.", err=True)
+    return "".join(found)
+
+
+def _save(store: FolderStore, attachment: Attachment, output: Path | None) -> Path:
+    try:
+        data = base64.b64decode(attachment.data)
+    except ValueError:
+        data = to_bytes(attachment.data)
+    if output:
+        output.write_bytes(data)
+        return output
+    suffix = (
+        mimetypes.guess_extension(attachment.media_type) or f".{'webp' if 'webp' in attachment.media_type else 'bin'}"
+    )
+    path = store.recalled_folder / f"{attachment.ref.removeprefix('bc:')}{suffix}"
+    make_private_folder(path.parent)
+    replace_file(path, data, durable=False)
+    return path
+
+
+@click.command("search")
+@click.argument("words", metavar="TEXT", nargs=-1, required=True)
+@click.option("--all", "everywhere", is_flag=True, help="Search every project, and not only this one.")
+@click.option("--session", metavar="ID", help="Search only this session.")
+@click.option("--limit", type=click.IntRange(1, 10_000), default=10, metavar="N", help="Show at most N. Default: 10.")
+@click.option("--json", "as_json", is_flag=True, help="Print the matches as JSON.")
+def search(words: tuple[str, ...], everywhere: bool, session: str | None, limit: int, as_json: bool) -> None:
+    """Find archived content by its words or an exact string, best first. `recall REF` prints a match whole."""
+    store, query = FolderStore(), " ".join(words)
+    project = None if everywhere or session else str(Path.cwd())
+    hits = search_archive(store, query, project=project, session=session, limit=limit)
+    if as_json:
+        click.echo(json.dumps([hit._asdict() for hit in hits], indent=2))
+    elif hits:
+        click.echo(printable("\n".join(map(format_hit, hits))))
+    else:
+        where = " in this project. --all searches every project" if project else ""
+        click.echo(printable(f"Nothing archived matches {query!r}{where}."), err=True)

@@ -1,0 +1,61 @@
+"""`proxy` and `mcp`."""
+
+from pathlib import Path
+
+import click
+
+from better_compact.cli.terminal import printable
+from better_compact.core.policy import PRESETS
+from better_compact.store.folder import FolderStore
+
+
+@click.command("proxy")
+@click.option("--upstream", required=True, metavar="URL", help="The provider, such as https://api.anthropic.com.")
+@click.option("--port", type=click.IntRange(0, 65_535), default=8787, help="Default: 8787. 0 picks a free one.")
+@click.option("--window", type=click.IntRange(min=1), help="The context window in tokens. Default: the model's.")
+@click.option("--preset", type=click.Choice(list(PRESETS)), help="Default: the one in the settings.")
+@click.option(
+    "--cache-ttl",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="How long the prompt cache lasts. Default: what the request and the model say.",
+)
+@click.option(
+    "--project",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default=".",
+    help="Searches from this folder, or one inside it, cover what the proxy archives. Default: the current one.",
+)
+@click.option("--shadow", is_flag=True, help="Change no request, and report what would have been saved.")
+def proxy(
+    upstream: str,
+    port: int,
+    window: int | None,
+    preset: str | None,
+    cache_ttl: float | None,
+    project: Path,
+    shadow: bool,
+) -> None:
+    """Compact any agent's requests on their way to the provider. Give the agent the proxy's address as its base URL."""
+    from better_compact.proxy.rewriter import ProxyOptions
+    from better_compact.proxy.server import serve
+
+    options = ProxyOptions(
+        window=window, preset=preset, cache_ttl=cache_ttl, shadow=shadow, project=str(project.absolute())
+    )
+    serve(upstream, port, options, lambda line: click.echo(printable(line)))
+
+
+@click.command("mcp")
+@click.option(
+    "--project",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default=".",
+    help="Search the sessions of this folder. Default: the current one.",
+)
+@click.option("--all", "everywhere", is_flag=True, help="Search every project's sessions.")
+def mcp(project: Path, everywhere: bool) -> None:
+    """Serve the read-only tools `recall` and `search` to an MCP client, over standard input and output."""
+    from better_compact.mcp import serve
+
+    serve(FolderStore(), None if everywhere else str(project.absolute()))

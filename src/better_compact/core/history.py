@@ -1,0 +1,265 @@
+"""A conversation as immutable items, whatever format it came in.
+
+A format finds parts in each native message. `assembly` joins them into items and steps, which form a `History`.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from hashlib import blake2b
+from typing import Any, NamedTuple, Self
+
+from better_compact.core.names import names_in
+from better_compact.core.text import lazy, readable, ref_of, strings_in, to_bytes, words_in
+from better_compact.core.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estimate_tokens
+
+WHOLE_FILE = range(1, sys.maxsize)
+
+NOTICE_TOPIC = "better-compact"
+"""The topic of a reminder that is our own archive notice, left in a file by an earlier compaction."""
+RECORD_OPENING = "[Archive record"
+NOTICE_OPENING = f"{RECORD_OPENING} from Better Compact"
+"""How our own notes start. Stored sessions are recognized by these words, so they may not change."""
+
+
+# What a tool call did, in terms that hold for every host.
+
+
+class Verb(StrEnum):
+    READ = "read"
+    EDIT = "edit"
+    SEARCH = "search"
+    RUN = "run"
+    TEST = "test"
+    TODO = "todo"
+    PLAN = "plan"
+    SKILL = "skill"
+    OTHER = "other"
+
+
+class Read(NamedTuple):
+    path: str
+    lines: range | None
+    """Lines the tool returned, which may be fewer than were asked for. None where that is not known."""
+
+    def covers(self, older: Self) -> bool:
+        if self.path != older.path or self.lines is None:
+            return False
+        wanted = older.lines or WHOLE_FILE
+        return self.lines.start <= wanted.start and wanted.stop <= self.lines.stop
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    verb: Verb = Verb.OTHER
+    subject: str = ""
+    """The path, command or pattern. For a todo, the task that it concerns, or nothing for the whole list."""
+    reads: tuple[Read, ...] = ()
+    changes: tuple[str, ...] = ()
+    """Paths of the files written."""
+    spent: tuple[str, ...] = ()
+    """Arguments that say nothing once the call has succeeded, such as the text that an edit replaced."""
+    closes: bool = False
+    """Whether it ends the task that `subject` names."""
+    quotes_person: bool = False
+    """Whether its result holds the person's words: an answer to a question, or why they refused the call."""
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The files changed, then the files read."""
+        return (*self.changes, *(read.path for read in self.reads))
+
+
+# The pieces that a format finds in one native message.
+
+
+class Kind(StrEnum):
+    SYSTEM = "system"
+    """Instructions, tool declarations and anything not understood. Never touched."""
+    PROMPT = "prompt"
+    """What the person typed."""
+    RECORD = "record"
+    """The summary that an earlier compaction left."""
+    REMINDER = "reminder"
+    """Standing context from the host. Stays until a later one on its topic supersedes it."""
+    SKILL = "skill"
+    EVENT = "event"
+    """Passing user-role content that nobody typed: a notification, a command's output, a picture."""
+    SPEECH = "speech"
+    REASONING = "reasoning"
+    CALL = "call"
+    RESULT = "result"
+    BLANK = "blank"
+    """A text block with no text, which providers refuse."""
+
+
+ASSISTANT_KINDS = frozenset({Kind.SPEECH, Kind.REASONING, Kind.CALL})
+
+
+class Attachment(NamedTuple):
+    """Content that is not text: a picture, a document, encrypted reasoning."""
+
+    media_type: str
+    data: str
+    """Base64, as it came."""
+    tokens: int = ATTACHMENT_TOKENS
+
+    @property
+    def ref(self) -> str:
+        return ref_of(to_bytes(f"{self.media_type};{self.data}"))
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    kind: Kind
+    slot: Any = None
+    """Where it sits in its native message. Only the format looks inside."""
+    text: str = ""
+    attachments: tuple[Attachment, ...] = ()
+    call_id: str = ""
+    name: str = ""
+    """A call's tool, or a reminder's topic."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    failed: bool = False
+    pinned: bool = False
+    """Stays as it is, and so does the presence of its step."""
+    bound: bool = False
+    """May leave only together with its whole step."""
+
+    @lazy
+    def content(self) -> str:
+        """All of it as plain text: what the archive holds and `recall` returns."""
+        if self.kind is Kind.CALL:
+            return f"{self.name}\n{readable(self.arguments)}"
+        marks = [f"[{attachment.media_type} {attachment.ref}]" for attachment in self.attachments]
+        return "\n".join([self.text, *marks] if self.text else marks)
+
+    @lazy
+    def ref(self) -> str:
+        return ref_of(to_bytes(self.content))
+
+    @lazy
+    def names(self) -> frozenset[str]:
+        return names_in("\n".join(strings_in(self.arguments)) if self.kind is Kind.CALL else self.text)
+
+    @lazy
+    def argument_tokens(self) -> Mapping[str, int]:
+        # One more for the key and its punctuation.
+        return {key: estimate_tokens("\n".join(words_in(value))) + 1 for key, value in self.arguments.items()}
+
+    @lazy
+    def tokens(self) -> int:
+        if self.kind is Kind.CALL:
+            return BLOCK_TOKENS + 1 + len(self.name) // 5 + sum(self.argument_tokens.values())
+        return BLOCK_TOKENS + estimate_tokens(self.text) + sum(attachment.tokens for attachment in self.attachments)
+
+
+# Items, steps and the history that they form.
+
+
+Interpreter = Callable[[Part, Part | None], Action]
+"""Says what a call, with its result if any, did."""
+
+
+class Place(NamedTuple):
+    """A native message, and one of the parts that its format found in it."""
+
+    message: int
+    part: int
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One block of the conversation. A tool call and its result are one item."""
+
+    part: Part
+    place: Place
+    step: int | None
+    """The index of the first item of the model reply that this belongs to. None on the user's side."""
+    interpret: Interpreter
+    result: Part | None = None
+    result_place: Place | None = None
+
+    @lazy
+    def kind(self) -> Kind:
+        return self.part.kind
+
+    @property
+    def failed(self) -> bool:
+        return self.result is not None and self.result.failed
+
+    @property
+    def body(self) -> Part:
+        """The part whose text a stub replaces."""
+        return self.result or self.part
+
+    @lazy
+    def action(self) -> Action:
+        return self.interpret(self.part, self.result) if self.kind is Kind.CALL else Action()
+
+    @lazy
+    def tokens(self) -> int:
+        return self.part.tokens + (self.result.tokens if self.result else 0)
+
+    @property
+    def content(self) -> str:
+        """The whole item as plain text. It always ends with the content of `body`."""
+        if self.result is None:
+            return self.part.content
+        return f"{self.part.content}\n--- {'error' if self.failed else 'result'} ---\n{self.result.content}"
+
+    @lazy
+    def ref(self) -> str:
+        return ref_of(to_bytes(self.content)) if self.result else self.part.ref
+
+    @lazy
+    def fingerprint(self) -> bytes:
+        """Content and position within a step, but no id or cache marker."""
+        return f"{self.kind} {self.step} {self.ref}\n".encode()
+
+
+class Flaws(NamedTuple):
+    """What would make a provider refuse the history as it stands."""
+
+    blanks: tuple[Place, ...] = ()
+    orphans: tuple[int, ...] = ()
+    """Items that are results whose call is gone."""
+    unanswered: tuple[int, ...] = ()
+    """Calls that the conversation went past without a result."""
+    displaced: tuple[int, ...] = ()
+    """Calls whose result does not directly follow their step."""
+    repeated: tuple[int, ...] = ()
+    """Calls whose id was used before."""
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    items: tuple[Item, ...]
+    flaws: Flaws
+    tokens: int
+    known_digests: dict[int, str]
+    """By length. A history that has only grown takes them over, so that a replay need not hash it again."""
+
+    @lazy
+    def steps(self) -> dict[int, list[int]]:
+        """The items of each model reply, in order, under the index of the first."""
+        steps: dict[int, list[int]] = {}
+        for index, item in enumerate(self.items):
+            if item.step is not None:
+                steps.setdefault(item.step, []).append(index)
+        return steps
+
+    def digest(self, stop: int) -> str:
+        """The content hash of the first `stop` items."""
+        if stop not in self.known_digests:
+            fingerprints = b"".join([item.fingerprint for item in self.items[:stop]])
+            self.known_digests[stop] = blake2b(fingerprints, digest_size=16).hexdigest()
+        return self.known_digests[stop]
+
+    def digests(self) -> Iterator[str]:
+        """The content hash of every prefix, shortest first."""
+        running = blake2b(digest_size=16)
+        for item in self.items:
+            running.update(item.fingerprint)
+            yield running.hexdigest()

@@ -1,0 +1,73 @@
+"""A token estimate that costs a few passes over the bytes and needs no vocabulary."""
+
+import json
+import string
+from functools import lru_cache
+
+from better_compact.core.text import to_bytes
+
+BLOCK_TOKENS = 8
+"""What a provider adds around each content block."""
+
+ATTACHMENT_TOKENS = 1_200
+
+# One bit a class, so that XOR with the next byte leaves two bits at each change of class.
+_LOWER, _UPPER, _DIGIT, _SPACE, _NEWLINE, _MARK, _WIDE = (1 << bit for bit in range(7))
+_MEMBERS = {
+    _LOWER: string.ascii_lowercase,
+    _UPPER: string.ascii_uppercase,
+    _DIGIT: string.digits,
+    _SPACE: " \t",
+    _NEWLINE: "\r\n",
+}
+_CLASSES = bytes(
+    next((kind for kind, members in _MEMBERS.items() if chr(byte) in members), _MARK if byte < 0x80 else _WIDE)
+    for byte in range(256)
+)
+_SPACED_WORD = bytes([_SPACE, _LOWER])
+_JOINED_WORD = bytes([_MARK, _LOWER])
+_IDEOGRAPH_LEADS = bytes(range(0xE3, 0xF0))
+_EMOJI_LEADS = bytes(range(0xF0, 0xF8))
+
+
+def estimate_tokens(text: str) -> int:
+    """Estimate the o200k_base count. The weights are a least-squares fit; see docs/how-it-works.md."""
+    data = to_bytes(text)
+    classes = data.translate(_CLASSES)
+    bits = int.from_bytes(classes)
+    runs = (bits ^ (bits >> 8)).bit_count() // 2
+    # Rare letters betray random strings, which split into short tokens. The cap spares "xxxx".
+    rare = min(_count(data, b"jqxzJQXZ"), runs, 0.15 * len(data))
+    tokens = (
+        0.1 * len(data)
+        + 0.32 * runs
+        + 2.2 * rare
+        + 0.49 * classes.count(_DIGIT)
+        + 1.2 * classes.count(_NEWLINE)
+        + 0.48 * classes.count(_JOINED_WORD)
+        - 0.21 * classes.count(_SPACED_WORD)
+        - 0.09 * classes.count(_SPACE)
+    )
+    if not data.isascii():
+        tokens += 0.4 * _count(data, _IDEOGRAPH_LEADS) + 1.4 * _count(data, _EMOJI_LEADS)
+    return round(tokens)
+
+
+def block_tokens(text: str) -> int:
+    """The cost of `text` as a content block of its own."""
+    return estimate_tokens(text) + BLOCK_TOKENS
+
+
+def overhead_tokens(*parts: object) -> int:
+    """The size of a request's system prompt and tool definitions."""
+    texts = (
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str) for part in parts if part
+    )
+    return sum(map(_remembered_estimate, texts))
+
+
+_remembered_estimate = lru_cache(maxsize=16)(estimate_tokens)
+
+
+def _count(data: bytes, members: bytes) -> int:
+    return len(data) - len(data.translate(None, members))

@@ -1,0 +1,416 @@
+"""`Session` owns all that lasts between two requests. The library, the proxy, each plugin and the replays drive it.
+
+session.update(messages)
+outcome = session.prepare(HostState(window=200_000, now=time.time()))
+send(apply_patches(messages, outcome.patches))
+"""
+
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from better_compact.core.cache import Check, while_idle
+from better_compact.core.history import Kind
+from better_compact.core.ladder import Proposal
+from better_compact.core.plan import Plan
+from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
+from better_compact.engine.planning import Planning
+from better_compact.engine.status import Report, Status
+from better_compact.engine.stored_plans import StoredPlans
+from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
+from better_compact.formats.base import Conversation, Format, Patches
+from better_compact.formats.models import binds_reasoning
+from better_compact.store import LastRequest, SessionRecord, Store
+
+if TYPE_CHECKING:
+    # Imported on use: most compactions of a file need none of them, and they would take a fifth of its time.
+    from better_compact.settings import Loaded
+    from better_compact.summaries.exchange import Transport
+    from better_compact.summaries.jobs import SummaryJobs
+    from better_compact.summaries.summarizer import Summarizer
+    from better_compact.summaries.threads import Cancellation
+
+
+@dataclass(frozen=True)
+class Outcome:
+    conversation: Conversation
+    plan: Plan | None
+    report: Report
+
+    @cached_property
+    def patches(self) -> Patches:
+        """Ask before the conversation is next updated."""
+        return self.conversation.patches(self.plan)
+
+
+class Session:
+    """One caller at a time: hold `lock` where threads share it."""
+
+    def __init__(
+        self,
+        store: Store,
+        id: str,
+        format: Format,
+        *,
+        options: Options = Options(),  # noqa: B008
+        project: str | None = None,
+        source: str = "",
+        summarizer: "Summarizer | None" = None,
+        warnings: Warnings | None = None,
+    ) -> None:
+        """`source` is the host's file for the session, where there is one."""
+        self.store, self.id, self.options, self.summarizer = store, id, options, summarizer
+        self.conversation = Conversation(format)
+        self.warnings = warnings or Warnings()
+        self.lock = threading.Lock()
+        self.memory = 0
+        """Bytes held, for a driver that bounds them."""
+        self.unsent: Reason | None = None
+        """Why a plan was made that no request has carried yet."""
+        self._plans = StoredPlans(store, id, format.name, project, source)
+        self._jobs: SummaryJobs | None = None
+        self._summarizing: tuple[Plan | None, Summarizer | None] = None, None
+        self._configured: object = None
+        self._usage: int | None = None
+        self._overflowed = False
+        self._archived: set[str] = set()
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan in force, if it fits the conversation."""
+        plan = self._plans.plan
+        return plan if plan and plan.fits(self.conversation.history) else None
+
+    @property
+    def record(self) -> SessionRecord:
+        return self.store.sessions.get(self.id) or self._plans.record
+
+    @property
+    def last_request(self) -> LastRequest | None:
+        return self.store.sessions.last_request(self.id)
+
+    def configure(
+        self, loaded: "Loaded", *, lent: "Transport | None" = None, model: str = "", window: int | None = None
+    ) -> None:
+        """Follow the person's settings. Their side model wins over `lent`, which runs `model` in that `window`."""
+        from better_compact.settings.model import summarizer_for
+
+        self.options = loaded.settings.options
+        if self._configured == (loaded, lent, model, window):
+            return
+        self._configured = loaded, lent, model, window
+        for problem in loaded.problems:
+            self.warnings.add(problem)
+        try:
+            self.summarizer = summarizer_for(loaded.settings, lent)
+        except InvalidInput as error:
+            self.summarizer = None
+            self.warnings.add(f"{error} Digests stand in for summaries.")
+        if self.summarizer and self.summarizer.transport == lent:
+            self.summarizer.window = window
+
+    def update(self, messages: Sequence[Any], *, owned: bool = False) -> None:
+        """Catch up with the whole raw history. `owned` messages are never changed by the caller, so need no copy."""
+        self.conversation.update(messages, owned=owned)
+
+    def observe(self, usage: int | None, *, overflowed: bool = False) -> None:
+        """What the provider said of the last request, for a driver that sees the answer. It needs no lock."""
+        self._usage, self._overflowed = usage or self._usage, overflowed
+
+    # A live history stays whole in its host, and a plan is replayed over it.
+
+    def prepare(
+        self,
+        host: HostState,
+        reason: Reason | None = None,
+        *,
+        wait: float = 0,
+        cancellation: "Cancellation | None" = None,
+    ) -> Outcome:
+        """The next request. Raises DoesNotFit, and survives any other failure with the last valid plan.
+
+        A `reason` asks for a cut. A new plan waits for its summaries up to `wait` seconds, or until `cancellation`.
+        Later ones wait for the next plan or a cold cache.
+        """
+        if self._overflowed and self.options.automatic:
+            reason = Reason.OVERFLOW
+        host, reason = replace(host, usage=host.usage or self._usage), reason or self._reason_owed()
+        self._usage, self._overflowed, self.unsent = None, False, None
+        return self._advance(host, self.options, reason, wait, cancellation, sending=True)
+
+    def compact(
+        self, host: HostState, reason: Reason | None, *, wait: float = 0, cancellation: "Cancellation | None" = None
+    ) -> Outcome:
+        """Cut between requests: for `reason`, else if one is due. A failure is raised."""
+        outcome = self._advance(host, self.options, reason, wait, cancellation, sending=False)
+        self.unsent = Reason(outcome.report.reason) if outcome.report.reason else self.unsent
+        return outcome
+
+    def look(self, host: HostState) -> Outcome:
+        """How the next request stands. It starts no cut."""
+        return self._advance(host, replace(self.options, automatic=False), None, 0, None, sending=False)
+
+    def patches(self) -> Patches:
+        """Those of the last valid plan, for a request that must go out even where `prepare` has raised."""
+        return self.conversation.patches(self.plan)
+
+    # A closed file, or a host that stores what we return, has its history rewritten. No plan is replayed.
+
+    def rewrite(
+        self,
+        host: HostState,
+        reason: Reason = Reason.MANUAL,
+        *,
+        options: Options | None = None,
+        dry_run: bool = False,
+        wait: float = 120,
+        cancellation: "Cancellation | None" = None,
+    ) -> Outcome:
+        """Unless `dry_run`, all that the patches remove is durably archived when this returns.
+
+        Summaries get `wait` seconds, or until `cancellation`. Those that are late keep their digests.
+        With no time to wait, none is asked for.
+        """
+        planning = (
+            self.planning(host, options) if wait else replace(self.planning(host, options), summarizer=None, jobs=None)
+        )
+        proposal = planning.propose(reason)
+        if proposal is None or dry_run:
+            plan = proposal.plan if proposal else None
+            return Outcome(self.conversation, plan, planning.report(None, plan, reason))
+        plan = self.commit(planning, proposal, planning.summary_room(proposal.plan, reason, None), wait, cancellation)
+        return Outcome(self.conversation, plan, planning.report(None, plan, reason, *self.warnings.take()))
+
+    def planning(self, host: HostState, options: Options | None = None) -> Planning:
+        """For a rewrite that takes several tries. It ends with `commit`."""
+        policy = self._policy(host, options or self.options, None)
+        jobs = self._new_jobs() if self.summarizer else None
+        return Planning(self.store, self.record, self.conversation, policy, self.summarizer, jobs)
+
+    def commit(
+        self, planning: Planning, proposal: Proposal, room: int, wait: float, cancellation: "Cancellation | None" = None
+    ) -> Plan:
+        """Archive what a rewrite removes, and give its plan with the summaries that are ready in time."""
+        planning.archive(proposal)
+        self.store.sessions.put(planning.record._replace(source=self._plans.record.source or planning.record.source))
+        plan = planning.await_summaries(proposal.plan, room, wait, cancellation)
+        for warning in planning.abandon_summaries(wait):
+            self.warnings.add(warning)
+        return plan
+
+    def note_file(self, path: str, plan: Plan | None = None) -> None:
+        """Record that a file holds this session's refs, and under which plan it was rewritten."""
+        self.store.sessions.put(self.record.held_by(path) if path else self.record, plan)
+
+    def archive_all(self, conversation: Conversation | None = None) -> str:
+        """Keep what the host is about to overwrite or summarize. Returns where it is."""
+        items, record = (conversation or self.conversation).history.items, self.record
+        if fresh := [item for item in items if item.kind is not Kind.SYSTEM and item.ref not in self._archived]:
+            self.store.archive.add(record.transcript, fresh)
+            self._archived.update(item.ref for item in fresh)
+            if record != self.store.sessions.get(self.id):
+                self.store.sessions.put(record)
+        return self.store.archive.location(record.transcript)
+
+    # The cache's clock, and the status.
+
+    def cache_expiry(self, host: HostState) -> float | None:
+        """None where the cache's lifetime is not known, or nothing has been sent."""
+        return self._expiry(host, self.last_request if host.cache_expiry is None else None)
+
+    def is_cold(self, host: HostState) -> bool:
+        """Whether to cut before a message is sent, because that is free."""
+        expiry = self.cache_expiry(host)
+        return self.options.automatic and self.options.cuts_when_cold and expiry is not None and host.now >= expiry
+
+    def while_idle(self, host: HostState, *, busy: bool) -> Check:
+        """For a session that has run since it was opened. One that was opened cold waits for a message."""
+        is_on = self.options.automatic and self.options.cuts_when_cold
+        return while_idle(self.cache_expiry(host) if is_on else None, now=host.now, busy=busy)
+
+    def policy(self, host: HostState) -> Policy:
+        return self._policy(host, self.options, self.last_request)
+
+    def stored_plan(self) -> Plan | None:
+        """The plan that the next request would replay, found without changing anything."""
+        return self._plans.peek(self.conversation.history)
+
+    def status(self, host: HostState) -> Status:
+        """It changes nothing."""
+        policy, plan, expiry = self.policy(host), self.stored_plan(), self.cache_expiry(host)
+        planning = Planning(self.store, self.record, self.conversation, policy, self.summarizer, self._jobs)
+        report, left = planning.report(plan, plan, None), None if expiry is None else expiry - host.now
+        return Status(policy, self.conversation.history, plan, report, host.cache_ttl or self.options.cache_ttl, left)
+
+    def cancel_summaries(self) -> None:
+        """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""
+        if self._jobs:
+            self._jobs.cancel()
+
+    def wait_for_summaries(self, seconds: float | None = None) -> bool:
+        """True once none is under way. Any thread may call it."""
+        return self._jobs is None or self._jobs.wait(seconds)
+
+    def _advance(
+        self,
+        host: HostState,
+        options: Options,
+        reason: Reason | None,
+        wait: float,
+        cancellation: "Cancellation | None",
+        *,
+        sending: bool,
+    ) -> Outcome:
+        last = self.last_request
+        policy, plan_was_lost = self._policy(host, options, last), False
+        with self._surviving(sending):
+            plan_was_lost = self._plans.refresh(self.conversation.history, host.window)
+        previous = plan = self.plan
+        is_new_model = last is not None and last.model != (host.model or "")
+        stale = _why_reasoning_is_stale(policy, previous, is_new_model, plan_was_lost)
+        if self.summarizer and not self._jobs:
+            self._jobs = self._new_jobs()
+        planning = Planning(
+            self.store,
+            self._plans.record,
+            self.conversation,
+            policy,
+            self.summarizer,
+            self._jobs,
+            reasoning_is_stale=stale is not None or reason is Reason.HISTORY_CHANGE,
+        )
+        expiry = self._expiry(host, last) if options.cuts_when_cold else None
+        is_cold = expiry is not None and host.now > expiry
+        if reason := reason or stale or _reason_to_cut(planning, previous, is_new_model, is_cold):
+            with self._surviving(sending):
+                plan = self._replan(planning, reason, previous, wait, cancellation)
+        # Once for each plan, so that a summary that failed is not tried again on every request.
+        if self._summarizing[0] is not plan or self._summarizing[1] is not self.summarizer:
+            self._summarizing = plan, self.summarizer
+            if not (wait > 0 and plan is not previous):
+                with self._surviving(sending):
+                    planning.start_summaries(plan)
+        if sending:
+            with self._surviving(sending):
+                request = LastRequest(host.now, host.model or "", planning.estimate(plan), policy.calibration)
+                self.store.sessions.put_last_request(self.id, request)
+        return Outcome(self.conversation, plan, planning.report(previous, plan, reason, *self.warnings.take()))
+
+    def _replan(
+        self,
+        planning: Planning,
+        reason: Reason,
+        previous: Plan | None,
+        wait: float,
+        cancellation: "Cancellation | None",
+    ) -> Plan | None:
+        proposal = planning.propose(reason, previous)
+        window = planning.policy.host.window
+        best = proposal.plan if proposal else previous
+        if planning.tokens(best) > window:
+            raise planning.does_not_fit(best, window)
+        pays = planning.policy.pays(reason, planning.tokens(previous), planning.tokens(best))
+        if proposal is None or not (pays or planning.reasoning_is_stale):
+            return previous
+        planning.archive(proposal)
+        plan = proposal.plan
+        if wait > 0:
+            plan = planning.await_summaries(plan, planning.summary_room(plan, reason, previous), wait, cancellation)
+        self._plans.keep(plan)
+        return plan
+
+    def _reason_owed(self) -> Reason | None:
+        """A plan made between requests has not been cached yet, so changing it once more is free."""
+        if self.unsent is None or self._plans.plan is None:
+            return None
+        # Another extension may change the messages on their way to us.
+        if self.plan is None:
+            return self.unsent
+        return Reason.COLD_CACHE if any(not fold.summary for fold in self.plan.folds) else None
+
+    def _policy(self, host: HostState, options: Options, last: LastRequest | None) -> Policy:
+        if last is None or last.model != (host.model or ""):
+            calibration = host.calibration or Calibration()
+        else:
+            calibration = last.calibration.observe(last.sent, host.usage) if host.usage else last.calibration
+        return Policy(options, host, calibration, binds_reasoning(host.model))
+
+    def _expiry(self, host: HostState, last: LastRequest | None) -> float | None:
+        if host.cache_expiry is not None:
+            return None if host.cache_expiry == math.inf else host.cache_expiry
+        lifetime = self.options.cache_ttl if host.cache_ttl is None else host.cache_ttl
+        return last.at + lifetime if last and lifetime is not None else None
+
+    def _new_jobs(self) -> "SummaryJobs":
+        from better_compact.summaries.jobs import SummaryJobs
+
+        return SummaryJobs(self.warnings)
+
+    @contextmanager
+    def _surviving(self, sending: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not sending or (isinstance(error, BetterCompactError) and not isinstance(error, StoreError)):
+                raise
+            self.warnings.add_failure(error)
+
+
+def _why_reasoning_is_stale(
+    policy: Policy, plan: Plan | None, is_new_model: bool, plan_was_lost: bool
+) -> Reason | None:
+    if not policy.binds_reasoning:
+        return None
+    if plan_was_lost:
+        return Reason.HISTORY_CHANGE
+    return Reason.MODEL_CHANGE if plan and not plan.voids_reasoning and is_new_model else None
+
+
+def _reason_to_cut(planning: Planning, plan: Plan | None, is_new_model: bool, is_cold: bool) -> Reason | None:
+    policy, tokens = planning.policy, planning.tokens(plan)
+    if not policy.options.automatic:
+        return None
+    # Only a model's first request has no cache to break.
+    if plan and is_new_model and policy.host.window < plan.window and tokens > policy.target():
+        return Reason.MODEL_CHANGE
+    if is_cold and planning.summaries.has_news(plan):
+        return Reason.COLD_CACHE
+    return policy.reason_to_cut(tokens, is_cold=is_cold)
+
+
+S = TypeVar("S", bound=Session)
+
+
+class Sessions(Generic[S]):
+    """Those that a process holds in memory. One that is dropped is found again in the store. Thread-safe."""
+
+    def __init__(self, most: int = 64, most_memory: float = math.inf) -> None:
+        self._most, self._most_memory = most, most_memory
+        self._held: dict[Hashable, S] = {}
+        self._lock = threading.RLock()
+
+    def __iter__(self) -> Iterator[S]:
+        with self._lock:
+            return iter(list(self._held.values()))
+
+    def get(self, key: Hashable, make: Callable[[], S]) -> S:
+        with self._lock:
+            self._held[key] = session = self._held.pop(key, None) or make()
+            while len(self._held) > 1 and self._is_full():
+                self.close(next(iter(self._held)))
+            return session
+
+    def take(self, key: Hashable) -> S | None:
+        with self._lock:
+            return self._held.pop(key, None)
+
+    def close(self, key: Hashable) -> None:
+        if session := self.take(key):
+            session.cancel_summaries()
+
+    def _is_full(self) -> bool:
+        return len(self._held) > self._most or sum(each.memory for each in self._held.values()) > self._most_memory

@@ -1,0 +1,174 @@
+"""What a session tells of itself: a report on each request, and its status."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from heapq import nlargest
+from typing import Any, NamedTuple
+
+from better_compact.core.history import History, Item, Kind
+from better_compact.core.plan import Plan, sizes_under
+from better_compact.core.policy import Calibration, Policy
+from better_compact.core.text import one_line
+from better_compact.summaries.exchange import Spending
+
+_KINDS = {
+    Kind.SYSTEM: "system prompt and tools",
+    Kind.PROMPT: "typed text",
+    Kind.RECORD: "archive records",
+    Kind.REMINDER: "reminders",
+    Kind.SKILL: "skills",
+    Kind.EVENT: "files and notices",
+    Kind.SPEECH: "assistant text",
+    Kind.REASONING: "reasoning",
+    Kind.CALL: "tool traffic",
+    Kind.RESULT: "tool traffic",
+}
+_LONGEST_NAME = 80
+
+
+# What a compaction did, for people and for scripts.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Token figures are estimates. They count the system prompt and tools, and follow reported usage, where given."""
+
+    raw_tokens: int
+    """The whole history, with no plan."""
+    tokens_before: int
+    """What would have been sent under the previous plan."""
+    tokens_after: int
+    target: int
+    trigger: int
+    window: int
+    reason: str | None = None
+    """Why a new plan was made. None if none was."""
+    stages: dict[str, int] = field(default_factory=dict)
+    """What each stage of a new plan freed."""
+    transcript: str | None = None
+    summaries: int = 0
+    """How many records hold a side model's summary."""
+    summaries_pending: int = 0
+    """Still being written. They wait for the next plan or a cold cache."""
+    summary_spending: Spending = field(default_factory=Spending)
+    """What the side model has cost this session so far, in this process."""
+    warnings: tuple[str, ...] = ()
+    """Failures that the request survived. Each is reported once."""
+
+    @property
+    def compacted(self) -> bool:
+        return self.reason is not None
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"compacted": self.compacted, **asdict(self)}
+
+
+# Where the tokens are: by kind, by tool and by item, in the raw history and under a plan.
+
+
+class Share(NamedTuple):
+    name: str
+    """Session text, on one line. It may still hold control characters."""
+    raw: int
+    sent: int
+    """Under the plan. With none, the same as `raw`."""
+    items: int = 0
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Each list is ordered by what is sent, largest first."""
+
+    kinds: tuple[Share, ...]
+    """They add up to the whole request."""
+    tools: tuple[Share, ...]
+    largest: tuple[Share, ...]
+
+    @property
+    def raw(self) -> int:
+        return sum(share.raw for share in self.kinds)
+
+    @property
+    def sent(self) -> int:
+        return sum(share.sent for share in self.kinds)
+
+
+def break_down(
+    history: History,
+    plan: Plan | None = None,
+    *,
+    overhead: int = 0,
+    calibration: Calibration = Calibration(),  # noqa: B008
+    largest: int = 8,
+) -> Breakdown:
+    """`plan` must fit `history`. `overhead` is that of `HostState`."""
+
+    def share(name: str, raw: int, sent: int, items: int = 1) -> Share:
+        return Share(name, round(raw * calibration.scale), round(sent * calibration.scale), items)
+
+    sized = list(zip(history.items, sizes_under(history, plan), strict=True))
+    fixed = calibration.real(overhead)
+    records = plan.note_tokens if plan else 0
+    kinds = [Share(_KINDS[item.kind], item.tokens, sent, 1) for item, sent in sized]
+    kinds += [Share(_KINDS[Kind.RECORD], 0, records, len(plan.folds) + 1 if plan else 0)]
+    tools = (Share(item.part.name, item.tokens, sent, 1) for item, sent in sized if item.kind is Kind.CALL)
+    biggest = nlargest(largest, sized, key=lambda each: (each[1], each[0].tokens))
+    return Breakdown(
+        kinds=_totals([*(share(*total) for total in _totals(kinds)), Share(_KINDS[Kind.SYSTEM], fixed, fixed)]),
+        tools=tuple(share(one_line(name, _LONGEST_NAME), *sizes) for name, *sizes in _totals(tools)),
+        largest=tuple(share(_label(item), item.tokens, sent) for item, sent in biggest),
+    )
+
+
+def _totals(shares: Iterable[Share]) -> tuple[Share, ...]:
+    sums: dict[str, Share] = {}
+    for name, raw, sent, items in shares:
+        old = sums.get(name, Share(name, 0, 0))
+        sums[name] = Share(name, old.raw + raw, old.sent + sent, old.items + items)
+    return tuple(sorted((each for each in sums.values() if each.raw or each.sent), key=lambda s: (-s.sent, -s.raw)))
+
+
+def _label(item: Item) -> str:
+    if item.kind is Kind.CALL:
+        return one_line(f"{item.part.name} {item.action.subject}", _LONGEST_NAME)
+    return one_line(f"{_KINDS[item.kind]}: {item.part.content[: _LONGEST_NAME * 4]}", _LONGEST_NAME)
+
+
+@dataclass(frozen=True)
+class Status:
+    """A session as it stands. Each host draws it in its own way."""
+
+    policy: Policy
+    history: History
+    plan: Plan | None
+    report: Report
+    """How the next request would go out."""
+    cache_ttl: float | None
+    cache_left: float | None
+    """Seconds, below 0 once it has expired. None where that is not known."""
+
+    @cached_property
+    def breakdown(self) -> Breakdown:
+        policy = self.policy
+        return break_down(self.history, self.plan, overhead=policy.host.overhead, calibration=policy.calibration)
+
+    @property
+    def stages(self) -> dict[str, int]:
+        """What the plan's last cut freed."""
+        scale = self.policy.calibration.scale
+        return {name: round(freed * scale) for name, freed in self.plan.stages} if self.plan else {}
+
+    @property
+    def stubs(self) -> int:
+        return sum(edit.text is not None for edit in self.plan.edits) if self.plan else 0
+
+    @property
+    def cuts_when_idle(self) -> bool:
+        return self.policy.options.automatic and self.policy.options.cuts_when_cold
+
+    @property
+    def rule(self) -> str:
+        if not self.policy.options.automatic:
+            return "compacts only when asked"
+        return f"compacts at {self.report.trigger:,}, down to {self.report.target:,}"

@@ -1,5 +1,0 @@
-"""Claude Code's session files."""
-
-from better_compact.files.claude_code.session import ClaudeCodeFile
-
-FILE_TYPE = ClaudeCodeFile

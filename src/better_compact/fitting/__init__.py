@@ -1,1 +1,0 @@
-"""One-shot compaction to a hard budget, compatible with ochat's configuration."""

@@ -1,0 +1,218 @@
+"""What surrounds a history on the wire: the request's body, and the provider's usage and refusals."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import msgspec
+from msgspec import Raw
+
+from better_compact.errors import InvalidInput
+from better_compact.formats.base import Message, Patches
+
+MAX_VALUES = 5_000_000
+MAX_MESSAGES = 100_000
+
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_ELEMENTS = msgspec.json.Decoder(list[Raw])
+_SERVER_STATE = ("previous_response_id", "conversation")
+_OVERHEAD = ("system", "instructions", "tools", "functions")
+_STATED_LIFETIME = re.compile(rb'"ttl"\s*:\s*"(\d{1,3})([mh])"')
+_MARKED_MESSAGES = 4
+
+_LONGEST_EVENT = 8_000_000
+_TOO_LONG = re.compile(
+    r"(?:prompt|input) is too long|maximum (?:number of tokens|prompt length)"
+    r"|context (?:length|window|limit|size)|context_(?:length|window)_exceeded",
+    re.IGNORECASE,
+)
+_STATED_WINDOW = re.compile(
+    r"tokens > (\d{4,9}) maximum|maximum (?:context|prompt) length is (\d{4,9})|context limit: \d+ \+ \d+ > (\d{4,9})"
+)
+_STALE_THINKING = re.compile(r"signature.{0,20}thinking|thinking.{0,80}prefix", re.IGNORECASE)
+_CACHED_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+# A request's body, cut into pieces that stay JSON text. What is not rewritten is neither parsed nor spelled anew.
+
+
+class Api(NamedTuple):
+    format: str
+    history_key: str
+
+
+_APIS = {
+    "/v1/messages": Api("anthropic", "messages"),
+    "/chat/completions": Api("openai-chat", "messages"),
+    "/responses": Api("openai-responses", "input"),
+}
+
+
+def api_at(path: str) -> Api | None:
+    """The API that a POST to this path asks for a reply from."""
+    path = "/v1/messages" if path == "/messages" else path.rstrip("/")
+    return next((api for ending, api in _APIS.items() if path.endswith(ending)), None)
+
+
+@dataclass(frozen=True)
+class RequestBody:
+    api: Api
+    fields: dict[str, Raw]
+    history: Sequence[Raw]
+
+    @classmethod
+    def split(cls, api: Api, data: bytes) -> Self | None:
+        """None for a request that does not carry its whole history. Raises InvalidInput for one that is unreadable."""
+        if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+            raise InvalidInput(f"A request holds more than {MAX_VALUES:,} commas and brackets.")
+        try:
+            try:
+                fields = _FIELDS.decode(data)
+                history = _ELEMENTS.decode(fields[api.history_key]) if _is_list(fields.get(api.history_key)) else []
+            except msgspec.DecodeError:
+                fields, history = _split_slowly(data, api.history_key)
+            body = cls(api, fields, history)
+            relies_on_server = any(map(body.field, _SERVER_STATE))
+        except RecursionError:
+            raise InvalidInput("A request nests too deeply to be read.") from None
+        except ValueError:
+            raise InvalidInput("A request's body is not a JSON object.") from None
+        if len(history) > MAX_MESSAGES:
+            raise InvalidInput(f"A request holds more than {MAX_MESSAGES:,} messages.")
+        return body if history and not relies_on_server else None
+
+    def field(self, name: str) -> Any:
+        return parse(self.fields[name]) if name in self.fields else None
+
+    @property
+    def model(self) -> str | None:
+        model = self.field("model")
+        return model[:200] if isinstance(model, str) else None
+
+    @property
+    def overhead(self) -> list[Raw]:
+        """The system prompt and the tool definitions."""
+        return [self.fields[name] for name in _OVERHEAD if name in self.fields]
+
+    @property
+    def cache_lifetime(self) -> float | None:
+        """Seconds for which the provider keeps this prompt, where the request says."""
+        marked = [self.fields[key] for key in ("system", "cache_control", "prompt_cache_options") if key in self.fields]
+        stated = [
+            int(number) * (3_600 if unit == b"h" else 60)
+            for piece in (*marked, *self.history[-_MARKED_MESSAGES:])
+            for number, unit in _STATED_LIFETIME.findall(piece)
+        ]
+        # A tool's argument can look like a marker. Too long a lifetime costs little, and too short a one the cache.
+        return max([*stated, 300]) if self.api.format == "anthropic" else max(stated, default=None)
+
+
+class Splicer:
+    """Puts patches into the bodies of one conversation. While they are the same object, they are spelled once."""
+
+    def __init__(self) -> None:
+        self._patches: Patches = {}
+        self._opening: list[Raw | int] = []
+        """What stands for the messages up to the last that is patched: new text, or the index of a piece."""
+        self._stop = 0
+
+    def splice(self, body: RequestBody, messages: Sequence[Message], patches: Patches) -> bytes | None:
+        """`messages` are the body's, parsed. None where there is nothing to change."""
+        if not patches:
+            return None
+        if patches is not self._patches:
+            stop = max(patches) + 1
+            outgoing = ((at, new) for at in range(stop) for new in patches.get(at, [messages[at]]))
+            self._opening = [at if new is messages[at] else spell(new) for at, new in outgoing]
+            self._patches, self._stop = patches, stop
+        history = [body.history[each] if isinstance(each, int) else each for each in self._opening]
+        return msgspec.json.encode({**body.fields, body.api.history_key: [*history, *body.history[self._stop :]]})
+
+
+def parse(piece: Raw) -> Any:
+    return json.loads(bytes(piece))
+
+
+def spell(value: Any) -> Raw:
+    # JavaScript hosts can cut an emoji in half; keep that half as an escape.
+    return Raw(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace"))
+
+
+def _is_list(piece: Raw | None) -> bool:
+    return piece is not None and bytes(memoryview(piece)[:1]) == b"["
+
+
+def _split_slowly(data: bytes, history_key: str) -> tuple[dict[str, Raw], list[Raw]]:
+    """Only the standard library reads half of an emoji."""
+    fields = json.loads(data)
+    if not isinstance(fields, dict):
+        raise ValueError("not an object")
+    history = fields.get(history_key)
+    pieces = {key: spell(None if key == history_key else value) for key, value in fields.items()}
+    return pieces, list(map(spell, history)) if isinstance(history, list) else []
+
+
+# What a provider's answer says about the size of the request.
+
+
+class Refusal(NamedTuple):
+    """One that a new plan can answer."""
+
+    too_long: bool
+    """Otherwise the model refused thinking that is bound to another prefix."""
+    window: int | None = None
+    """The model's window, where the provider named it."""
+    in_bytes: bool = False
+    """The body was too large, which says nothing about the window."""
+
+
+def refusal_in(status: int, body: bytes) -> Refusal | None:
+    text = body.decode(errors="replace").replace("\\u003e", ">")
+    if _TOO_LONG.search(text):
+        stated = _STATED_WINDOW.search(text)
+        return Refusal(too_long=True, window=int("".join(stated.groups(""))) if stated else None)
+    if status == 413:
+        return Refusal(too_long=True, in_bytes=True)
+    return Refusal(too_long=False) if _STALE_THINKING.search(text) else None
+
+
+class UsageReader:
+    """Fed an answer as it passes, whole or as a stream of events. Holds one event at most."""
+
+    def __init__(self, *, is_stream: bool) -> None:
+        self.input_tokens: int | None = None
+        """The whole prompt, cached parts too."""
+        self.too_long = False
+        """OpenAI can refuse inside a stream that began well."""
+        self._is_stream = is_stream
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        *ends, rest = chunk.split(b"\n") if self._is_stream else [chunk]
+        for end in ends:
+            self._held += end
+            self.finish()
+        if len(self._held) <= _LONGEST_EVENT:
+            self._held += rest
+
+    def finish(self) -> None:
+        event, self._held = self._held, bytearray()
+        if b'put_tokens"' in event or b'"prompt_tokens"' in event or b"context_length_exceeded" in event:
+            try:
+                self._read(json.loads(event.removeprefix(b"data:")))
+            except (ValueError, TypeError, AttributeError, RecursionError):
+                return
+
+    def _read(self, event: Any) -> None:
+        answer = event.get("response") or (event.get("message") if event.get("type") == "message_start" else event)
+        self.too_long |= (answer.get("error") or answer).get("code") == "context_length_exceeded"
+        usage = answer.get("usage") or {}
+        # Tools that run on the server add each of their rounds to the count. Anthropic's first figure is before them.
+        ran_tools = any((usage.get("server_tool_use") or {}).values())
+        if ran_tools or (self.input_tokens and event.get("type") == "message_delta"):
+            return
+        count = usage.get("prompt_tokens") or sum(usage.get(key) or 0 for key in ("input_tokens", *_CACHED_COUNTS))
+        if isinstance(count, int) and 0 < count < 10**9:
+            self.input_tokens = count

@@ -1,1 +1,0 @@
-"""What surrounds a history on the wire: the request's body, and the provider's usage and refusals."""

@@ -1,0 +1,1 @@
+"""Middleware for agent frameworks. Each is imported by its public name, such as `better_compact.langchain`."""

@@ -1,1 +1,0 @@
-"""A conversation as immutable items, whatever format it came in."""

@@ -1,0 +1,243 @@
+"""The lines of a Claude Code session file: what the model sees of each, and how one is changed."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from typing import Any
+
+from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC, RECORD_OPENING, Attachment, Kind, Part
+from better_compact.core.layout import Change, Note
+from better_compact.core.text import readable, to_bytes
+from better_compact.errors import InvalidInput
+from better_compact.formats import blocks
+from better_compact.formats.anthropic import assistant_part, edit_block, sealed_reasoning, user_part
+from better_compact.formats.base import Format, Message, without
+from better_compact.formats.blocks import Block, user_text_part
+
+_UNTYPED = (Kind.EVENT, Kind.SKILL)
+_SETTING = ("isSidechain", "agentId", "timestamp", "userType", "entrypoint", "cwd", "sessionId", "version", "gitBranch")
+
+MARK = "betterCompact"
+MARK_VERSION = 1
+NOTICE, RECORD, STUB, BOUNDARY = "notice", "record", "stub", "boundary"
+
+_CARRIED = re.compile(
+    r"\[Claude Code's own (event|prompt|record|reminder|skill|system) text, not typed by the user\]\n"
+)
+
+_KINDS = {
+    **dict.fromkeys(("file", "edited_text_file", "directory", "diagnostics", "selected_lines_in_ide"), Kind.EVENT),
+    **dict.fromkeys(("opened_file_in_ide", "mcp_resource", "hook_blocking_error"), Kind.EVENT),
+    **dict.fromkeys(("task_reminder", "todo_reminder", "silent_turn_reminder", "date", "date_change"), Kind.REMINDER),
+    **dict.fromkeys(("skill_listing", "hook_additional_context", "hook_success"), Kind.REMINDER),
+    **dict.fromkeys(("deferred_tools_delta", "agent_listing_delta", "mcp_instructions_delta"), Kind.SYSTEM),
+    **dict.fromkeys(("nested_memory", "plan_mode", "plan_file_reference"), Kind.SYSTEM),
+    "invoked_skills": Kind.SKILL,
+    "queued_command": Kind.PROMPT,
+}
+_TOPICS = {"task_reminder": "todo", "todo_reminder": "todo", "date": "date", "date_change": "date"}
+_SPOKEN_HOOKS = ("SessionStart", "UserPromptSubmit")
+_RENDERING = ("rendered", "renderedRole", "renderedBesideToolResult")
+
+
+# What the model sees of each line, and how a line is changed.
+
+
+class ClaudeCodeFormat(Format):
+    name = "claude-code"
+    joins_replies = True
+
+    def parts(self, message: Message) -> Sequence[Part]:
+        kind = message["type"]
+        try:
+            return self._parts(message, kind)
+        except (KeyError, TypeError, AttributeError):
+            # One odd line must not keep a session from being compacted. It stays as it is, and so does its step.
+            return [Part(Kind.SPEECH if kind == "assistant" else Kind.SYSTEM, pinned=True)]
+
+    def _parts(self, message: Message, kind: str) -> Sequence[Part]:
+        match kind:
+            case "assistant" if not message.get("isApiErrorMessage"):
+                content = blocks.blocks_of(message["message"]["content"])
+                return [_reply_part(block, slot) for slot, block in enumerate(content)]
+            case "user":
+                content = blocks.blocks_of(message["message"]["content"])
+                return [_in_its_role(user_part(block, slot), message) for slot, block in enumerate(content)]
+            case "attachment":
+                return attachment_parts(message)
+            case "system" if message.get("subtype") == "local_command":
+                return [_in_its_role(user_text_part(blocks.text_of(message, "content"), None), message)]
+        return ()
+
+    def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
+        if message["type"] == "attachment":
+            ((part, change),) = changes
+            return with_text(message, part, change.text or "")
+        # Read again, the stub of something that nobody typed must not pass for typed.
+        if untyped := [change.text for part, change in changes if change.text and part.kind in _UNTYPED]:
+            message = marked(message, stubs=[*mark_of(message).get("stubs", ()), *map(_checksum, untyped)])
+        if message["type"] == "system":
+            return {**message, "content": changes[0][1].text}
+        content = blocks.rewrite_blocks(message["message"]["content"], changes, edit_block)
+        # From this copy of a result the host would tell the model that its view of a pruned file is current.
+        dropped = ("toolUseResult",) if any(part.kind is Kind.RESULT for part, _ in changes) else ()
+        return {**without(message, dropped), "message": {**message["message"], "content": content}}
+
+    def note(self, note: Note, beside: Message) -> Message:
+        entry = {
+            **entry_beside(beside, "user", note.text),
+            "message": {"role": "user", "content": note.text},
+            "isMeta": True,
+        }
+        return marked(entry, role=NOTICE if note.is_notice else RECORD)
+
+
+def entry_beside(beside: Message, kind: str, seed: str) -> Message:
+    """The fields that every line has, for a new one in the place of `beside`."""
+    return {
+        "parentUuid": beside.get("parentUuid"),
+        "type": kind,
+        "uuid": uuid_from(f"{beside.get('uuid')} {seed}"),
+        **{key: beside[key] for key in _SETTING if key in beside},
+    }
+
+
+def uuid_from(seed: str) -> str:
+    """The same for the same seed, so that a replayed plan gives the same lines."""
+    digits = blake2b(to_bytes(seed), digest_size=15).hexdigest()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[12:15]}-8{digits[15:18]}-{digits[18:]}"
+
+
+def _reply_part(block: blocks.Block, slot: int) -> Part:
+    if block["type"] == "thinking" and not block["thinking"] and block.get("signature"):
+        # Where thinking is not shown, the signature holds it, and it is billed all the same.
+        return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(blocks.text_of(block, "signature")),))
+    return assistant_part(block, slot)
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(to_bytes(text))
+
+
+def _in_its_role(part: Part, entry: Message) -> Part:
+    """The line's flags say better than its text who wrote it."""
+    if part.kind in (Kind.RESULT, Kind.BLANK, Kind.SYSTEM):
+        return part
+    if is_rebuilt(entry):
+        part = in_its_old_role(part)
+    mark = mark_of(entry)
+    role = mark.get("role")
+    if "stubs" in mark and _checksum(part.text) in mark["stubs"]:
+        return replace(part, kind=Kind.EVENT)
+    if role == NOTICE:
+        return replace(part, kind=Kind.REMINDER, name=NOTICE_TOPIC)
+    if role == RECORD or entry.get("isCompactSummary"):
+        return replace(part, kind=Kind.RECORD)
+    if entry.get("isMeta") and entry.get("sourceToolUseID"):
+        return replace(part, kind=Kind.SKILL)
+    origin = entry.get("origin")
+    is_notification = isinstance(origin, dict) and origin.get("kind") == "task-notification"
+    if is_notification or (part.kind is Kind.REMINDER and part.text.startswith("<local-command-caveat>")):
+        return replace(part, kind=Kind.EVENT)
+    return part
+
+
+# What we note on the lines that we write. Text is never trusted to say that it is ours.
+
+
+def mark_of(entry: Message) -> dict[str, Any]:
+    """`role` says what the line is, and `usage` what the provider reported before we corrected the meter."""
+    if MARK not in entry:
+        return {}
+    mark: dict[str, Any] = entry[MARK]
+    if mark["version"] > MARK_VERSION:
+        raise InvalidInput("This session was compacted by a later release. Upgrade Better Compact.")
+    return mark
+
+
+def marked(entry: Message, **facts: Any) -> Message:
+    return {**entry, MARK: {**mark_of(entry), "version": MARK_VERSION, **facts}}
+
+
+# Lines that the host builds from our plugin's text. They can carry no mark, but the host stamps them as a hook's.
+
+
+def is_rebuilt(entry: Message) -> bool:
+    is_made_up_reply = entry["type"] == "assistant" and entry.get("madeBy") == "other"
+    return entry.get("rowSource") == "hook" or (is_made_up_reply and not entry.get("isApiErrorMessage"))
+
+
+def carried(kind: Kind, text: str) -> str:
+    """What was an attachment or a hidden line, as the text of a user line that still says what it is."""
+    is_labelled = text.startswith(RECORD_OPENING) or _CARRIED.match(text)
+    return text if is_labelled else f"[Claude Code's own {kind} text, not typed by the user]\n{text}"
+
+
+def in_its_old_role(part: Part) -> Part:
+    if part.text.startswith(NOTICE_OPENING):
+        return replace(part, kind=Kind.REMINDER, name=NOTICE_TOPIC)
+    if part.text.startswith(RECORD_OPENING):
+        return replace(part, kind=Kind.RECORD)
+    label = _CARRIED.match(part.text)
+    return replace(part, kind=Kind(label[1])) if label else part
+
+
+# Attachments: what the host adds to the conversation. Older versions store only a payload, and render it on resume.
+
+
+def attachment_parts(entry: Message) -> Sequence[Part]:
+    payload = entry["attachment"]
+    name = payload["type"]
+    if name == "queued_command":
+        return _queued(entry)
+    text, pictures = _rendering(entry) if entry.get("rendered") else (_unrendered(payload), ())
+    if not (text or pictures):
+        return ()
+    kind = Kind.EVENT if mark_of(entry).get("role") == STUB else _KINDS.get(name, Kind.SYSTEM)
+    topic = name if name == "skill_listing" and payload.get("isInitial") else _TOPICS.get(name, "")
+    return [Part(kind, None, text, pictures, name=topic)]
+
+
+def with_text(entry: Message, part: Part, text: str) -> Message:
+    """The payload goes too: from it the host would take a file for read, and older versions would render it."""
+    if part.kind is Kind.PROMPT:
+        return {**without(entry, _RENDERING), "attachment": {**entry["attachment"], "prompt": text}}
+    payload = _hook_output(entry, "hook_additional_context", [text])
+    rendering = {"rendered": [{"content": text}], "renderedRole": entry.get("renderedRole", "user")}
+    return marked({**entry, "attachment": payload, **rendering}, role=STUB)
+
+
+def silenced(entry: Message) -> Message:
+    """The line keeps its place in the chain, and says nothing."""
+    return {**without(entry, _RENDERING), "attachment": _hook_output(entry, "hook_success", "")}
+
+
+def _hook_output(entry: Message, name: str, content: object) -> Block:
+    hook = {"hookName": "Better Compact", "toolUseID": entry.get("uuid", ""), "hookEvent": "PostCompact"}
+    return {"type": name, "content": content, **hook}
+
+
+def _queued(entry: Message) -> Sequence[Part]:
+    """What a person types while the agent works is stored nowhere else."""
+    payload = entry["attachment"]
+    text, pictures = blocks.flatten(payload["prompt"])
+    is_event = payload.get("commandMode") == "task-notification"
+    return [Part(Kind.EVENT if is_event else Kind.PROMPT, None, text, pictures)]
+
+
+def _rendering(entry: Message) -> tuple[str, tuple[Attachment, ...]]:
+    return blocks.flatten([block for piece in entry["rendered"] for block in blocks.blocks_of(piece["content"])])
+
+
+def _unrendered(payload: Block) -> str:
+    name = payload["type"]
+    if name not in _KINDS:
+        return ""
+    if name == "hook_success":
+        return str(payload.get("content") or "") if payload.get("hookEvent") in _SPOKEN_HOOKS else ""
+    return readable(without(payload, ("toolUseID", "addedNames", "names", "digests")))
+
+
+FORMAT = ClaudeCodeFormat()

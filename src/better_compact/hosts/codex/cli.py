@@ -1,0 +1,49 @@
+"""`better-compact codex`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from better_compact.cli.closed_sessions import reopen, show, with_settings
+from better_compact.cli.terminal import printable
+from better_compact.core.policy import PRESETS
+from better_compact.files.compaction import FileOptions, compact_file
+from better_compact.hosts.codex.sessions import find_session, wait_for_release
+from better_compact.store.folder import FolderStore
+
+
+@click.command("codex")
+@click.argument("session", metavar="[ID]", required=False)
+@click.option("--resume", is_flag=True, help="Reopen the session afterwards.")
+@click.option("--aggressive", is_flag=True, help="Also fold old steps into archive records.")
+@click.option(
+    "--keep-tokens", type=click.IntRange(0, 10**9), metavar="N", help="Leave the last N tokens raw. Default: 25000."
+)
+@click.option("--preset", type=click.Choice(list(PRESETS)), help="How deeply to cut. Default: your setting, or light.")
+@click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def command(
+    session: str | None,
+    resume: bool,
+    aggressive: bool,
+    keep_tokens: int | None,
+    preset: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Compact a closed Codex session: the one with this ID, else this folder's newest.
+
+    Its file is only added to, so its forks stay valid. `restore ID` undoes it.
+    """
+    path = find_session(session, Path.cwd())
+    options = with_settings(FileOptions(aggressive=aggressive, keep_tokens=keep_tokens, dry_run=dry_run), preset)
+    if not dry_run:
+        wait_for_release(path, lambda line: click.echo(line, err=True))
+    done = compact_file(FolderStore(), path, options)
+    show(done, options, as_json=as_json)
+    carry_on = ["codex", "resume", done.file.session]
+    if resume and not dry_run:
+        reopen(carry_on, done.file.project, "CODEX_HOME")
+    elif not as_json and (resume or done.written):
+        click.echo(printable(f"To carry on: {shlex.join(carry_on)}"))

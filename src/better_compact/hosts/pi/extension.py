@@ -1,0 +1,205 @@
+"""Answers the calls of the shim that pi and Oh My Pi share. Each adds its limits, and its answer to a compaction."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from better_compact.core.cache import CacheUse, Check, expiry_before_message
+from better_compact.core.policy import SHELL_WAY_BACK, HostState, Reason
+from better_compact.engine.session import Outcome
+from better_compact.files.base import seconds_of
+from better_compact.formats.base import Message
+from better_compact.formats.models import UNKNOWN_WINDOW
+from better_compact.hosts.bridge.child import Mirror, Mirrors
+from better_compact.hosts.bridge.protocol import Method, Request
+from better_compact.hosts.pi import commands
+from better_compact.hosts.pi.format import usage_since
+from better_compact.hosts.pi.host import RECALL_TOOL
+from better_compact.settings import Loaded, SettingsSource
+from better_compact.settings.layouts import pi_files
+
+Answer = dict[str, Any]
+
+_WAY_BACK = f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_WAY_BACK}"
+_CODEX_LIFETIME = 3_600
+_LEAST_THRESHOLD = 12_000
+_PRINT_RUN_WAIT = 60
+
+
+class Model(NamedTuple):
+    provider: str
+    id: str
+    window: int | None
+
+    @property
+    def key(self) -> str:
+        return f"{self.provider}/{self.id}"
+
+
+def model_in(request: Request) -> Model:
+    facts = Request(request.maybe("model", dict) or {})
+    window = facts.maybe("contextWindow", int) or 0
+    return Model(facts.maybe("provider", str) or "", facts.maybe("id", str) or "", window if window > 0 else None)
+
+
+class Limits(NamedTuple):
+    """What each host works out in its own way."""
+
+    threshold: int | None
+    cache_ttl: float | None
+    overhead: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of the shim, about one session."""
+
+    session: Mirror
+    request: Request
+    loaded: Loaded
+    model: Model
+    limits: Limits
+
+    @cached_property
+    def state(self) -> HostState:
+        window, threshold, last = self.model.window or UNKNOWN_WINDOW, self.limits.threshold, self.session.last_request
+        lifetime = (_CODEX_LIFETIME if self.model.provider == "openai-codex" else self.limits.cache_ttl) or None
+        uses = cache_uses(self.request.maybe("entries", list) or [])
+        expiry = expiry_before_message(uses, self.model.key, lifetime or self.loaded.settings.cache_ttl)
+        return HostState(
+            window=window,
+            model=self.model.id,
+            # The host's clock, which also stamps its messages.
+            now=self.request.need("now", int) / 1000,
+            overhead=self.limits.overhead,
+            # A reserve meant for large windows leaves a small one no room to work in.
+            threshold=None if threshold is None else max(threshold, min(window // 2, _LEAST_THRESHOLD)),
+            usage=usage_since(self.session.conversation.messages, last.at) if last else None,
+            cache_ttl=lifetime,
+            # The host refreshes the cache unseen, so only its entries tell.
+            cache_expiry=math.inf if expiry is None else expiry,
+            way_back=_WAY_BACK,
+        )
+
+    def prepare(self, reason: Reason | None = None) -> Outcome:
+        return self._noted(self.session.prepare(self.state, reason, cancellation=self.request.cancellation))
+
+    def compact(self, reason: Reason | None, *, wait: float = 0) -> Outcome:
+        return self._noted(self.session.compact(self.state, reason, wait=wait, cancellation=self.request.cancellation))
+
+    def _noted(self, outcome: Outcome) -> Outcome:
+        if outcome.report.compacted:
+            self.session.state["planned"] = True
+        return outcome
+
+
+def cache_uses(entries: list[Any]) -> list[CacheUse]:
+    """From the session's replies and pi's records of its cache warming, in the order written."""
+    uses: list[CacheUse] = []
+    for entry in entries:
+        started = seconds_of(entry.get("timestamp"))
+        if started and entry.get("role") == "assistant":
+            model = f"{entry.get('provider')}/{entry.get('model')}"
+            uses.append(CacheUse(started, model, failed=entry.get("stopReason") == "error"))
+        elif started and uses and entry.get("kind") == "cache_warm":
+            # The record names the model as the provider does. What it replayed was the last request.
+            uses.append(CacheUse(started, uses[-1].model))
+    return uses
+
+
+class Service(ABC):
+    panel_rows: ClassVar[tuple[str, ...]] = commands.ROWS
+
+    def __init__(self, sessions: Mirrors) -> None:
+        self.sessions = sessions
+        self._sources: dict[tuple[Path, Path | None], SettingsSource] = {}
+
+    @abstractmethod
+    def limits(self, request: Request, model: Model) -> Limits: ...
+
+    @abstractmethod
+    def host_compaction(self, request: Request) -> Answer:
+        """`answer` is what the shim returns from the host's `session_before_compact`."""
+
+    def methods(self) -> dict[str, Method]:
+        names = ("prepare", "compact", "host_compaction", "idle", "status", "report", "settings", "save")
+        return {name: getattr(self, name) for name in names}
+
+    def prepare(self, request: Request) -> Answer:
+        with self.call(request) as call:
+            outcome = self.outgoing(call)
+            return {**self.told(call, outcome), "patches": call.session.changes_to(outcome.patches)}
+
+    def outgoing(self, call: Call) -> Outcome:
+        return call.prepare()
+
+    def compact(self, request: Request) -> Answer:
+        is_idle = request.maybe("idle", bool)
+        # Nothing outlives a print run, so its summaries cannot be left to the background.
+        wait = _PRINT_RUN_WAIT if request.maybe("printing", bool) and not is_idle else 0
+        with self.call(request, waits=wait > 0) as call:
+            outcome = call.compact(Reason.COLD_CACHE if is_idle else Reason.MANUAL, wait=wait)
+            text = commands.compacted(outcome.report) or ("" if is_idle else commands.nothing_to_do(outcome.report))
+            return {**self.told(call, outcome), "text": text}
+
+    def idle(self, request: Request) -> Answer:
+        """`moment` is "message" before one is sent, "opened" for a session or model just chosen, else "waiting"."""
+        with self.call(request) as call:
+            session, moment, busy = call.session, request.need("moment", str), bool(request.maybe("busy", bool))
+            if moment == "message":
+                # One that joins a run is never held.
+                return {"compact": not busy and session.is_cold(call.state)}
+            # Oh My Pi has no event for a change of model.
+            is_new = moment == "opened" or session.state.get("watched", call.model.key) != call.model.key
+            session.state["watched"] = call.model.key
+            was_cold = is_new and session.is_cold(call.state)
+            return (Check() if was_cold else session.while_idle(call.state, busy=busy))._asdict()
+
+    def status(self, request: Request) -> Answer:
+        with self.call(request) as call:
+            return self.told(call, call.session.look(call.state))
+
+    def report(self, request: Request) -> Answer:
+        with self.call(request) as call:
+            told = self.told(call, call.session.look(call.state))
+            return {**told, "text": commands.report_text(call.session.status(call.state), call.loaded)}
+
+    def settings(self, request: Request) -> Answer:
+        rows = commands.settings_rows(self.source(request).load().settings, self.panel_rows)
+        return {"rows": rows, "text": commands.rows_as_text(rows, Path(request.need("agentDir", str)))}
+
+    def save(self, request: Request) -> Answer:
+        name, value = request.need("name", str), request.need("value", str).strip()
+        return {"text": commands.save_setting(self.source(request), name, value, self.panel_rows)}
+
+    def source(self, request: Request) -> SettingsSource:
+        project = Path(request.need("project", str)) if request.maybe("trusted", bool) else None
+        key = Path(request.need("agentDir", str)), project
+        if key not in self._sources:
+            self._sources[key] = SettingsSource(pi_files(*key))
+        return self._sources[key]
+
+    @contextmanager
+    def call(self, request: Request, *, waits: bool = False) -> Iterator[Call]:
+        model, loaded = model_in(request), self.source(request).load()
+        with self.sessions.synced(request, self.received) as session:
+            session.conversation.reuses_patches = True
+            # A summary that outlasts a print run is paid for and lost, so only the run that makes a plan asks for one.
+            may_ask = not request.maybe("printing", bool) or waits or "planned" in session.state
+            lent = session.hosts_model if may_ask and not request.maybe("private", bool) else None
+            session.configure(loaded, lent=lent, model=model.key, window=model.window)
+            if instructions := request.maybe("instructions", str):
+                session.options = replace(session.options, instructions=instructions)
+            yield Call(session, request, loaded, model, self.limits(request, model))
+
+    def received(self, session: Mirror, message: Message) -> Message:
+        """A new or changed message, as plans are to see it."""
+        return message
+
+    def told(self, call: Call, outcome: Outcome) -> Answer:
+        return {"status": commands.status_line(outcome), "warnings": outcome.report.warnings}

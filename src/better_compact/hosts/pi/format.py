@@ -1,0 +1,210 @@
+"""The messages of pi and of Oh My Pi, and what the model sees of each."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from better_compact.core.history import NOTICE_TOPIC, Action, Kind, Part, Verb
+from better_compact.core.layout import Change, Note
+from better_compact.core.text import readable
+from better_compact.formats import blocks, tools
+from better_compact.formats.anthropic import sealed_reasoning
+from better_compact.formats.base import Format, Message, without
+from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
+
+OURS = "betterCompact"
+"""The field that marks a message or an entry of ours."""
+OVERFLOW_SUMMARY = "Nothing was summarized. Better Compact archived older content after the context overflowed."
+"""pi retries a request only after a compaction entry. This is the text of one that keeps every message."""
+
+_SKILL_THEN_WORDS = re.compile(r'(<skill name="[^"]+" location="[^"]+">\n.*?\n</skill>)(?:\n\n(.+))?', re.DOTALL)
+_FREE_THINKING = ("anthropic-messages", "bedrock-converse-stream", None)
+_OMP_READ_SELECTOR = re.compile(r":(?:raw|[\d,+L-]+)$")
+
+
+# What the model sees of each kind of message.
+
+
+class PiFormat(Format):
+    name = "pi"
+
+    def parts(self, message: Message) -> Sequence[Part]:
+        match message["role"]:
+            case "user":
+                return _user_parts(message)
+            case "assistant":
+                return _assistant_parts(message)
+            case "toolResult":
+                text, attachments = blocks.flatten(message.get("content"))
+                call_id, failed = text_of(message, "toolCallId"), bool(message.get("isError"))
+                return [Part(Kind.RESULT, None, text, attachments, call_id, failed=failed)]
+            case "system" | "developer":
+                declared = {key: message[key] for key in ("sections", "toolsAdded") if message.get(key)}
+                return [Part(Kind.SYSTEM, None, blocks.flatten(message.get("content"))[0] + readable(declared))]
+            case "compactionSummary" | "branchSummary" if message["summary"] != OVERFLOW_SUMMARY:
+                extra = message.get("blocks") or message.get("images") or []
+                return [Part(Kind.RECORD, None, *blocks.flatten([_text(message["summary"]), *extra]))]
+            case "bashExecution" | "pythonExecution" if not message.get("excludeFromContext"):
+                ran = _text(f"Ran `{message.get('command') or message.get('code')}`\n{message.get('output') or ''}")
+                return [Part(Kind.EVENT, None, *blocks.flatten([ran, *(message.get("images") or [])]))]
+            case "fileMention":
+                return [_file_part(file, slot) for slot, file in enumerate(message["files"])]
+            case "custom" | "hookMessage":
+                return [Part(_custom_kind(message), None, *blocks.flatten(message.get("content")))]
+            case "tool":
+                raise ValueError("unexpected 'tool' message")
+        return []
+
+    def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
+        text = changes[0][1].text or ""
+        match message["role"]:
+            case "user":
+                return {**message, "content": blocks.rewrite_blocks(_user_content(message), changes, _edit_block)}
+            case "assistant":
+                # Where Oh My Pi has the provider's own items, it sends those and ignores the content.
+                bare = without(message, ["providerPayload"])
+                return {**bare, "content": blocks.rewrite_blocks(message["content"], changes, _edit_block)}
+            case "compactionSummary" | "branchSummary":
+                return {**without(message, ["blocks", "images"]), "summary": text}
+            case "bashExecution" | "pythonExecution":
+                return {**without(message, ["images"]), "output": text}
+            case "fileMention":
+                return {**message, "files": _rewritten_files(message["files"], changes)}
+        return {**message, "content": [_text(text)]}
+
+    def note(self, note: Note, beside: Message) -> Message:
+        mark = {OURS: "notice" if note.is_notice else "record", "attribution": "agent"}
+        return {"role": "user", "content": [_text(note.text)], "timestamp": beside.get("timestamp", 0), **mark}
+
+    def interpret(self, call: Part, result: Part | None) -> Action:
+        path = call.arguments.get("path")
+        if call.name == "read" and isinstance(path, str):
+            if path.startswith("skill://") or path.endswith("/SKILL.md"):
+                return Action(Verb.SKILL, path)
+            # Oh My Pi also reads pages and ranges by path. Neither says which lines of which file came back.
+            if "://" in path or _OMP_READ_SELECTOR.search(path):
+                return Action(Verb.READ, path)
+        return tools.interpret(call, result)
+
+
+def _text(text: Any) -> Block:
+    return {"type": "text", "text": text}
+
+
+def _user_content(message: Message) -> Any:
+    """pi joins a skill to the words typed after it. Here they are two blocks, so that the skill can leave alone."""
+    content = message.get("content")
+    first, *rest = blocks.blocks_of(content) or [{}]
+    found = _SKILL_THEN_WORDS.fullmatch(text_of(first)) if first.get("type") == "text" else None
+    return [_text(found[1]), _text(found[2]), *rest] if found and found[2] else content
+
+
+def _user_parts(message: Message) -> list[Part]:
+    content = blocks.blocks_of(_user_content(message))
+    if mark := message.get(OURS):
+        kind, topic = (Kind.REMINDER, NOTICE_TOPIC) if mark == "notice" else (Kind.EVENT, "")
+        return [Part(kind, slot, text_of(block), name=topic) for slot, block in enumerate(content)]
+    return [_user_part(block, slot) for slot, block in enumerate(content)]
+
+
+def _user_part(block: Block, slot: int) -> Part:
+    if block["type"] == "text":
+        is_skill = slot == 0 and _SKILL_THEN_WORDS.fullmatch(text_of(block))
+        return Part(Kind.SKILL, slot, block["text"]) if is_skill else user_text_part(text_of(block), slot)
+    if attachment := blocks.attachment_of(block):
+        return Part(Kind.EVENT, slot, attachments=(attachment,))
+    return Part(Kind.SYSTEM, slot, blocks.unknown_text(block))
+
+
+def _assistant_parts(message: Message) -> list[Part]:
+    # The host leaves a broken-off reply out of later requests.
+    if message.get("stopReason") in ("error", "aborted"):
+        return []
+    content, api = blocks.blocks_of(message.get("content")), message.get("api")
+    sealed = "responses" in (api or "")
+    bound = sealed or (api not in _FREE_THINKING and any(block["type"] == "toolCall" for block in content))
+    return [_assistant_part(block, slot, bound, sealed) for slot, block in enumerate(content)]
+
+
+def _assistant_part(block: Block, slot: int, bound: bool, sealed: bool) -> Part:
+    match block["type"]:
+        case "text":
+            return assistant_text_part(text_of(block), slot)
+        case "thinking":
+            hidden = (sealed or block.get("redacted")) and block.get("thinkingSignature")
+            attachments = (sealed_reasoning(text_of(block, "thinkingSignature")),) if hidden else ()
+            return Part(Kind.REASONING, slot, text_of(block, "thinking"), attachments, bound=bound)
+        case "redactedThinking":
+            return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(text_of(block, "data")),), bound=bound)
+        case "toolCall":
+            # A model can send anything as arguments, and the host keeps it.
+            arguments = given if isinstance(given := block.get("arguments"), dict) else {}
+            return Part(Kind.CALL, slot, call_id=text_of(block, "id"), name=text_of(block, "name"), arguments=arguments)
+    return Part(Kind.SPEECH, slot, blocks.unknown_text(block), pinned=True)
+
+
+def _custom_kind(message: Message) -> Kind:
+    """What an extension hides from the person is mostly a standing instruction. What it shows is mostly news."""
+    if message.get("attribution") == "user":
+        return Kind.PROMPT
+    return Kind.EVENT if message.get("display") else Kind.REMINDER
+
+
+def _file_part(file: Block, slot: int) -> Part:
+    content = [_text(f"{file['path']}\n{file.get('content') or ''}"), *filter(None, [file.get("image")])]
+    return Part(Kind.EVENT, slot, *blocks.flatten(content))
+
+
+def _rewritten_files(files: list[Block], changes: Sequence[tuple[Part, Change]]) -> Any:
+    return blocks.rewrite_blocks(
+        files, changes, lambda file, change: {**without(file, ["image"]), "content": change.text}
+    )
+
+
+def _edit_block(block: Block, change: Change) -> Block:
+    if block["type"] == "toolCall":
+        return {**block, "arguments": without(block["arguments"], change.omit)} if change.omit else block
+    return block if change.text is None else blocks.replaced_text(block, change.text)
+
+
+# What a reply records of the request that it answered.
+
+
+class _Reply(NamedTuple):
+    started: float
+    """Seconds since the epoch."""
+    input_tokens: int
+    """Cached ones included."""
+
+
+def usage_since(messages: Sequence[Message], prepared: float) -> int:
+    """The provider's count for the request prepared at that time, or 0. A session can be wound back or run alone."""
+    latest = [reply for reply in islice(_newest_first(messages), 2) if reply.started >= prepared]
+    return latest[0].input_tokens if len(latest) == 1 else 0
+
+
+def input_tokens(message: Message) -> int:
+    usage = message.get("usage")
+    counts = [usage.get(key) for key in ("input", "cacheRead", "cacheWrite")] if isinstance(usage, dict) else []
+    return sum(count for count in counts if type(count) is int and 0 <= count < 10**9)
+
+
+def has_usage(message: Message) -> bool:
+    was_answered = message["role"] == "assistant" and message.get("stopReason") not in ("aborted", "error")
+    return was_answered and input_tokens(message) > 0
+
+
+def with_size_after(reply: Message, before: int, after: int) -> Message:
+    """The reply once its context has shrunk. Only the total changes, so cost reports still add up."""
+    total = max(after, input_tokens(reply) * after // max(before, 1))
+    return {**reply, "usage": {**reply["usage"], "totalTokens": total}}
+
+
+def _newest_first(messages: Sequence[Message]) -> Iterator[_Reply]:
+    for message in reversed(messages):
+        if message["role"] == "assistant" and type(stamp := message.get("timestamp")) is int:
+            yield _Reply(stamp / 1000, input_tokens(message))
+
+
+FORMAT = PiFormat()

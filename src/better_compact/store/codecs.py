@@ -1,0 +1,194 @@
+"""The bytes of each stored format. Every field is spelled here, so that no change to a class changes them.
+
+A decoder raises ValueError for anything but a version that it knows.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from better_compact.core.plan import Edit, Fold, Plan
+from better_compact.core.policy import Calibration
+from better_compact.core.text import ref_of, to_bytes
+from better_compact.store import LastRequest, SessionRecord
+
+OPENING = b"Better Compact transcript, version 1\n"
+LISTING = "list"
+"""The kind of a record whose lines each start with another record's ref."""
+_HEADER = re.compile(rb"\n=== ([a-z]+) (bc:\d{18}) (\d{1,12})(?: result (bc:\d{18}) (\d{1,12}))? ===\n")
+
+
+# A transcript is plain text that is also the archive, so nothing is stored twice.
+
+
+class Record(NamedTuple):
+    kind: str
+    ref: str
+    text: str
+    result_ref: str = ""
+    result: str = ""
+    """A call's result. It is the end of `text`, and has a ref of its own."""
+
+    def encode(self) -> bytes:
+        body = to_bytes(self.text)
+        result = f" result {self.result_ref} {len(to_bytes(self.result))}" if self.result_ref else ""
+        return f"\n=== {self.kind} {self.ref} {len(body)}{result} ===\n".encode() + body + b"\n"
+
+
+class Span(NamedTuple):
+    """Where a record's bytes are."""
+
+    kind: str
+    ref: str
+    start: int
+    stop: int
+    result_ref: str
+    result_start: int
+
+
+def spans(data: bytes, *, verify: bool = True) -> Iterator[Span]:
+    """Every whole record in `data`. A torn or damaged one is passed over."""
+    position = 0
+    while header := _HEADER.search(data, position):
+        kind, ref, size, result_ref, result_size = (group.decode() for group in header.groups(b""))
+        start, stop = header.end(), header.end() + int(size)
+        if verify and ref_of(data[start:stop]) != ref:
+            position = start - 1
+            continue
+        yield Span(kind, ref, start, stop, result_ref, stop - int(result_size or 0))
+        position = stop
+
+
+def damaged_bytes(data: bytes) -> int:
+    """How much of a transcript belongs to no whole record."""
+    whole = sum(span.stop + 1 - data.rindex(b"\n=== ", 0, span.start) for span in spans(data))
+    return max(len(data.removeprefix(OPENING)) - whole, 0)
+
+
+# The rest are JSON objects.
+
+
+def encode_plan(plan: Plan) -> bytes:
+    fields = {
+        "version": 1,
+        "format": plan.format,
+        "stop": plan.stop,
+        "digest": plan.digest,
+        "tail": plan.tail,
+        "edits": [(e.item, e.ref, e.text, e.omitted, e.tokens, e.partial) for e in plan.edits],
+        "folds": [(f.items, f.ref, f.text, f.tokens, f.rolling, f.summary, f.summarized) for f in plan.folds],
+        "notice": plan.notice,
+        "notice_tokens": plan.notice_tokens,
+        "removed_ref": plan.removed_ref,
+        "stages": plan.stages,
+        "tokens_before": plan.tokens_before,
+        "tokens_after": plan.tokens_after,
+        "tokens_saved": plan.tokens_saved,
+        "window": plan.window,
+        "voids_reasoning": plan.voids_reasoning,
+        "transcript": plan.transcript,
+    }
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def decode_plan(data: bytes) -> Plan:
+    with _fields(data, 1) as fields:
+        return Plan(
+            format=fields["format"],
+            stop=fields["stop"],
+            digest=fields["digest"],
+            tail=fields["tail"],
+            edits=tuple(
+                Edit(item=item, ref=ref, text=text, omitted=tuple(omitted), tokens=tokens, partial=partial)
+                for item, ref, text, omitted, tokens, partial in fields["edits"]
+            ),
+            folds=tuple(
+                Fold(tuple(items), ref, text, tokens, rolling=rolling, summary=summary, summarized=tuple(summarized))
+                for items, ref, text, tokens, rolling, summary, summarized in fields["folds"]
+            ),
+            notice=fields["notice"],
+            notice_tokens=fields["notice_tokens"],
+            removed_ref=fields["removed_ref"],
+            stages=tuple((name, freed) for name, freed in fields["stages"]),
+            tokens_before=fields["tokens_before"],
+            tokens_after=fields["tokens_after"],
+            tokens_saved=fields["tokens_saved"],
+            window=fields["window"],
+            voids_reasoning=fields["voids_reasoning"],
+            transcript=fields["transcript"],
+        )
+
+
+def encode_record(record: SessionRecord) -> bytes:
+    return _encode(
+        version=1,
+        id=record.id,
+        transcript=record.transcript,
+        project=record.project,
+        source=record.source,
+        plans=record.plans,
+        active=record.active,
+        copies=record.copies,
+    )
+
+
+def decode_record(data: bytes) -> SessionRecord:
+    with _fields(data, 1) as fields:
+        return SessionRecord(
+            id=fields["id"],
+            transcript=fields["transcript"],
+            project=fields["project"],
+            source=fields["source"],
+            plans=tuple(fields["plans"]),
+            active=fields["active"],
+            copies=tuple(fields.get("copies", ())),
+        )
+
+
+def encode_last_request(request: LastRequest) -> bytes:
+    known = request.calibration
+    calibration = known.scale, known.hidden, known.first_sent, known.first_reported
+    return _encode(version=1, at=request.at, model=request.model, sent=request.sent, calibration=calibration)
+
+
+def decode_last_request(data: bytes) -> LastRequest:
+    with _fields(data, 1) as fields:
+        scale, hidden, first_sent, first_reported = fields["calibration"]
+        calibration = Calibration(scale=scale, hidden=hidden, first_sent=first_sent, first_reported=first_reported)
+        return LastRequest(
+            at=float(fields["at"]), model=fields["model"], sent=int(fields["sent"]), calibration=calibration
+        )
+
+
+class StoredSummary(NamedTuple):
+    transcript: str
+    """The one that it tells of, and is erased with."""
+    text: str
+
+
+def encode_summary(summary: StoredSummary) -> bytes:
+    return _encode(version=1, transcript=summary.transcript, text=summary.text)
+
+
+def decode_summary(data: bytes) -> StoredSummary:
+    with _fields(data, 1) as fields:
+        if not isinstance(fields["text"], str):
+            raise ValueError("a summary with no text")
+        return StoredSummary(transcript=str(fields["transcript"]), text=fields["text"])
+
+
+def _encode(**fields: object) -> bytes:
+    return json.dumps(fields).encode()
+
+
+@contextmanager
+def _fields(data: bytes, *versions: int) -> Iterator[dict[str, Any]]:
+    try:
+        fields = json.loads(data)
+        if fields["version"] not in versions:
+            raise ValueError("it was written by a later release")
+        yield fields
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"it is damaged ({error!r})") from error

@@ -1,0 +1,168 @@
+"""The store in a private folder, safe for several processes. It creates nothing until something is written."""
+
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+from typing import TypeVar
+
+from better_compact.core.plan import Plan
+from better_compact.store import (
+    PLANS_KEPT,
+    Bookmarks,
+    LastRequest,
+    Records,
+    SessionRecord,
+    Store,
+    Summaries,
+    codecs,
+    default_home,
+    key_of,
+)
+from better_compact.store.archive import FolderArchive
+from better_compact.store.disk import make_private_folder, open_private, replace_file, store_errors
+
+T = TypeVar("T")
+
+_LAST_REQUEST_BYTES = 512
+
+
+_BOOKMARK_SECONDS = 30 * 86_400
+
+
+class FolderStore(Store):
+    archive: FolderArchive
+    sessions: "FolderRecords"
+    summaries: "FolderSummaries"
+
+    def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
+        self.home = Path(default_home() if home is None else home).expanduser().absolute()
+        self.recalled_folder = self.home / "recalled"
+        """Pictures that `recall` has written out."""
+        self.archive = FolderArchive(self.home)
+        self.sessions = FolderRecords(self.home)
+        self.summaries = FolderSummaries(self.home)
+        self.bookmarks = FolderBookmarks(self.home)
+
+
+class FolderRecords(Records):
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self.folder = home / "sessions"
+        self.plan_folder = home / "plans"
+
+    def get(self, session: str) -> SessionRecord | None:
+        return _record_in(self.folder / f"{key_of(session)}.json")
+
+    def all(self) -> Iterator[SessionRecord]:
+        return filter(None, map(_record_in, sorted(self.folder.glob("*.json"))))
+
+    def unreadable(self) -> list[Path]:
+        return [path for path in sorted(self.folder.glob("*.json")) if _record_in(path) is None]
+
+    def put(self, record: SessionRecord, plan: Plan | None = None) -> SessionRecord:
+        """Nothing is flushed: all of it can be made again."""
+        key, dropped = key_of(record.id), tuple[str, ...]()
+        with store_errors(self._home):
+            if plan:
+                data = codecs.encode_plan(plan)
+                name = f"{plan.digest}.{key}.{blake2b(data, digest_size=4).hexdigest()}"
+                make_private_folder(self.plan_folder)
+                replace_file(self.plan_folder / name, zlib.compress(data, 1), durable=False)
+                names = tuple(dict.fromkeys((name, *record.plans)))
+                record, dropped = record._replace(plans=names[:PLANS_KEPT], active=name), names[PLANS_KEPT:]
+            make_private_folder(self.folder)
+            data = codecs.encode_record(record)
+            replace_file(self.folder / f"{key}.json", data, durable=False)
+            for name in dropped:
+                (self.plan_folder / name).unlink(missing_ok=True)
+        return record
+
+    def plan(self, name: str) -> Plan | None:
+        try:
+            return codecs.decode_plan(zlib.decompress((self.plan_folder / name).read_bytes()))
+        except (OSError, ValueError, zlib.error):
+            return None
+
+    def plans_for(self, digests: Iterable[str]) -> Iterator[Plan]:
+        if self.plan_folder.is_dir():
+            wanted = set(digests)
+            with store_errors(self._home):
+                names = [path.name for path in self.plan_folder.iterdir() if path.name.partition(".")[0] in wanted]
+            yield from filter(None, map(self.plan, names))
+
+    def last_request(self, session: str) -> LastRequest | None:
+        return _decoded(self.folder / f"{key_of(session)}.pulse", codecs.decode_last_request)
+
+    def put_last_request(self, session: str, request: LastRequest) -> None:
+        data = codecs.encode_last_request(request)
+        with store_errors(self._home):
+            make_private_folder(self.folder)
+            # Overwritten in place: this happens on every request, and a rename can cost a flush.
+            descriptor = open_private(f"{self.folder}/{key_of(session)}.pulse", os.O_WRONLY | os.O_CREAT)
+            try:
+                os.write(descriptor, data.ljust(_LAST_REQUEST_BYTES))
+            finally:
+                os.close(descriptor)
+
+
+class FolderSummaries(Summaries):
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self.folder = home / "summaries"
+
+    def get(self, key: str) -> str | None:
+        return _summary_in(self.folder / f"{key}.json").text or None
+
+    def put(self, key: str, text: str, transcript: str) -> None:
+        data = codecs.encode_summary(codecs.StoredSummary(transcript, text))
+        with store_errors(self._home):
+            make_private_folder(self.folder)
+            replace_file(self.folder / f"{key}.json", data, durable=False)
+
+    def by_transcript(self) -> list[tuple[str, Path]]:
+        return [(_summary_in(path).transcript, path) for path in self.folder.glob("*")]
+
+
+class FolderBookmarks(Bookmarks):
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "proxy-1"
+
+    def session_at(self, stem: str) -> str | None:
+        try:
+            return (self._folder / stem).read_text("ascii") or None
+        except (OSError, ValueError):
+            return None
+
+    def move(self, session: str, old: str, new: str) -> None:
+        with suppress(OSError):
+            if old and self.session_at(old) == session:
+                (self._folder / old).replace(self._folder / new)
+            else:
+                make_private_folder(self._folder)
+                replace_file(self._folder / new, session.encode(), durable=False)
+
+    def sweep(self) -> None:
+        with suppress(OSError):
+            for path in self._folder.iterdir():
+                # A rename sets the time of change.
+                if path.stat().st_ctime < time.time() - _BOOKMARK_SECONDS:
+                    path.unlink()
+
+
+def _record_in(path: Path) -> SessionRecord | None:
+    return _decoded(path, codecs.decode_record)
+
+
+def _summary_in(path: Path) -> codecs.StoredSummary:
+    return _decoded(path, codecs.decode_summary) or codecs.StoredSummary("unknown", "")
+
+
+def _decoded(path: Path, decode: Callable[[bytes], T]) -> T | None:
+    try:
+        return decode(path.read_bytes())
+    except (OSError, ValueError):
+        return None

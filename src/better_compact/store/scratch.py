@@ -1,0 +1,75 @@
+"""A store for replays. It remembers plans until the process ends, and archives nothing."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from better_compact.core.history import Attachment, Item
+from better_compact.core.plan import Plan
+from better_compact.errors import UnknownRef
+from better_compact.store import Archive, Hit, LastRequest, Records, SessionRecord, Store, Summaries
+
+
+class ScratchStore(Store):
+    def __init__(self) -> None:
+        self.archive, self.sessions, self.summaries = _NoArchive(), _Records(), _NoSummaries()
+
+
+class _NoArchive(Archive):
+    def location(self, transcript: str) -> str:
+        return "~/.better-compact/transcripts/session.txt"
+
+    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = ()) -> None:
+        """Nothing of a replay is ever sent."""
+
+    def holds_all(self, name: str, refs: Iterable[str]) -> bool:
+        return True
+
+    def stamp(self, name: str) -> str:
+        return ""
+
+    def fetch(self, ref: str) -> str | Attachment:
+        raise UnknownRef(f"A replay does not archive {ref}.")
+
+    def search(self, query: str, transcripts: Collection[str] | None, limit: int) -> list[Hit]:
+        return []
+
+
+class _Records(Records):
+    """Only each session's newest plan is kept, under the session's id."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, SessionRecord] = {}
+        self._plans: dict[str, Plan] = {}
+        self._last_requests: dict[str, LastRequest] = {}
+
+    def get(self, session: str) -> SessionRecord | None:
+        return self._records.get(session)
+
+    def all(self) -> Iterator[SessionRecord]:
+        return iter(self._records.values())
+
+    def put(self, record: SessionRecord, plan: Plan | None = None) -> SessionRecord:
+        if plan:
+            self._plans[record.id] = plan
+            record = record._replace(plans=(record.id,), active=record.id)
+        self._records[record.id] = record
+        return record
+
+    def plan(self, name: str) -> Plan | None:
+        return self._plans.get(name)
+
+    def plans_for(self, digests: Iterable[str]) -> Iterator[Plan]:
+        return iter(())
+
+    def last_request(self, session: str) -> LastRequest | None:
+        return self._last_requests.get(session)
+
+    def put_last_request(self, session: str, request: LastRequest) -> None:
+        self._last_requests[session] = request
+
+
+class _NoSummaries(Summaries):
+    def get(self, key: str) -> str | None:
+        return None
+
+    def put(self, key: str, text: str, transcript: str) -> None:
+        """A replay calls no model."""
