@@ -7,7 +7,7 @@ from typing import Any
 from better_compact.core.history import Attachment
 from better_compact.core.text import REF
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.store import BRANCH_MARK, Hit, Store
+from better_compact.store import BRANCH_MARK, Hit, Query, Store
 
 PAGE_CHARACTERS = 16_000
 PAGE_HITS = 10
@@ -45,13 +45,13 @@ def search_archive(
 ) -> list[Hit]:
     """Search everything, or only one session's transcript and those of a project's sessions, where either is given."""
     if project is None and session is None:
-        return store.archive.search(query, None, limit)
+        return store.archive.search(Query(query), None, limit)
     transcripts = {
         r.transcript
         for r in store.sessions.all()
         if session in (r.id, r.id.rpartition(BRANCH_MARK)[0] or r.id) or (project and _same_project(r.project, project))
     }
-    return store.archive.search(query, transcripts, limit)
+    return store.archive.search(Query(query), transcripts, limit)
 
 
 def answer_tool_call(

@@ -8,7 +8,7 @@ from pathlib import Path
 from better_compact.core.history import Attachment, Item
 from better_compact.core.text import from_bytes, ref_of, to_bytes
 from better_compact.errors import StoreError, UnknownRef
-from better_compact.store import Archive, Hit
+from better_compact.store import Archive, Clock, Hits, Query
 from better_compact.store.codecs import LISTING, OPENING, Record, spans
 from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_folder
 from better_compact.store.index import Index, read_index, update_index
@@ -32,7 +32,7 @@ class FolderArchive(Archive):
         """The transcript, and its attachments, which are kept apart so that it can be grepped."""
         return self.transcript_path(name), self.folder / f"{name}{_ATTACHMENTS}"
 
-    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = ()) -> None:
+    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = (), time_of: Clock | None = None) -> None:
         items, listings = list(items), list(listings)
         attachments = [held for item in items for held in item.body.attachments]
         text_file, attachment_file = self.files_of(name)
@@ -83,17 +83,17 @@ class FolderArchive(Archive):
             return update_index(self._index, collect)
 
     def reindex(self) -> None:
-        """After transcripts have been deleted."""
+        """Call it after transcripts have been deleted or rewritten. No index keeps a trace of what they held."""
         with store_errors(self._home):
             update_index(self._index, self._catch_up_with_all)
 
     def location(self, transcript: str) -> str:
         return str(self.transcript_path(transcript))
 
-    def search(self, query: str, transcripts: Collection[str] | None, limit: int) -> list[Hit]:
+    def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:
         paths = self.folder.glob(f"*{_TEXT}") if transcripts is None else map(self.transcript_path, transcripts)
         with store_errors(self._home):
-            return search(sorted(filter(Path.exists, paths), key=os.path.getmtime), query, limit)
+            return Hits(search(sorted(filter(Path.exists, paths), key=os.path.getmtime), query.text, limit))
 
     def fetch(self, ref: str) -> str | Attachment:
         if _OUR_REF.fullmatch(ref) and self.folder.is_dir():
