@@ -3,7 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,9 @@ from better_compact.core.text import to_bytes
 PLANS_KEPT = 3
 BRANCH_MARK = "~"
 """A session named "ID~more" is one of the conversations, such as a subagent's, that a client calls ID."""
+
+Clock = Callable[[Item], float | None]
+"""When an item entered its conversation, in seconds since the epoch. None stands for now."""
 
 
 class SessionRecord(NamedTuple):
@@ -54,13 +57,44 @@ def key_of(session: str) -> str:
     return f"{legible}-{blake2b(to_bytes(session), digest_size=6).hexdigest()}"
 
 
-class Hit(NamedTuple):
+class Query(NamedTuple):
+    text: str
+    file: str = ""
+    """Only calls that name this file or folder. The end of a path will do."""
+    tool: str = ""
+    """Only calls of this tool, in any case."""
+
+
+class _HitFields(NamedTuple):
     ref: str
     snippet: str
     source: str
     """What the content was: a tool's name and what it was given, or a kind such as "reasoning"."""
     line: int
     """Where the snippet is in the recalled text, counting from 1."""
+
+
+class Hit(_HitFields):
+    """It unpacks to four fields. The rest are attributes only."""
+
+    turn: int | None = None
+    """How many prompts the conversation had by then. None, like `time`, where that was not recorded."""
+    time: float | None = None
+    """In seconds since the epoch."""
+    tool: str = ""
+    subject: str = ""
+    """The call's file, command or pattern."""
+    lines: tuple[tuple[int, str], ...] = ()
+    """The lines that match best, in order, each with its number."""
+    exact: bool = False
+    """Whether it holds the text as it was asked for, case aside."""
+
+
+class Hits(list[Hit]):
+    """The best matches, best first."""
+
+    total: int = 0
+    """How many there are, with those past the limit."""
 
 
 class Archive(ABC):
@@ -71,8 +105,11 @@ class Archive(ABC):
         """Where a person finds it. It ends with the transcript's name."""
 
     @abstractmethod
-    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = ()) -> None:
-        """Durably append whatever the transcript does not hold yet."""
+    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = (), time_of: Clock | None = None) -> None:
+        """Durably append whatever the transcript does not hold yet. Turns are counted from the first of `items`."""
+
+    def index(self, name: str) -> None:  # noqa: B027
+        """Do now whatever work `add` has left to the transcript's next search."""
 
     @abstractmethod
     def holds_all(self, name: str, refs: Iterable[str]) -> bool:
@@ -87,8 +124,8 @@ class Archive(ABC):
         """Exactly what was archived under `ref`."""
 
     @abstractmethod
-    def search(self, query: str, transcripts: Collection[str] | None, limit: int) -> list[Hit]:
-        """Best first. With no `transcripts`, in all of them."""
+    def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:
+        """With no `transcripts`, in all of them. `store.search` holds all of it that needs no database."""
 
     def text(self, ref: str) -> str:
         """The exact text. An attachment comes as a data URL."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from better_compact.core.history import Attachment, Item
 from better_compact.core.plan import Plan
 from better_compact.errors import UnknownRef
-from better_compact.store import Archive, Hit, LastRequest, Records, SessionRecord, Store, Summaries
+from better_compact.store import Archive, Clock, Hits, LastRequest, Query, Records, SessionRecord, Store, Summaries
 
 
 class ScratchStore(Store):
@@ -17,7 +17,7 @@ class _NoArchive(Archive):
     def location(self, transcript: str) -> str:
         return "~/.better-compact/transcripts/session.txt"
 
-    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = ()) -> None:
+    def add(self, name: str, items: Iterable[Item], listings: Iterable[str] = (), time_of: Clock | None = None) -> None:
         """Nothing of a replay is ever sent."""
 
     def holds_all(self, name: str, refs: Iterable[str]) -> bool:
@@ -29,8 +29,8 @@ class _NoArchive(Archive):
     def fetch(self, ref: str) -> str | Attachment:
         raise UnknownRef(f"A replay does not archive {ref}.")
 
-    def search(self, query: str, transcripts: Collection[str] | None, limit: int) -> list[Hit]:
-        return []
+    def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:
+        return Hits()
 
 
 class _Records(Records):
