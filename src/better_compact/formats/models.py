@@ -1,8 +1,8 @@
 """Facts about models. Windows and prices come from the genai-prices table, which is slow to import."""
 
 import re
-from functools import cache
-from typing import TYPE_CHECKING
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from better_compact.errors import InvalidInput
 
@@ -12,46 +12,112 @@ if TYPE_CHECKING:
 UNKNOWN_WINDOW = 10**9
 """Stands in for a window that a host does not tell. No request reaches its trigger."""
 
-_CLAUDE_VERSION = re.compile(r"(?:opus|sonnet|haiku|fable|mythos)-(\d{1,2})(?:[-.](\d)(?!\d))?(?!\d)")
-_FIRST_BINDING_VERSION = (5, 1)
-_GPT_VERSION = re.compile(r"gpt-(\d{1,2})(?:\.(\d{1,2}))?")
-_FIRST_GPT_WITH_LIFETIME = (5, 6)
 _LONG_CONTEXT_SUFFIX = "[1m]"
+_GPT_5_WINDOW, _GPT_5_INPUT_LIMIT = 400_000, 272_000
+_FIRST_BINDING_CLAUDE = (5, 1)
+_FIRST_GPT_WITH_LIFETIME = (5, 6)
+_DEEPSEEK_CACHE_TTL = 86_400
+"""It promises "hours to days"."""
+
+
+# A model's name, however a gateway spells it.
+
+
+_FAMILIES = {
+    "claude": r"claude|(?:opus|sonnet|haiku|fable|mythos)(?=-\d)",
+    "gpt": r"gpt(?=-)|o[134](?![a-z0-9])",
+    "gemini": "gemini",
+    "deepseek": "deepseek",
+    "mistral": r"(?:mi|code|dev|magi|mini)stral|[mp]ixtral",
+    "grok": "grok",
+    "kimi": "kimi",
+    "glm": "glm",
+    "minimax": "minimax",
+    "qwen": "qwen",
+}
+_FAMILY = re.compile(rf"(?<![a-z0-9])(?:{'|'.join(f'(?P<{name}>{words})' for name, words in _FAMILIES.items())})")
+_VERSION = re.compile(r"(?<![a-z\d])[vkm]?(\d{1,2})(?:[-.](\d{1,2}))?(?![\da-z])")
+_PLATFORM_SUFFIX = re.compile(r"(?:-v?\d+(?::\d+)+|(?<=\d)-v1|@[\w-]+|:[a-z]+|:\d+)$")
+_DATE = re.compile(r"-\d{4}-\d\d-\d\d")
+_MAKERS = ("anthropic", "deepseek", "google", "minimax", "mistral", "moonshotai", "openai", "x-ai", "zhipuai")
+_RELEASE_WORDS = frozenset({"claude", "latest", "preview", "exp", "thinking"})
+_NOT_FOR_AGENTS = frozenset({"audio", "embedding", "image", "live", "ocr", "oss", "realtime", "transcribe", "tts"})
+
+
+class _Name(NamedTuple):
+    bare: str
+    """Without what a gateway or a cloud adds."""
+    family: str = ""
+    version: tuple[int, int] | None = None
+    line: frozenset[str] = frozenset()
+    """The words that tell one model of a generation from another, such as "opus" or "mini"."""
+
+
+@lru_cache(maxsize=1_024)
+def _parsed(model: str) -> _Name:
+    whole = model.lower().removesuffix(_LONG_CONTEXT_SUFFIX)
+    bare = _PLATFORM_SUFFIX.sub("", whole.rpartition("/")[2])
+    # As in "openai:gpt-5" and "us.anthropic.claude-opus-5".
+    start = max((at.end() for at in re.finditer(r"[.:](?=[a-z])", bare) if _FAMILY.match(bare, at.end())), default=0)
+    found = _FAMILY.search(bare, start)
+    if found is None:
+        in_path = _FAMILY.search(whole)
+        return _Name(bare, in_path.lastgroup or "" if in_path else "")
+    bare = bare[start:] if found.lastgroup == "mistral" else bare[found.start() :]
+    version = _VERSION.search(_DATE.sub("", bare))
+    line = frozenset(re.findall(r"[a-z]{3,}", bare)) - _RELEASE_WORDS
+    return _Name(bare, found.lastgroup or "", (int(version[1]), int(version[2] or 0)) if version else None, line)
+
+
+def family_of(model: str | None) -> str:
+    """Such as "claude" or "deepseek". Empty for a name that does not tell."""
+    return _parsed(model or "").family
 
 
 def binds_reasoning(model: str | None) -> bool:
     """Whether the model ties each thinking block to everything before it."""
-    version = _CLAUDE_VERSION.search((model or "").lower())
-    return version is not None and (int(version[1]), int(version[2] or 0)) >= _FIRST_BINDING_VERSION
+    name = _parsed(model or "")
+    return name.family == "claude" and (name.version or (0, 0)) >= _FIRST_BINDING_CLAUDE
 
 
 def usual_cache_ttl(model: str | None) -> float | None:
     """Seconds that the prompt cache lasts by default, where the provider states it."""
-    name = (model or "").lower()
-    if version := _GPT_VERSION.search(name):
-        return 1_800 if (int(version[1]), int(version[2] or 0)) >= _FIRST_GPT_WITH_LIFETIME else None
-    return 300 if "claude" in name else None
+    name = _parsed(model or "")
+    if name.family == "gpt":
+        return 1_800 if (name.version or (0, 0)) >= _FIRST_GPT_WITH_LIFETIME else None
+    return {"claude": 300, "deepseek": _DEEPSEEK_CACHE_TTL}.get(name.family)
 
 
-@cache
+# The table, and the nearest relative where it lags.
+
+
 def model_info(model: str) -> "ModelInfo | None":
-    from genai_prices.data_snapshot import get_snapshot
+    """The table's entry for the model, else for its nearest relative."""
+    return _listed(model) or _relative(model)
 
-    # Gateways prefix the provider, and some spell Claude's versions with a dot.
-    bare = model.removesuffix(_LONG_CONTEXT_SUFFIX).rpartition("/")[2]
-    for name in (bare, bare.replace(".", "-")):
-        try:
-            return get_snapshot().find_provider_model(name, None, None, None)[1]
-        except LookupError:
-            continue
-    return None
+
+def is_assumed(model: str | None) -> bool:
+    """Whether the model's window or prices are those of a relative, because the table lacks its own."""
+    if not model:
+        return False
+    listed = _listed(model)
+    return not (listed and listed.context_window) and _relative(model) is not None
 
 
 def known_window(model: str | None) -> int | None:
-    if model and model.endswith(_LONG_CONTEXT_SUFFIX):
+    """The most that a request may hold. For some models that is less than the context window."""
+    if not model:
+        return None
+    if model.endswith(_LONG_CONTEXT_SUFFIX):
         return 1_000_000
-    info = model_info(model) if model else None
-    return info.context_window if info else None
+    listed = _listed(model)
+    info = listed if listed and listed.context_window else _relative(model)
+    return input_limit(model, info.context_window) if info and info.context_window else None
+
+
+def input_limit(model: str | None, window: int) -> int:
+    """What a request may take of a context window. GPT-5's keeps 128,000 tokens for the reply, used or not."""
+    return _GPT_5_INPUT_LIMIT if window == _GPT_5_WINDOW and family_of(model) == "gpt" else window
 
 
 def window_of(model: str | None) -> int:
@@ -60,3 +126,56 @@ def window_of(model: str | None) -> int:
         unknown = f"The context window of model {model!r} is not known" if model else "No model or window was given"
         raise InvalidInput(f"{unknown}. Give the window in tokens, as window=200_000 or --window 200000.")
     return window
+
+
+@lru_cache(maxsize=1_024)
+def _listed(model: str) -> "ModelInfo | None":
+    from genai_prices.data_snapshot import get_snapshot
+
+    name = _parsed(model)
+    # Some gateways spell Claude's versions with a dot.
+    for spelling in (name.bare, name.bare.replace(".", "-")):
+        try:
+            info = get_snapshot().find_provider_model(spelling, None, None, None)[1]
+        except LookupError:
+            continue
+        # The table matches by prefix, and so takes a later version for the one that it knows.
+        version = _parsed(info.id).version
+        if not (name.version and version and name.version > version and _relative(model) not in (None, info)):
+            return info
+    return None
+
+
+@lru_cache(maxsize=1_024)
+def _relative(model: str) -> "ModelInfo | None":
+    """Of the same line if there is one, and then the newest that is not newer."""
+    name = _parsed(model)
+    version = name.version
+    if version is None or name.line & _NOT_FOR_AGENTS or re.search(r"\db\b", name.bare):
+        # Open weights are served with any window, at any price.
+        return None
+
+    def likeness(entry: "tuple[_Name, ModelInfo]") -> tuple[object, ...]:
+        other, its_version = entry[0], entry[0].version or (0, 0)
+        is_older = its_version <= version
+        nearness = its_version if is_older else tuple(-number for number in its_version)
+        same_line = len(other.line & name.line) if version[0] - its_version[0] <= 2 else 0
+        return is_older, same_line, nearness, -len(other.line - name.line)
+
+    relatives = [entry for entry in _table() if entry[0].family == name.family]
+    return max(relatives, key=likeness)[1] if relatives else None
+
+
+@cache
+def _table() -> "list[tuple[_Name, ModelInfo]]":
+    """The makers' own models for agents, where their window is known."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    return [
+        (name, info)
+        for provider in get_snapshot().providers
+        for info in provider.models
+        if provider.id in _MAKERS and provider.model_match and provider.model_match.is_match(info.id.lower())
+        if info.context_window
+        if (name := _parsed(info.id)).version and not name.line & _NOT_FOR_AGENTS
+    ]
