@@ -1,10 +1,13 @@
 """Finds the stored plan that fits a history, across restarts, forks and wound-back conversations."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from better_compact.core.history import History
+from better_compact.core.history import History, Kind
 from better_compact.core.plan import Plan
 from better_compact.store import SessionRecord, Store, key_of
+from better_compact.store.lineage import claim, refs_held_by, refs_of, register
 
 
 class StoredPlans:
@@ -15,15 +18,20 @@ class StoredPlans:
         self.record = SessionRecord(session, key_of(session), project or str(Path.cwd()), source)
         self.plan: Plan | None = None
         """The plan in force."""
-        self._sought_parent = False
+        self._source = source
+        self._length: int | None = None
+        """Of the history at the last request."""
         self._transcript_stamp = ""
 
     def refresh(self, history: History, window: int) -> bool:
         """Settle on a plan for `history`. True if the one that was in force no longer fits."""
-        stored = self._store.sessions.get(self.record.id)
-        if stored is None and not self._sought_parent:
-            self._sought_parent = True
+        is_first, is_rewritten = self._length is None, len(history.items) < (self._length or 0)
+        if is_first and self._store.sessions.get(self.record.id) is None:
             self._inherit(history, window)
+        if is_first or is_rewritten:
+            self.adopt(history)
+        self._length = len(history.items)
+        stored = self._store.sessions.get(self.record.id)
         # Another process may have planned since.
         self.record = stored or self.record
         if self._loaded and self._transcript_stamp != self._store.archive.stamp(self.record.transcript):
@@ -40,7 +48,7 @@ class StoredPlans:
         self.plan = fitting.get(name)
         if name == self.record.active:
             return False
-        self.record = self._store.sessions.put(self.record._replace(active=name))
+        self.update(lambda record: record._replace(active=name))
         return True
 
     def peek(self, history: History) -> Plan | None:
@@ -52,8 +60,21 @@ class StoredPlans:
             plans = sorted(sessions.plans_for(history.digests()), key=lambda plan: (-plan.stop, -plan.tokens_saved))
         return next((plan for plan in plans if plan.fits(history)), None)
 
+    def adopt(self, history: History) -> None:
+        """Bring into the session's own transcript what it holds refs to. Most have none, and nothing is written."""
+        refs, stored = refs_held_by(self._store, history), self._store.sessions.get(self.record.id)
+        if refs or (stored and stored.transcript != key_of(stored.id)):
+            self._own(history, refs)
+
+    def register(self, history: History) -> None:
+        """Must have returned before anything is archived, so that a write that fails leaves nothing unowned."""
+        self._own(history, refs_held_by(self._store, history))
+
+    def update(self, change: Callable[[SessionRecord], SessionRecord], plan: Plan | None = None) -> None:
+        self.record = self._store.sessions.update(self.record, change, plan)
+
     def keep(self, plan: Plan) -> None:
-        self.record = self._store.sessions.put(self.record, plan)
+        self.update(lambda record: record, plan)
         self._loaded[self.record.active] = self.plan = plan
         self._transcript_stamp = self._store.archive.stamp(self.record.transcript)
 
@@ -63,16 +84,30 @@ class StoredPlans:
         plans = self._store.sessions.plans_for(history.digests())
         fitting = [plan for plan in plans if plan.window == window and plan.fits(history)]
         parents = max(fitting, key=lambda plan: (plan.stop, plan.tokens_saved), default=None)
-        if parents and self._is_usable(parents):
-            self.record = self.record._replace(transcript=parents.transcript_name)
-            self.keep(parents)
+        if parents and self._is_usable(parents, parents.transcript_name):
+            self.update(lambda record: record._replace(parents=(parents.transcript_name,)))
+            self._archive_under(parents, history)
+            # The notice stays as it is, for the cache's sake, though it may name the parent's transcript.
+            self.keep(replace(parents, transcript=self._store.archive.location(self.record.transcript)))
+
+    def _own(self, history: History, refs: Iterable[str]) -> None:
+        was_shared = (self._store.sessions.get(self.record.id) or self.record).transcript != key_of(self.record.id)
+        self.record = register(self._store, self.record._replace(source=self._source or self.record.source))
+        if was_shared and (plan := self.peek(history)):
+            self._archive_under(plan, history)
+        self.record = claim(self._store, self.record, refs)
+
+    def _archive_under(self, plan: Plan, history: History) -> None:
+        """From the session's own history, but for the lists that the plan names."""
+        items = (item for item in history.items[: plan.stop] if item.kind is not Kind.SYSTEM)
+        self._store.archive.add(self.record.transcript, items)
+        self.record = claim(self._store, self.record, refs_of(plan))
 
     def _load(self, name: str) -> Plan | None:
         self._transcript_stamp = self._store.archive.stamp(self.record.transcript)
         plan = self._store.sessions.plan(name)
-        return plan if plan and self._is_usable(plan) else None
+        return plan if plan and self._is_usable(plan, self.record.transcript) else None
 
-    def _is_usable(self, plan: Plan) -> bool:
+    def _is_usable(self, plan: Plan, transcript: str) -> bool:
         """A plan whose archive has been erased or damaged would hand out dead refs."""
-        refs = [*(edit.ref for edit in plan.edits), *(fold.ref for fold in plan.folds), plan.removed_ref]
-        return plan.format == self._format and self._store.archive.holds_all(plan.transcript_name, filter(None, refs))
+        return plan.format == self._format and self._store.archive.holds_all(transcript, refs_of(plan))

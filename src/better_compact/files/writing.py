@@ -1,32 +1,20 @@
 """Puts new lines in a session file's place, without losing a byte that another program wrote."""
 
 import os
-import sqlite3
 import stat
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from better_compact.errors import BetterCompactError, SessionInUse
 from better_compact.files.base import SessionFile
-from better_compact.store.disk import create_private, remove_leftovers, replace_file, store_errors
-
-_LOCK_WAIT_SECONDS = 300
+from better_compact.store.disk import locked, remove_leftovers, replace_file
 
 
-@contextmanager
-def one_at_a_time(home: Path) -> Iterator[None]:
-    """Keeps our own processes apart. SQLite's lock is portable, dies with its holder, and is already imported."""
-    with store_errors(home):
-        create_private(home / "files.lock")
-    with closing(sqlite3.connect(home / "files.lock", timeout=_LOCK_WAIT_SECONDS, isolation_level=None)) as lock:
-        try:
-            lock.execute("PRAGMA journal_mode = OFF")
-            lock.execute("BEGIN IMMEDIATE")
-        except sqlite3.DatabaseError as error:
-            raise BetterCompactError(f"Cannot lock {home / 'files.lock'}: {error}. Nothing was changed.") from error
-        yield
+def one_at_a_time(home: Path) -> AbstractContextManager[None]:
+    """Held by whatever rewrites a session's file, or removes what one may need."""
+    return locked(home / "files.lock")
 
 
 def write_back(file: SessionFile, lines: list[bytes]) -> None:

@@ -1,4 +1,8 @@
-"""All that outlives a process, behind one interface: the archive, sessions' records and plans, and summaries."""
+"""All that outlives a process, behind one interface: the archive, sessions' records and plans, and summaries.
+
+Each session writes to one transcript of its own, which holds all that it may see: a fork is given a copy of what came
+before it. So `Store.scope` is a few names, and erasing one session never takes a ref from another.
+"""
 
 import os
 import re
@@ -16,6 +20,9 @@ from better_compact.core.text import to_bytes
 PLANS_KEPT = 3
 BRANCH_MARK = "~"
 """A session named "ID~more" is one of the conversations, such as a subagent's, that a client calls ID."""
+# As the proxy, the frameworks and Claude Code name them. A program's own "team~alice" is no branch of "team", and the
+# proxy's unnamed conversations are no one's.
+_BRANCH = re.compile(rf"(?!proxy~)(.+){BRANCH_MARK}(?:[0-9a-f]{{12}}|[0-9]{{18}}|a[\w-]*[0-9a-f]{{6}})", re.DOTALL)
 
 Clock = Callable[[Item], float | None]
 """When an item entered its conversation, in seconds since the epoch. None stands for now."""
@@ -24,7 +31,7 @@ Clock = Callable[[Item], float | None]
 class SessionRecord(NamedTuple):
     id: str
     transcript: str
-    """The name of its transcript, which a fork shares with its parent."""
+    """`key_of(id)`. In a record of version 1 it may be a parent's, until the session is next used."""
     project: str
     source: str = ""
     """The host's file for the session, where there is one."""
@@ -33,6 +40,10 @@ class SessionRecord(NamedTuple):
     active: str = ""
     copies: tuple[str, ...] = ()
     """Other files that hold its refs."""
+    parents: tuple[str, ...] = ()
+    """The transcripts that it has copied from."""
+    shared: tuple[str, ...] = ()
+    """The transcripts of others that it wrote to, as version 1 had forks do. They count only for erasing."""
 
     def held_by(self, file: str) -> "SessionRecord":
         """With `file` as its source, or among its copies while the source is still there."""
@@ -55,6 +66,12 @@ def key_of(session: str) -> str:
     """A file name for any id."""
     legible = re.sub(r"[^A-Za-z0-9]+", "-", session).strip("-")[:8] or "session"
     return f"{legible}-{blake2b(to_bytes(session), digest_size=6).hexdigest()}"
+
+
+def trunk_of(session: str) -> str:
+    """The id by which its client knows a conversation."""
+    branch = _BRANCH.fullmatch(session)
+    return branch[1] if branch else session
 
 
 class Query(NamedTuple):
@@ -116,6 +133,18 @@ class Archive(ABC):
         """Whether the transcript still has these refs, and all that the lists among them name."""
 
     @abstractmethod
+    def holders_of(self, refs: Iterable[str]) -> dict[str, set[str]]:
+        """For each of these refs that is archived, the transcripts that hold it."""
+
+    @abstractmethod
+    def copy(self, source: str, name: str, refs: Collection[str]) -> None:
+        """Durably append to `name`, in order, what `source` holds under these refs. A result brings its call."""
+
+    @abstractmethod
+    def erase(self, name: str) -> None:
+        """Leave no trace of the transcript, in the index either. There need be none."""
+
+    @abstractmethod
     def stamp(self, name: str) -> str:
         """Changes whenever the transcript does, by our hand or another's."""
 
@@ -142,9 +171,26 @@ class Records(ABC):
     @abstractmethod
     def all(self) -> Iterator[SessionRecord]: ...
 
+    def with_branches(self, session: str) -> list[SessionRecord]:
+        """Its record and those whose `trunk_of` it is. A store with many sessions does better than this."""
+        return [record for record in self.all() if session in (record.id, trunk_of(record.id))]
+
     @abstractmethod
+    def update(
+        self, first: SessionRecord, change: Callable[[SessionRecord], SessionRecord], plan: Plan | None = None
+    ) -> SessionRecord:
+        """Store `change` of the stored record, or of `first` if there is none, with `plan` as its active plan if given.
+
+        No other thread or process comes between the read and the write. `change` must not use the store.
+        """
+
     def put(self, record: SessionRecord, plan: Plan | None = None) -> SessionRecord:
-        """Store the record, with `plan` as its active plan if given."""
+        """Overwrites what another process may have stored. Prefer `update`."""
+        return self.update(record, lambda _: record, plan)
+
+    @abstractmethod
+    def erase(self, session: str) -> None:
+        """Its plans, its last request and then its record. There need be none."""
 
     @abstractmethod
     def plan(self, name: str) -> Plan | None:
@@ -171,6 +217,9 @@ class Summaries(ABC):
     @abstractmethod
     def put(self, key: str, text: str, transcript: str) -> None: ...
 
+    @abstractmethod
+    def erase(self, transcript: str) -> None: ...
+
 
 class Bookmarks(ABC):
     """The session of each conversation behind the proxy, by the hash of its history up to the model's last reply.
@@ -188,6 +237,9 @@ class Bookmarks(ABC):
     def sweep(self) -> None:
         """Forget those that have long been unused."""
 
+    @abstractmethod
+    def erase(self, session: str) -> None: ...
+
 
 class Store:
     """Its parts raise StoreError where they cannot be read or written."""
@@ -196,6 +248,20 @@ class Store:
     sessions: Records
     summaries: Summaries
     bookmarks: Bookmarks
+
+    def scope(self, session: str) -> frozenset[str]:
+        """The transcripts that a session's agent may search and recall from. Empty for a session with no archive."""
+        return frozenset(record.transcript for record in self.sessions.with_branches(session))
+
+    def discard(self, session: str) -> None:
+        """Remove all that is stored under one exact id. People's requests go through `erasing.erase`.
+
+        The record goes last, so that a removal that was cut short can be found and repeated.
+        """
+        self.archive.erase(key_of(session))
+        self.summaries.erase(key_of(session))
+        self.bookmarks.erase(session)
+        self.sessions.erase(session)
 
 
 def default_home() -> Path:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from better_compact.core.plan import Edit, Fold, Plan
 from better_compact.core.policy import Calibration
-from better_compact.core.text import ref_of, to_bytes
+from better_compact.core.text import from_bytes, ref_of, to_bytes
 from better_compact.store import LastRequest, SessionRecord
 
 OPENING = b"Better Compact transcript, version 1\n"
@@ -46,6 +46,10 @@ class Span(NamedTuple):
     stop: int
     result_ref: str
     result_start: int
+
+    def record(self, data: bytes) -> Record:
+        text, result = from_bytes(data[self.start : self.stop]), from_bytes(data[self.result_start : self.stop])
+        return Record(self.kind, self.ref, text, self.result_ref, result)
 
 
 def spans(data: bytes, *, verify: bool = True) -> Iterator[Span]:
@@ -123,7 +127,7 @@ def decode_plan(data: bytes) -> Plan:
 
 def encode_record(record: SessionRecord) -> bytes:
     return _encode(
-        version=1,
+        version=2,
         id=record.id,
         transcript=record.transcript,
         project=record.project,
@@ -131,11 +135,13 @@ def encode_record(record: SessionRecord) -> bytes:
         plans=record.plans,
         active=record.active,
         copies=record.copies,
+        parents=record.parents,
+        shared=record.shared,
     )
 
 
 def decode_record(data: bytes) -> SessionRecord:
-    with _fields(data, 1) as fields:
+    with _fields(data, 1, 2) as fields:
         return SessionRecord(
             id=fields["id"],
             transcript=fields["transcript"],
@@ -144,6 +150,8 @@ def decode_record(data: bytes) -> SessionRecord:
             plans=tuple(fields["plans"]),
             active=fields["active"],
             copies=tuple(fields.get("copies", ())),
+            parents=tuple(fields.get("parents", ())),
+            shared=tuple(fields.get("shared", ())),
         )
 
 

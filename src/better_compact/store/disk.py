@@ -1,14 +1,16 @@
 """Private, atomic and durable writes."""
 
 import os
+import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from better_compact.errors import StoreError
 
 _CREATING = threading.Lock()
+_LOCK_WAIT_SECONDS = 300
 
 
 @contextmanager
@@ -41,6 +43,21 @@ def create_private(path: Path) -> None:
         if not path.exists():
             make_private_folder(path.parent)
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps our own threads and processes apart. SQLite's lock is portable, and dies with its holder."""
+    with store_errors(path.parent):
+        create_private(path)
+    with ExitStack() as held:
+        try:
+            lock = held.enter_context(closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)))
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN IMMEDIATE")
+        except sqlite3.DatabaseError as error:
+            raise StoreError(f"Cannot lock {path}: {error}. Nothing was changed.") from error
+        yield
 
 
 def replace_file(

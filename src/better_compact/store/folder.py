@@ -1,6 +1,8 @@
 """The store in a private folder, safe for several processes. It creates nothing until something is written."""
 
 import os
+import re
+import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +13,7 @@ from typing import TypeVar
 
 from better_compact.core.plan import Plan
 from better_compact.store import (
+    BRANCH_MARK,
     PLANS_KEPT,
     Bookmarks,
     LastRequest,
@@ -21,9 +24,10 @@ from better_compact.store import (
     codecs,
     default_home,
     key_of,
+    trunk_of,
 )
 from better_compact.store.archive import FolderArchive
-from better_compact.store.disk import make_private_folder, open_private, replace_file, store_errors
+from better_compact.store.disk import locked, make_private_folder, open_private, replace_file, store_errors
 
 T = TypeVar("T")
 
@@ -47,12 +51,22 @@ class FolderStore(Store):
         self.summaries = FolderSummaries(self.home)
         self.bookmarks = FolderBookmarks(self.home)
 
+    def discard(self, session: str) -> None:
+        with store_errors(self.home):
+            # Whose pictures these are is not recorded, and `recall` writes them again.
+            for folder in (self.home / "backups" / key_of(session), self.recalled_folder):
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(folder)
+        super().discard(session)
+
 
 class FolderRecords(Records):
     def __init__(self, home: Path) -> None:
         self._home = home
         self.folder = home / "sessions"
         self.plan_folder = home / "plans"
+        self._ids: dict[str, str] = {}
+        """By file name, which is a hash of the id."""
 
     def get(self, session: str) -> SessionRecord | None:
         return _record_in(self.folder / f"{key_of(session)}.json")
@@ -63,10 +77,24 @@ class FolderRecords(Records):
     def unreadable(self) -> list[Path]:
         return [path for path in sorted(self.folder.glob("*.json")) if _record_in(path) is None]
 
-    def put(self, record: SessionRecord, plan: Plan | None = None) -> SessionRecord:
-        """Nothing is flushed: all of it can be made again."""
-        key, dropped = key_of(record.id), tuple[str, ...]()
-        with store_errors(self._home):
+    def with_branches(self, session: str) -> list[SessionRecord]:
+        opening = key_of(f"{session}{BRANCH_MARK}").rpartition("-")[0] if re.search("[A-Za-z0-9]", session) else ""
+        with store_errors(self._home), suppress(FileNotFoundError):
+            for name in os.listdir(self.folder):  # noqa: PTH208
+                is_new = name not in self._ids and name.startswith(opening) and name.endswith(".json")
+                if is_new and (record := _record_in(self.folder / name)):
+                    self._ids[name] = record.id
+        branches = [id for id in list(self._ids.values()) if id.startswith(session) and id != session == trunk_of(id)]
+        return list(filter(None, map(self.get, [session, *sorted(branches)])))
+
+    def update(
+        self, first: SessionRecord, change: Callable[[SessionRecord], SessionRecord], plan: Plan | None = None
+    ) -> SessionRecord:
+        key, dropped = key_of(first.id), tuple[str, ...]()
+        with locked(self._home / "sessions.lock"), store_errors(self._home):
+            stored = self.get(first.id)
+            record = change(stored or first)
+            make_private_folder(self.folder)
             if plan:
                 data = codecs.encode_plan(plan)
                 name = f"{plan.digest}.{key}.{blake2b(data, digest_size=4).hexdigest()}"
@@ -74,12 +102,21 @@ class FolderRecords(Records):
                 replace_file(self.plan_folder / name, zlib.compress(data, 1), durable=False)
                 names = tuple(dict.fromkeys((name, *record.plans)))
                 record, dropped = record._replace(plans=names[:PLANS_KEPT], active=name), names[PLANS_KEPT:]
-            make_private_folder(self.folder)
-            data = codecs.encode_record(record)
-            replace_file(self.folder / f"{key}.json", data, durable=False)
+            if record != stored:
+                # Plans can be made again. Whose an archive is cannot be worked out from it.
+                replace_file(self.folder / f"{key}.json", codecs.encode_record(record), durable=not plan)
             for name in dropped:
                 (self.plan_folder / name).unlink(missing_ok=True)
         return record
+
+    def erase(self, session: str) -> None:
+        if self._home.exists():
+            key = key_of(session)
+            with locked(self._home / "sessions.lock"), store_errors(self._home):
+                # With the temporary files of writes that were killed.
+                files = [*self.plan_folder.glob(f"*.{key}.*"), *self.folder.glob(f".{key}.*")]
+                for path in (*files, self.folder / f"{key}.pulse", self.folder / f"{key}.json"):
+                    path.unlink(missing_ok=True)
 
     def plan(self, name: str) -> Plan | None:
         try:
@@ -123,17 +160,25 @@ class FolderSummaries(Summaries):
             make_private_folder(self.folder)
             replace_file(self.folder / f"{key}.json", data, durable=False)
 
+    def erase(self, transcript: str) -> None:
+        with store_errors(self._home):
+            for owner, path in self.by_transcript():
+                # A torn one may be anybody's, and is of use to nobody.
+                if owner in (transcript, ""):
+                    path.unlink(missing_ok=True)
+
     def by_transcript(self) -> list[tuple[str, Path]]:
         return [(_summary_in(path).transcript, path) for path in self.folder.glob("*")]
 
 
 class FolderBookmarks(Bookmarks):
     def __init__(self, home: Path) -> None:
+        self._home = home
         self._folder = home / "proxy-1"
 
     def session_at(self, stem: str) -> str | None:
         try:
-            return (self._folder / stem).read_text("ascii") or None
+            return (self._folder / stem).read_text("utf-8") or None
         except (OSError, ValueError):
             return None
 
@@ -152,13 +197,19 @@ class FolderBookmarks(Bookmarks):
                 if path.stat().st_ctime < time.time() - _BOOKMARK_SECONDS:
                     path.unlink()
 
+    def erase(self, session: str) -> None:
+        with store_errors(self._home):
+            for path in self._folder.glob("*"):
+                if self.session_at(path.name) == session:
+                    path.unlink(missing_ok=True)
+
 
 def _record_in(path: Path) -> SessionRecord | None:
     return _decoded(path, codecs.decode_record)
 
 
 def _summary_in(path: Path) -> codecs.StoredSummary:
-    return _decoded(path, codecs.decode_summary) or codecs.StoredSummary("unknown", "")
+    return _decoded(path, codecs.decode_summary) or codecs.StoredSummary("", "")
 
 
 def _decoded(path: Path, decode: Callable[[bytes], T]) -> T | None:

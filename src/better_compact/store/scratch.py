@@ -1,6 +1,6 @@
 """A store for replays. It remembers plans until the process ends, and archives nothing."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from better_compact.core.history import Attachment, Item
 from better_compact.core.plan import Plan
@@ -22,6 +22,15 @@ class _NoArchive(Archive):
 
     def holds_all(self, name: str, refs: Iterable[str]) -> bool:
         return True
+
+    def holders_of(self, refs: Iterable[str]) -> dict[str, set[str]]:
+        return {}
+
+    def copy(self, source: str, name: str, refs: Collection[str]) -> None:
+        """It holds nothing."""
+
+    def erase(self, name: str) -> None:
+        """It holds nothing."""
 
     def stamp(self, name: str) -> str:
         return ""
@@ -47,12 +56,19 @@ class _Records(Records):
     def all(self) -> Iterator[SessionRecord]:
         return iter(self._records.values())
 
-    def put(self, record: SessionRecord, plan: Plan | None = None) -> SessionRecord:
+    def update(
+        self, first: SessionRecord, change: Callable[[SessionRecord], SessionRecord], plan: Plan | None = None
+    ) -> SessionRecord:
+        record = change(self._records.get(first.id, first))
         if plan:
             self._plans[record.id] = plan
             record = record._replace(plans=(record.id,), active=record.id)
         self._records[record.id] = record
         return record
+
+    def erase(self, session: str) -> None:
+        for held in (self._plans, self._last_requests, self._records):
+            held.pop(session, None)
 
     def plan(self, name: str) -> Plan | None:
         return self._plans.get(name)
@@ -73,3 +89,6 @@ class _NoSummaries(Summaries):
 
     def put(self, key: str, text: str, transcript: str) -> None:
         """A replay calls no model."""
+
+    def erase(self, transcript: str) -> None:
+        """It holds nothing."""

@@ -1,0 +1,126 @@
+"""Gives a fork, a copy or a renamed file what it holds refs to, in a transcript of its own."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from better_compact.core.history import NOTICE_TOPIC, RECORD_OPENING, History, Item, Kind
+from better_compact.core.plan import Plan
+from better_compact.core.text import ref_of, to_bytes
+from better_compact.errors import BetterCompactError
+from better_compact.store import SessionRecord, Store, key_of
+
+_REF = re.compile(r"bc:[0-9]{18}")
+_STUBBED = re.compile(r"^\[archived[^\n]{0,400}?(bc:[0-9]{18})\]$", re.MULTILINE)
+_LISTED = re.compile(r"^bc:[0-9]{18}", re.MULTILINE)
+_ATTACHED = re.compile(r"^\[[\w.+/-]{1,200} (bc:[0-9]{18})\]$", re.MULTILINE)
+
+
+# Which refs are a session's. One that was only typed, or asked for and refused, is not.
+
+
+def refs_of(plan: Plan) -> list[str]:
+    refs = (*(edit.ref for edit in plan.edits), *(fold.ref for fold in plan.folds), plan.removed_ref)
+    return list(filter(None, refs))
+
+
+def refs_held_by(store: Store, history: History) -> set[str]:
+    """Those that an earlier compaction left in a history. With no note of ours in it, there has been none."""
+    refs, is_rewritten = set[str](), False
+    for item in history.items:
+        if item.step is None and RECORD_OPENING in item.part.text:
+            receipts = {ref for ref in _receipts_of(item.part.text) if _is_archived(store, ref)}
+            if receipts or _is_marked_as_ours(item):
+                refs.update(receipts, _REF.findall(item.part.text))
+                is_rewritten = True
+    if is_rewritten:
+        refs.update(ref for item in history.items for ref in _STUBBED.findall(item.body.text))
+    return refs
+
+
+def receipt(kind: str, text: str) -> str:
+    """Archived for a "notice" or "record" that goes into a list of messages, which has nowhere to mark it as ours."""
+    return f"Better Compact wrote {kind} {ref_of(to_bytes(text)).removeprefix('bc:')}"
+
+
+def _receipts_of(text: str) -> Iterator[str]:
+    return (ref_of(to_bytes(receipt(kind, text))) for kind in ("notice", "record"))
+
+
+def _is_marked_as_ours(item: Item) -> bool:
+    return item.kind in (Kind.RECORD, Kind.EVENT) or (item.kind is Kind.REMINDER and item.part.name == NOTICE_TOPIC)
+
+
+def _is_archived(store: Store, ref: str) -> bool:
+    return bool(_text_of(store, ref))
+
+
+def _refs_within(text: str) -> list[str]:
+    """Those that archived text leads on to."""
+    if "bc:" not in text:
+        return []
+    if text.startswith(RECORD_OPENING):
+        return _REF.findall(text)
+    listed = _LISTED.findall(text) if text.startswith("bc:") else []
+    return [*listed, *_STUBBED.findall(text), *_ATTACHED.findall(text)]
+
+
+def _text_of(store: Store, ref: str) -> str:
+    try:
+        content = store.archive.fetch(ref)
+    except BetterCompactError:
+        return ""
+    return content if isinstance(content, str) else ""
+
+
+def reach(store: Store, refs: Iterable[str]) -> set[str]:
+    """These refs and all that they lead to, dead ones too."""
+    found = set(refs)
+    waiting = list(found)
+    while waiting:
+        more = set(_refs_within(_text_of(store, waiting.pop()))) - found
+        found |= more
+        waiting += more
+    return found
+
+
+# Makes them its own.
+
+
+def register(store: Store, first: SessionRecord) -> SessionRecord:
+    """Store the session's record, and part it from a transcript that version 1 had it share."""
+    own, stored = key_of(first.id), store.sessions.get(first.id)
+    if stored and stored.transcript == own and (stored.source or not first.source):
+        return stored
+    if stored and stored.transcript != own:
+        plans = filter(None, map(store.sessions.plan, stored.plans))
+        store.archive.copy(stored.transcript, own, reach(store, (ref for plan in plans for ref in refs_of(plan))))
+
+    def settled(record: SessionRecord) -> SessionRecord:
+        shared = {*record.shared, record.transcript} - {own}
+        parents = tuple(sorted({*record.parents, *shared}))
+        source = record.source or first.source
+        return record._replace(transcript=own, source=source, parents=parents, shared=tuple(sorted(shared)))
+
+    return store.sessions.update(first, settled)
+
+
+def claim(store: Store, record: SessionRecord, refs: Iterable[str]) -> SessionRecord:
+    """Copy into a registered session's transcript what these refs lead to, as far as the archive still has it."""
+    refs = set(refs)
+    if not refs or store.archive.holds_all(record.transcript, refs):
+        return record
+    holders = store.archive.holders_of(reach(store, refs))
+    missing = {ref: names for ref, names in holders.items() if record.transcript not in names}
+    copies: dict[str, set[str]] = {}
+    while missing:
+        # Strangers have a ref or two in common by chance, and a parent has them all.
+        counts = Counter(name for names in missing.values() for name in names)
+        source = max(sorted(counts), key=lambda name: (counts[name], name in record.parents))
+        copies[source] = {ref for ref, names in missing.items() if source in names}
+        missing = {ref: names for ref, names in missing.items() if source not in names}
+    if copies:
+        record = store.sessions.update(record, lambda r: r._replace(parents=tuple(sorted({*r.parents, *copies}))))
+    for source, wanted in copies.items():
+        store.archive.copy(source, record.transcript, wanted)
+    return record
