@@ -1,7 +1,18 @@
+import runpy
+import sys
+
 from better_compact.cli import main
+from better_compact.cli.terminal import speak_utf8
 
 
 def run() -> None:
+    # How a plugin starts its child when the interpreter that it was installed with has moved.
+    if len(sys.argv) == 3 and sys.argv[1] == "--plugin" and sys.argv[2].startswith("better_compact.hosts."):
+        module = sys.argv.pop()
+        del sys.argv[1]
+        runpy.run_module(module, run_name="__main__")
+        return
+    speak_utf8()
     main(prog_name="better-compact")
 
 

@@ -1,10 +1,16 @@
 """Failures that a person can act on, and warnings. Each message says what happened and what to do."""
 
+import logging
+import os
 import threading
+import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _MOST_REMEMBERED = 1_000
+_LARGEST_LOG = 1 << 20
 
 
 class BetterCompactError(Exception):
@@ -31,30 +37,78 @@ class SessionInUse(BetterCompactError):
     """Its host has the session open, or wrote to it while we worked."""
 
 
+# Tells the person of a failure once, and keeps its traceback.
+
+
+def _traceback_of(error: BaseException) -> str:
+    """Without the errors' own words, which could quote a request that is later erased."""
+    chain: list[BaseException] = []
+    each: BaseException | None = error
+    while each is not None and each not in chain:
+        chain.append(each)
+        each = each.__cause__ or each.__context__
+    return "which led to:\n".join(
+        f"Traceback (most recent call last):\n{''.join(traceback.format_tb(each.__traceback__))}{type(each).__name__}\n"
+        for each in reversed(chain)
+    )
+
+
+def _append(log: Path, text: str) -> bool:
+    try:
+        log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if log.exists() and log.stat().st_size > _LARGEST_LOG:
+            log.replace(f"{log}.1")
+        with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{text}\n".encode(errors="backslashreplace"))
+    except OSError:
+        return False
+    return True
+
+
 class Warnings:
     """What a person is yet to be told. Each topic is told once. Safe to share between sessions and threads."""
 
-    def __init__(self) -> None:
-        self._topics: set[str] = set()
+    def __init__(self, log: Path | None = None) -> None:
+        """Tracebacks go to the file `log`, or else to the `better_compact` logger."""
+        self._log = log
+        self._topics: dict[str, None] = {}
         self._waiting: list[str] = []
         self._lock = threading.Lock()
 
     def add(self, text: str, topic: str = "") -> None:
-        with self._lock:
-            if (topic or text) not in self._topics and len(self._topics) < _MOST_REMEMBERED:
-                self._topics.add(topic or text)
-                self._waiting.append(text)
+        if self._is_new(topic or text):
+            with self._lock:
+                self._waiting = [*self._waiting[-_MOST_REMEMBERED:], text]
 
     def add_failure(self, error: Exception, session: str = "") -> None:
         """One that a request survives. `session` tells apart the sessions that share these warnings."""
         outcome = "Requests go out with the last valid plan, or unchanged."
         if isinstance(error, DoesNotFit):
             self.add(f"{f'{session}: ' if session else ''}{error} {outcome}", f"DoesNotFit {session}")
-        elif isinstance(error, BetterCompactError):
-            self.add(f"{error} {outcome}", "StoreError" if isinstance(error, StoreError) else "")
         else:
-            # Not the error's own words, which could quote the request.
-            self.add(f"Compaction failed ({type(error).__name__}). Please report this. {outcome}")
+            self.add(f"{self.explain(error)} {outcome}", "StoreError" if isinstance(error, StoreError) else "")
+
+    def explain(self, error: Exception) -> str:
+        """The words for the person. Logs each distinct traceback, but not of a refusal, which says all there is."""
+        is_expected = isinstance(error, BetterCompactError)
+        if is_expected and not isinstance(error, StoreError):
+            return str(error)
+        if self._is_new(text := _traceback_of(error)) and not (self._log and _append(self._log, text)):
+            # Python prints what is logged as an error, and an expected failure needs no traceback on the screen.
+            logging.getLogger("better_compact").log(logging.DEBUG if is_expected else logging.ERROR, "%s", text)
+        if is_expected:
+            return str(error)
+        where = f", with the traceback in {self._log}" if self._log and os.path.isfile(self._log) else ""  # noqa: PTH113
+        return f"Compaction failed ({type(error).__name__}). The fault is Better Compact's. Please report this{where}."
+
+    def _is_new(self, topic: str) -> bool:
+        with self._lock:
+            is_new = topic not in self._topics
+            self._topics.pop(topic, None)
+            self._topics[topic] = None
+            if len(self._topics) > _MOST_REMEMBERED:
+                del self._topics[next(iter(self._topics))]
+        return is_new
 
     @contextmanager
     def surviving(self, session: str = "") -> Iterator[None]:

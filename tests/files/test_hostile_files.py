@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+import traceback
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -59,7 +60,10 @@ def survives(path, original, aggressive):
     try:
         for _ in range(2):
             compact_file(store, path, FileOptions(window=4_000, aggressive=aggressive))
-    except InvalidInput:
+    except InvalidInput as error:
+        # Only reading may blame the file. A crash anywhere else is ours, and fails the test.
+        frames = traceback.extract_tb(error.__cause__ and error.__cause__.__traceback__)
+        assert not [frame for frame in frames if "ladder" in frame.filename or "planning" in frame.filename]
         assert path.read_bytes() == original
         return
     restore_file(store, path)

@@ -1,11 +1,13 @@
 import os
+import re
 
 import pytest
 
 from better_compact.hosts import host_named
+from support import closed
 from support.agent import Agent
 from support.recorded import record, run, snapshot
-from support.steps import Prompt, chores
+from support.steps import Prompt, chores, log
 
 SESSION = [Prompt("Go."), *chores(12)]
 
@@ -69,6 +71,47 @@ def test_damage_is_found_and_has_a_remedy(home, pattern, expected):
     for path in home.glob(pattern):
         os.truncate(path, path.stat().st_size - 9)
     assert expected in run("doctor", code=1)
+
+
+@pytest.mark.parametrize("share", [None, 0, 0.5, 0.99])
+@pytest.mark.parametrize("flags", [[()], [("--aggressive",)], [(), ("--target-tokens", "1500")]])
+def test_a_transcript_that_lost_its_end_is_mended_from_the_backup(tmp_path, throwaway_home, share, flags):
+    path = closed.saved(closed.recorded("one"), tmp_path)
+    for each in flags:
+        assert closed.compact(path, "--window", 20_000, *each)["compacted"]
+    before, (transcript,) = closed.reachable(path), throwaway_home.glob(".better-compact/transcripts/*")
+    transcript.unlink() if share is None else os.truncate(transcript, int(transcript.stat().st_size * share))
+    assert re.search(f"Session {closed.SESSION} had dead refs.*\n.*All are mended", run("doctor", code=1))
+    assert sorted(closed.reachable(path).split("\n")) == sorted(before.split("\n"))
+    assert "No faults" in run("doctor")
+
+
+def test_damage_that_changes_no_date_is_mended(home, tmp_path):
+    (transcript,) = (path for path in home.glob("transcripts/*.txt") if not path.name.startswith("main"))
+    status, line = transcript.stat(), log(0, 60).split("\n")[30].encode()
+    transcript.write_bytes(transcript.read_bytes().replace(line, bytes(len(line))))
+    os.utime(transcript, ns=(status.st_atime_ns, status.st_mtime_ns))
+    run("gc", "--erase", "main", "--yes")
+    assert "All are mended" in run("doctor", code=1)
+    assert log(0, 60) in closed.reachable(tmp_path / "session.json")
+
+
+def test_each_remedy_for_dead_refs_clears_its_fault(home, tmp_path):
+    for path in [*home.glob("transcripts/*"), *home.glob("backups/*/*")]:
+        path.unlink()
+    said = run("doctor", code=1)
+    assert "The plan of session main has dead refs" in said
+    assert f"gc --erase {tmp_path / 'session.json'}`" in said
+    Agent(home).play(SESSION)
+    run("gc", "--erase", tmp_path / "session.json", "--yes")
+    assert "No faults" in run("doctor")
+
+
+def test_a_write_that_was_cut_short_is_no_fault(home):
+    for path in home.glob("transcripts/*"):
+        with path.open("ab") as file:
+            file.write(b"\n=== call bc:123456789012345678 900 ===\nthe start of")
+    assert "not whole records" in run("doctor")
 
 
 def test_an_open_store_and_a_bad_setting_are_faults(home):

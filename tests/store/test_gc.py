@@ -1,10 +1,16 @@
 import os
 import re
+import shutil
 
 import pytest
 
 from better_compact import Compactor, UnknownRef
+from better_compact.core.policy import HostState
+from better_compact.engine.session import Session
+from better_compact.formats import format_named
+from better_compact.store.folder import FolderStore
 from support.agent import Agent
+from support.closed import reachable
 from support.recorded import record, run, snapshot
 from support.steps import Prompt, Step, chores, log, shell
 
@@ -108,6 +114,65 @@ def test_erasing_a_session_leaves_no_trace_of_its_output_and_spares_others(tmp_p
     assert not any(SECRET.encode() in data for data in snapshot(home).values())
     assert len(list(home.glob("backups/*"))) == len(list(home.glob("sessions/*"))) == 1
     assert recalls(other.read_text())
+
+
+def live(home, session, start=0):
+    agent = Agent(home, preset="light")
+    agent.session = session
+    agent.play([Prompt(f"Go, {session}."), *chores(12, start=start)])
+    return agent
+
+
+def test_yes_takes_only_a_whole_id_and_the_start_of_one_is_asked_about(home):
+    live(home, "user-2"), live(home, "user-20", 50)
+    run("gc", "--erase", "user-2", "--yes")
+    before = snapshot(home)
+    assert "only the start of user-20" in run("gc", "--erase", "user-2", "--yes", code=1)
+    assert re.search(r" user-20 (?s:.*)for good\?", run("gc", "--erase", "user-2", input="n\n", code=1))
+    assert snapshot(home) == before
+    assert "Erased" in run("gc", "--erase", "user-2", input="y\n")
+    assert "is empty" in run("gc")
+
+
+def test_a_sessions_branches_go_with_it_and_ids_that_only_look_like_them_stay(home):
+    for at, session in enumerate(["mine~0123456789ab", "mine~a1b2c3d4e5f607182", "mine~alice"]):
+        live(home, session, 20 * at)
+    assert "in 2 archives" in run("gc", "--erase", "mine", "--yes")
+    assert [record.id for record in FolderStore().sessions.all()] == ["mine~alice"]
+
+
+@pytest.mark.parametrize("then", ["", "compact", "restore", "restore compact"])
+def test_a_renamed_file_is_erased_under_all_its_names(tmp_path, home, then):
+    file = compacted(tmp_path).rename(tmp_path / "moved.json")
+    for command in then.split():
+        run(command, file, *(["--target-tokens", 500] if command == "compact" else []))
+    run("gc", "--erase", file, "--yes")
+    assert not list(home.glob("*/*"))
+
+
+def test_forks_are_named_and_keep_their_refs_and_so_are_copies_that_lose_theirs(tmp_path):
+    file = compacted(tmp_path)
+    fork = shutil.copy(file, tmp_path / "fork.json")
+    assert f"Its refs lead to {file}." in run("gc", "--erase", fork, "--yes", code=1)
+    run("compact", fork, "--target-tokens", 500)
+    assert f"gc --erase {file}\n" in run("gc", "--erase", fork, "--dry-run")
+    assert f"gc --erase {fork}\n" in run("gc", "--erase", file, "--yes")
+    assert SECRET in reachable(fork)
+    copy = shutil.copy(fork, tmp_path / "copy.json")
+    assert f"{copy} is a fork or a copy" in run("gc", "--erase", fork, "--yes")
+
+
+def test_the_last_requests_of_sessions_that_were_never_cut_are_swept(home):
+    def ask(session):
+        Session(FolderStore(), session, format_named("anthropic")).prepare(HostState(window=9_000))
+
+    live(home, "cut"), ask("old")
+    for path in home.glob("sessions/*"):
+        os.utime(path, (1e9, 1e9))
+    ask("new")
+    assert sorted(path.name[:3] for path in home.glob("sessions/*.pulse")) == ["cut", "new"]
+    run("gc", "--older-than", 0)
+    assert [path.name[:3] for path in home.glob("sessions/*.pulse")] == ["cut"]
 
 
 @pytest.mark.parametrize("name", ["", "..", "/", "no-such-session"])

@@ -1,6 +1,8 @@
 """What the commands share: options, and text that is safe on a terminal."""
 
+import io
 import re
+import sys
 
 import click
 
@@ -21,6 +23,13 @@ ttl = click.option(
 
 
 # Session text on a terminal stays text.
+
+
+def speak_utf8() -> None:
+    """A pipe takes the locale's encoding, which on Windows lacks most characters. A terminal keeps its own."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
 
 
 def printable(text: str) -> str:

@@ -15,10 +15,9 @@ class StoredPlans:
         self._store = store
         self._format = format
         self._loaded: dict[str, Plan | None] = {}
-        self.record = SessionRecord(session, key_of(session), project or str(Path.cwd()), source)
+        self.record = self._blank = SessionRecord(session, key_of(session), project or str(Path.cwd()), source)
         self.plan: Plan | None = None
         """The plan in force."""
-        self._source = source
         self._length: int | None = None
         """Of the history at the last request."""
         self._transcript_stamp = ""
@@ -33,7 +32,7 @@ class StoredPlans:
         self._length = len(history.items)
         stored = self._store.sessions.get(self.record.id)
         # Another process may have planned since.
-        self.record = stored or self.record
+        self.record = stored or self._blank
         if self._loaded and self._transcript_stamp != self._store.archive.stamp(self.record.transcript):
             self._loaded = {}
         self._loaded = {
@@ -71,7 +70,7 @@ class StoredPlans:
         self._own(history, refs_held_by(self._store, history))
 
     def update(self, change: Callable[[SessionRecord], SessionRecord], plan: Plan | None = None) -> None:
-        self.record = self._store.sessions.update(self.record, change, plan)
+        self.record = self._store.sessions.update(self._blank, change, plan)
 
     def keep(self, plan: Plan) -> None:
         self.update(lambda record: record, plan)
@@ -91,8 +90,8 @@ class StoredPlans:
             self.keep(replace(parents, transcript=self._store.archive.location(self.record.transcript)))
 
     def _own(self, history: History, refs: Iterable[str]) -> None:
-        was_shared = (self._store.sessions.get(self.record.id) or self.record).transcript != key_of(self.record.id)
-        self.record = register(self._store, self.record._replace(source=self._source or self.record.source))
+        was_shared = (self._store.sessions.get(self.record.id) or self._blank).transcript != key_of(self.record.id)
+        self.record = register(self._store, self._blank)
         if was_shared and (plan := self.peek(history)):
             self._archive_under(plan, history)
         self.record = claim(self._store, self.record, refs)

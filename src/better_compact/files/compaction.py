@@ -15,7 +15,7 @@ from better_compact.engine.session import Outcome, Session
 from better_compact.engine.status import Report
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.files.base import LinesFile, SessionFile
-from better_compact.files.reading import read_session, reading_errors
+from better_compact.files.reading import nesting_errors, read_session, reading_errors
 from better_compact.files.restoring import Diverged, original_of, state_now, to_restore
 from better_compact.files.writing import one_at_a_time, write_back, write_copy
 from better_compact.formats.base import Format, Message, Patches, apply_patches
@@ -83,6 +83,7 @@ def compact_file(store: FolderStore, path: Path, options: FileOptions, output: P
             file.ensure_closed()
         with reading_errors(path):
             start = _from_backup(store, file) if options.from_backup else file
+        with nesting_errors(path):
             outcome = _plan(store, start, options, output)
             new = start
             if outcome.plan and not options.dry_run:
@@ -104,27 +105,31 @@ def _from_backup(store: FolderStore, file: SessionFile) -> SessionFile:
 
 
 def _plan(store: FolderStore, file: SessionFile, options: FileOptions, output: Path | None) -> Outcome:
-    window = options.window or file.window or USUAL_WINDOW
-    session = Session(
-        store,
-        file.session,
-        knowing_own_notes(file.format, store),
-        options=options.for_session(window),
-        # A session from another machine belongs, for `search`, to the folder in which it was compacted.
-        project=file.project if file.project and os.path.isdir(file.project) else None,  # noqa: PTH112
-        summarizer=options.summarizer,
-    )
-    session.update(file.messages, owned=True)
-    calibration, was_known = file.calibration(session.conversation), store.sessions.get(file.session)
-    host = HostState(
-        window=window, model=file.model, overhead=file.overhead, calibration=calibration, way_back=file.way_back
-    )
+    holder = str(output.resolve() if output else file.path)
+    with reading_errors(file.path):
+        window = options.window or file.window or USUAL_WINDOW
+        session = Session(
+            store,
+            file.session,
+            knowing_own_notes(file.format, store),
+            options=options.for_session(window),
+            # A session from another machine belongs, for `search`, to the folder in which it was compacted.
+            project=file.project if file.project and os.path.isdir(file.project) else None,  # noqa: PTH112
+            source=holder,
+            summarizer=options.summarizer,
+        )
+        session.update(file.messages, owned=True)
+        calibration, was_known = file.calibration(session.conversation), store.sessions.get(file.session)
+        host = HostState(
+            window=window, model=file.model, overhead=file.overhead, calibration=calibration, way_back=file.way_back
+        )
     outcome = session.rewrite(host, dry_run=options.dry_run)
     if not options.dry_run and (outcome.plan or (was_known and output)):
         # Only a wire format has nowhere to mark our notes.
         if outcome.plan and file.format.repairs:
             file_receipts(store, session.record.transcript, outcome.plan)
-        session.note_file(str(output.resolve() if output else file.path))
+        session.note_file(holder)
+        Backups(store.home).keep_notes(file.session, store.archive.transcript_path(session.record.transcript))
     if isinstance(file, LinesFile) and (odd := file.source.unreadable):
         which = f"Line {odd[0]}" if len(odd) == 1 else f"Line {odd[0]} and {len(odd) - 1} more"
         outcome = replace(

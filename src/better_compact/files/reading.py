@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from better_compact.core.tokens import overhead_tokens
-from better_compact.errors import InvalidInput
+from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.files.base import DocumentFile, LinesFile, SessionFile
 from better_compact.files.source import MAX_NESTING, Source, encode
 from better_compact.formats import format_of
@@ -42,16 +42,26 @@ def read_session(path: Path) -> SessionFile:
 
 @contextmanager
 def reading_errors(path: Path) -> Iterator[None]:
-    """Around code that looks into a file's entries, and writes nothing: any field can be missing or of any type."""
+    """Only around code that looks into a file's entries, where any field can be missing or of any type.
+
+    Once a history has been read from them, a crash is our own fault, and must not be blamed on the file.
+    """
     try:
-        yield
-    except InvalidInput:
+        with nesting_errors(path):
+            yield
+    except BetterCompactError:
         raise
-    except RecursionError:
-        raise InvalidInput(f"{path} nests too deeply; {MAX_NESTING} levels are safe. Nothing was changed.") from None
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
         raise InvalidInput(f"{path} is not laid out as expected ({cause}). Nothing was changed.") from error
+
+
+@contextmanager
+def nesting_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise InvalidInput(f"{path} nests too deeply; {MAX_NESTING} levels are safe. Nothing was changed.") from None
 
 
 def _types() -> Iterator[type[SessionFile]]:

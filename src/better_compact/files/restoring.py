@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from better_compact.core.history import NOTICE_TOPIC, Kind
+from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC, Kind
 from better_compact.errors import InvalidInput
 from better_compact.files.base import Earlier, SessionFile
 from better_compact.files.reading import read_session, reading_errors
 from better_compact.files.writing import one_at_a_time, write_back
+from better_compact.formats.base import Conversation
 from better_compact.store.backups import Backup, Backups, State, state_of
 from better_compact.store.folder import FolderStore
+from better_compact.store.lineage import refs_shown_in
 
 
 def restore_file(store: FolderStore, path: Path) -> bool:
@@ -24,6 +26,11 @@ def restore_file(store: FolderStore, path: Path) -> bool:
             if lines is not None:
                 write_back(file, lines)
             Backups(store.home).path_of(file.session, file.path).unlink(missing_ok=True)
+            if lines is not None and _is_a_list(file) and (refs := _refs_left(file.with_lines(lines))):
+                raise InvalidInput(
+                    f"{file.path} is as it was before it was compacted under this name, but {refs:,} refs were in it "
+                    "already, and no backup fits those. They still work with `better-compact recall`."
+                )
             return lines is not None
 
 
@@ -31,12 +38,22 @@ def to_restore(store: FolderStore, file: SessionFile) -> list[bytes] | None:
     """As `uncompacted`, for a person who asked: a compaction that cannot be undone is an error."""
     lines = uncompacted(store, file)
     parts = (part for message in file.messages for part in file.format.parts(message))
-    if lines is None and any(part.kind is Kind.REMINDER and part.name == NOTICE_TOPIC for part in parts):
+    has_notice = (part.kind is Kind.REMINDER and part.name == NOTICE_TOPIC for part in parts)
+    if lines is None and (any(has_notice) or (_is_a_list(file) and _refs_left(file))):
         raise InvalidInput(
-            f"{file.path} was compacted, but {store.home} holds no backup of it. Nothing was changed. "
+            f"{file.path} was compacted, but {store.home} holds no backup that fits it. Nothing was changed. "
             "If it is a fork or a copy, restore the session that it came from. Else check BETTER_COMPACT_HOME."
         )
     return lines
+
+
+def _is_a_list(file: SessionFile) -> bool:
+    """It has no id but its path, and nowhere to mark our notes."""
+    return file.session == str(file.path)
+
+
+def _refs_left(file: SessionFile) -> int:
+    return len(refs_shown_in(Conversation(file.format, file.messages).history))
 
 
 def uncompacted(store: FolderStore, file: SessionFile) -> list[bytes] | None:
@@ -70,7 +87,7 @@ def state_now(file: SessionFile) -> State:
 def original_of(backups: Backups, file: SessionFile, now: State) -> list[bytes] | None:
     """The file with every compaction undone and every later turn kept. None if it has no backup."""
     own = backups.path_of(file.session, file.path)
-    for path in [own] if own.exists() else backups.of_other_files(file.session, file.path):
+    for path in _candidates(backups, file, now):
         if backup := backups.load(path):
             if any(state.digest == now.digest for state in backup.states):
                 return backup.original
@@ -83,6 +100,13 @@ def original_of(backups: Backups, file: SessionFile, now: State) -> list[bytes] 
             f"The original is in {own}, after the first line; `zstd -dc` prints it."
         )
     return None
+
+
+def _candidates(backups: Backups, file: SessionFile, now: State) -> Iterator[Path]:
+    own = backups.path_of(file.session, file.path)
+    yield from [own] if own.exists() else backups.of_other_files(file.session, file.path)
+    if _is_a_list(file) and any(NOTICE_OPENING.encode() in line for line in file.source.lines):
+        yield from backups.of_other_sessions(file.session, now)
 
 
 def _compare(file: SessionFile, backup: Backup, now: State) -> Earlier:

@@ -45,9 +45,13 @@ class SessionRecord(NamedTuple):
     shared: tuple[str, ...] = ()
     """The transcripts of others that it wrote to, as version 1 had forks do. They count only for erasing."""
 
+    @property
+    def files(self) -> list[str]:
+        return [path for path in (self.source, *self.copies) if path]
+
     def held_by(self, file: str) -> "SessionRecord":
         """With `file` as its source, or among its copies while the source is still there."""
-        files = [*(path for path in (self.source, *self.copies) if path and Path(path).exists()), file]
+        files = [*(path for path in self.files if Path(path).exists()), file]
         source, *copies = dict.fromkeys(files)
         return self._replace(source=source, copies=tuple(copies))
 
@@ -248,6 +252,8 @@ class Store:
     sessions: Records
     summaries: Summaries
     bookmarks: Bookmarks
+    log: Path | None = None
+    """The file for the tracebacks of failures. With none, they go to the `better_compact` logger."""
 
     def scope(self, session: str) -> frozenset[str]:
         """The transcripts that a session's agent may search and recall from. Empty for a session with no archive."""
@@ -266,3 +272,7 @@ class Store:
 
 def default_home() -> Path:
     return Path(os.environ.get("BETTER_COMPACT_HOME") or "~/.better-compact")
+
+
+def log_in(home: Path | None = None) -> Path:
+    return (home or default_home()).expanduser().absolute() / "errors.log"

@@ -3,17 +3,21 @@
 import json
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from hashlib import blake2b
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from better_compact.core.history import RECORD_OPENING
 from better_compact.errors import StoreError
 from better_compact.store import key_of
+from better_compact.store.codecs import LISTING, OPENING, Record, spans
 from better_compact.store.disk import make_private_folder, remove_leftovers, replace_file, store_errors
 from better_compact.store.zstandard import zstd
 
 BACKUP_VERSION = 1
+_DAMAGE = (zstd.ZstdError, EOFError, ValueError, KeyError, TypeError)
 
 
 class State(NamedTuple):
@@ -52,6 +56,15 @@ class Backups:
         """The file may have been moved or copied since."""
         return sorted(set(self.folder_of(session).glob("*.zst")) - {self.path_of(session, file)})
 
+    def of_other_sessions(self, session: str, now: State) -> list[Path]:
+        """Those that were made for a file that `now` starts with, the longest first. Only headers are read."""
+        lengths = {}
+        for path in set(self.folder.glob("*/*.zst")) - set(self.folder_of(session).glob("*.zst")):
+            with suppress(OSError, *_DAMAGE), zstd.open(path) as file:
+                states = [State(*state).units for state in json.loads(file.readline())["states"]]
+                lengths[path] = max(len(units) for units in states if units and units == now.units[: len(units)])
+        return sorted(lengths, key=lambda path: (-lengths[path], path))
+
     def put(self, session: str, file: Path, backup: Backup) -> Path:
         path = self.path_of(session, file)
         header = {"version": BACKUP_VERSION, "file": str(file), "states": backup.states}
@@ -71,8 +84,31 @@ class Backups:
                 if header["version"] != BACKUP_VERSION:
                     raise StoreError(f"The backup {path} is from a later release. Upgrade Better Compact.")
                 return Backup(file.readlines(), [State(*state) for state in header["states"]])
-        except (zstd.ZstdError, EOFError, ValueError, KeyError, TypeError) as error:
+        except _DAMAGE as error:
             raise StoreError(f"The backup {path} is damaged. Nothing was changed. Move it away to go on.") from error
+
+    def keep_notes(self, session: str, transcript: Path) -> None:
+        """Our lists, stubs and records among what was archived. With the original, they can mend the transcript."""
+        with store_errors(self._home):
+            data, records = transcript.read_bytes() if transcript.exists() else b"", self._notes(session)
+            for span in spans(data):
+                is_note = span.kind == LISTING or data.startswith(RECORD_OPENING.encode(), span.start)
+                if span.ref not in records and (is_note or data.find(b"bc:", span.start, span.stop) >= 0):
+                    records[span.ref] = span.record(data)
+            path = self.folder_of(session) / "notes"
+            make_private_folder(path.parent)
+            remove_leftovers(path)
+            replace_file(path, _compressed([OPENING, *map(Record.encode, records.values())]), durable=False)
+
+    def notes(self, session: str) -> list[str]:
+        return [text for record in self._notes(session).values() for text in (record.text, record.result) if text]
+
+    def _notes(self, session: str) -> dict[str, Record]:
+        try:
+            data = zstd.decompress((self.folder_of(session) / "notes").read_bytes())
+        except (OSError, *_DAMAGE):
+            return {}
+        return {span.ref: span.record(data) for span in spans(data)}
 
     def set_aside(self, path: Path) -> Path:
         """Keep a backup that can no longer be joined to its file."""

@@ -65,10 +65,10 @@ def spans(data: bytes, *, verify: bool = True) -> Iterator[Span]:
         position = stop
 
 
-def damaged_bytes(data: bytes) -> int:
-    """How much of a transcript belongs to no whole record."""
-    whole = sum(span.stop + 1 - data.rindex(b"\n=== ", 0, span.start) for span in spans(data))
-    return max(len(data.removeprefix(OPENING)) - whole, 0)
+def damaged_bytes(data: bytes, whole: list[Span]) -> int:
+    """How much of a transcript belongs to none of its whole records."""
+    size = sum(span.stop + 1 - data.rindex(b"\n=== ", 0, span.start) for span in whole)
+    return max(len(data.removeprefix(OPENING)) - size, 0)
 
 
 # The rest are JSON objects.

@@ -24,6 +24,7 @@ from better_compact.store import (
     codecs,
     default_home,
     key_of,
+    log_in,
     trunk_of,
 )
 from better_compact.store.archive import FolderArchive
@@ -32,9 +33,8 @@ from better_compact.store.disk import locked, make_private_folder, open_private,
 T = TypeVar("T")
 
 _LAST_REQUEST_BYTES = 512
-
-
-_BOOKMARK_SECONDS = 30 * 86_400
+_UNUSED_SECONDS = 30 * 86_400
+_SWEEP_SECONDS = 3_600
 
 
 class FolderStore(Store):
@@ -44,6 +44,7 @@ class FolderStore(Store):
 
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Path(default_home() if home is None else home).expanduser().absolute()
+        self.log = log_in(self.home)
         self.recalled_folder = self.home / "recalled"
         """Pictures that `recall` has written out."""
         self.archive = FolderArchive(self.home)
@@ -67,6 +68,7 @@ class FolderRecords(Records):
         self.plan_folder = home / "plans"
         self._ids: dict[str, str] = {}
         """By file name, which is a hash of the id."""
+        self._swept = 0.0
 
     def get(self, session: str) -> SessionRecord | None:
         return _record_in(self.folder / f"{key_of(session)}.json")
@@ -141,9 +143,22 @@ class FolderRecords(Records):
             # Overwritten in place: this happens on every request, and a rename can cost a flush.
             descriptor = open_private(f"{self.folder}/{key_of(session)}.pulse", os.O_WRONLY | os.O_CREAT)
             try:
+                is_new = not os.fstat(descriptor).st_size
                 os.write(descriptor, data.ljust(_LAST_REQUEST_BYTES))
             finally:
                 os.close(descriptor)
+        if is_new and time.time() > self._swept + _SWEEP_SECONDS:
+            self._swept = time.time()
+            self.sweep(self._swept - _UNUSED_SECONDS)
+
+    def sweep(self, unused_since: float) -> None:
+        """Forget the last requests of sessions that were never cut. Those of the others go with their archives."""
+        paths = set(self.folder.glob("*"))
+        for path in paths:
+            if path.suffix == ".pulse" and path.with_suffix(".json") not in paths:
+                with suppress(OSError):
+                    if path.stat().st_mtime <= unused_since:
+                        path.unlink()
 
 
 class FolderSummaries(Summaries):
@@ -194,7 +209,7 @@ class FolderBookmarks(Bookmarks):
         with suppress(OSError):
             for path in self._folder.iterdir():
                 # A rename sets the time of change.
-                if path.stat().st_ctime < time.time() - _BOOKMARK_SECONDS:
+                if path.stat().st_ctime < time.time() - _UNUSED_SECONDS:
                     path.unlink()
 
     def erase(self, session: str) -> None:

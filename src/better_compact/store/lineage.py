@@ -3,17 +3,24 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from better_compact.core.history import NOTICE_TOPIC, RECORD_OPENING, History, Item, Kind
 from better_compact.core.plan import Plan
 from better_compact.core.text import ref_of, to_bytes
-from better_compact.errors import BetterCompactError
+from better_compact.errors import BetterCompactError, StoreError
 from better_compact.store import SessionRecord, Store, key_of
+from better_compact.store.zstandard import zstd
+
+RECEIPT_OPENING = "Better Compact wrote "
 
 _REF = re.compile(r"bc:[0-9]{18}")
 _STUBBED = re.compile(r"^\[archived[^\n]{0,400}?(bc:[0-9]{18})\]$", re.MULTILINE)
 _LISTED = re.compile(r"^bc:[0-9]{18}", re.MULTILINE)
 _ATTACHED = re.compile(r"^\[[\w.+/-]{1,200} (bc:[0-9]{18})\]$", re.MULTILINE)
+_REF_BYTES = re.compile(_REF.pattern.encode())
+_REF_LENGTH = 21
+_CHUNK = 1 << 22
 
 
 # Which refs are a session's. One that was only typed, or asked for and refused, is not.
@@ -25,22 +32,51 @@ def refs_of(plan: Plan) -> list[str]:
 
 
 def refs_held_by(store: Store, history: History) -> set[str]:
-    """Those that an earlier compaction left in a history. With no note of ours in it, there has been none."""
-    refs, is_rewritten = set[str](), False
-    for item in history.items:
-        if item.step is None and RECORD_OPENING in item.part.text:
-            receipts = {ref for ref in _receipts_of(item.part.text) if _is_archived(store, ref)}
-            if receipts or _is_marked_as_ours(item):
-                refs.update(receipts, _REF.findall(item.part.text))
-                is_rewritten = True
-    if is_rewritten:
-        refs.update(ref for item in history.items for ref in _STUBBED.findall(item.body.text))
-    return refs
+    """Those that an earlier compaction left in a history. With no note that is provably ours, there has been none."""
+    notes, receipts = list[Item](), set[str]()
+    for note in _notes_in(history):
+        found = {ref for ref in _receipts_of(note.part.text) if _text_of(store, ref)}
+        if found or _is_marked_as_ours(note):
+            notes.append(note)
+            receipts |= found
+    return _refs_under(notes, history) | receipts
+
+
+def refs_shown_in(history: History) -> set[str]:
+    """The same by their look alone, for when the proof may have been lost with the archive. It grants nothing."""
+    return _refs_under(_notes_in(history), history)
+
+
+def refs_in_file(path: Path) -> set[str]:
+    """All that looks like one, whatever the file's type. Empty if there is no such file."""
+    refs, overlap = set[bytes](), b""
+    try:
+        if path.is_file():
+            with zstd.open(path) if path.suffix == ".zst" else path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    refs.update(_REF_BYTES.findall(overlap + chunk))
+                    overlap = chunk[-_REF_LENGTH:]
+    except (OSError, EOFError, zstd.ZstdError) as error:
+        raise StoreError(
+            f"Cannot read {path} to see whether it needs an archive ({error}). Nothing was removed. "
+            "Make it readable, or move it away."
+        ) from error
+    return {ref.decode() for ref in refs}
+
+
+def _notes_in(history: History) -> list[Item]:
+    return [item for item in history.items if item.step is None and RECORD_OPENING in item.part.text]
+
+
+def _refs_under(notes: list[Item], history: History) -> set[str]:
+    refs = {ref for note in notes for ref in _REF.findall(note.part.text)}
+    texts = (item.body.text for item in history.items if notes and "[archived" in item.body.text)
+    return refs.union(*map(_STUBBED.findall, texts))
 
 
 def receipt(kind: str, text: str) -> str:
     """Archived for a "notice" or "record" that goes into a list of messages, which has nowhere to mark it as ours."""
-    return f"Better Compact wrote {kind} {ref_of(to_bytes(text)).removeprefix('bc:')}"
+    return f"{RECEIPT_OPENING}{kind} {ref_of(to_bytes(text)).removeprefix('bc:')}"
 
 
 def _receipts_of(text: str) -> Iterator[str]:
@@ -51,11 +87,7 @@ def _is_marked_as_ours(item: Item) -> bool:
     return item.kind in (Kind.RECORD, Kind.EVENT) or (item.kind is Kind.REMINDER and item.part.name == NOTICE_TOPIC)
 
 
-def _is_archived(store: Store, ref: str) -> bool:
-    return bool(_text_of(store, ref))
-
-
-def _refs_within(text: str) -> list[str]:
+def refs_within(text: str) -> list[str]:
     """Those that archived text leads on to."""
     if "bc:" not in text:
         return []
@@ -78,7 +110,7 @@ def reach(store: Store, refs: Iterable[str]) -> set[str]:
     found = set(refs)
     waiting = list(found)
     while waiting:
-        more = set(_refs_within(_text_of(store, waiting.pop()))) - found
+        more = set(refs_within(_text_of(store, waiting.pop()))) - found
         found |= more
         waiting += more
     return found

@@ -59,6 +59,20 @@ def test_only_changes_cross_the_pipe_and_the_hosts_objects_are_kept(run):
     assert untouched
 
 
+@pytest.mark.parametrize("moved", [["/gone/python"], [sys.executable, "-m", "gone"]], ids=["python", "package"])
+def test_the_fallback_serves_when_the_pinned_python_has_moved(run, moved):
+    script = """
+      const spared = open({ deadline: 60_000 }, { command: MOVED, fallback: command });
+      const lost = open({}, { command: MOVED, fallback: ["no-such-better-compact"] });
+      give([texts(await prepare(said("patch me"), {}, {}, spared)), problems.length,
+            texts(await prepare(said("patch me"), {}, {}, lost)), problems]);
+    """
+    patched, told, unchanged, (problem,) = run(script.replace("MOVED", json.dumps(moved)))
+
+    assert (patched, told, unchanged) == (["PATCHED", "patch me"], 0, ["patch me"])
+    assert "gone" in problem and "better-compact doctor" in problem
+
+
 def test_child_follows_any_run_of_edits_failures_and_sessions(run):
     assert run("""
       let seed = 1;

@@ -15,7 +15,7 @@ from better_compact.errors import BetterCompactError
 from better_compact.formats.base import Format, Message, Patches
 from better_compact.hosts.bridge.installation import Shim
 from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Method, Peer, Request
-from better_compact.store import Store
+from better_compact.store import Store, log_in
 from better_compact.store.folder import FolderStore
 from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest, reply_from
 from better_compact.summaries.threads import Cancelled
@@ -117,7 +117,7 @@ def serve(shim: Shim, format: Format, methods: Callable[[Mirrors], Mapping[str, 
     """Answer the shim until it closes the pipe or dies."""
     # Ctrl-C in the host's terminal reaches this process too, and is meant for the host.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    peer = Peer(sys.stdout.buffer)
+    peer = Peer(sys.stdout.buffer, log_in())
     sys.stdout = sys.stderr
     release = _release()
     for folder in sys.argv[1:]:

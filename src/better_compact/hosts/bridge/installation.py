@@ -1,6 +1,7 @@
 """Puts a shim where its host loads it, pinned to this interpreter, and checks that it reaches Python."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from better_compact.hosts.bridge.protocol import decode, encode
 from better_compact.settings.jsonc import edit_file
 
 _CLIENT = Path(__file__).with_name("shim")
+FALLBACK = ("better-compact", "--plugin")
+"""Found on the PATH when the pinned interpreter has moved. The child's module follows."""
 _PIN = "installed.mjs"
 _PIN_OPENING = "// Written by `better-compact install`.\nexport default "
 
@@ -67,6 +70,9 @@ class Shim:
             return [Finding(f"The plugin in {folder} lacks {', '.join(missing)}.", remedy)]
         # Without the folder, the child leaves the copy as it is.
         if fault := _fault_in(command[:-1]):
+            spare = _pinned_command(folder, "fallback")
+            if spare and (program := shutil.which(spare[0])) and not _fault_in([program, *spare[1:]]):
+                return [Finding(f"The plugin cannot reach Python at {command[0]}, and uses {program} instead.")]
             return [Finding(f"The plugin cannot reach Python at {command[0]}: {fault}", remedy)]
         # A copy that another interpreter runs belongs to that one's release.
         if command == self.command(folder) and (stale := self._differing(folder)):
@@ -81,7 +87,8 @@ class Shim:
 
     def _files(self, folder: Path) -> dict[str, str]:
         recall = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": TOOL_PARAMETERS}
-        pin = json.dumps({"command": self.command(folder), "recall": recall, **self.constants}, indent=2)
+        commands = {"command": self.command(folder), "fallback": [*FALLBACK, self.child]}
+        pin = json.dumps({**commands, "recall": recall, **self.constants}, indent=2)
         modules = [path for each in (_CLIENT, self.shared, self.source) if each for path in sorted(each.glob("*.mjs"))]
         return {
             _PIN: f"{_PIN_OPENING}{pin}\n",
@@ -94,9 +101,9 @@ def _write(path: Path, text: str) -> bool:
     return edit_file(path, lambda _: text)
 
 
-def _pinned_command(folder: Path) -> list[str] | None:
+def _pinned_command(folder: Path, key: str = "command") -> list[str] | None:
     try:
-        python, *arguments = json.loads((folder / _PIN).read_text("utf-8").removeprefix(_PIN_OPENING))["command"]
+        python, *arguments = json.loads((folder / _PIN).read_text("utf-8").removeprefix(_PIN_OPENING))[key]
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return [python, *arguments]

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, TypeVar
 
-from better_compact.errors import BetterCompactError
+from better_compact.errors import BetterCompactError, Warnings
 from better_compact.summaries.threads import Cancellation, Cancelled
 
 VERSION = 1
@@ -100,7 +101,8 @@ Method = Callable[[Request], Any]
 
 
 class Peer:
-    def __init__(self, output: IO[bytes]) -> None:
+    def __init__(self, output: IO[bytes], log: Path | None = None) -> None:
+        self._failures = Warnings(log)
         self._output = output
         self._writing = threading.Lock()
         self._ids = itertools.count(1)
@@ -156,8 +158,10 @@ class Peer:
     def _answer(self, id: int, method: Method, request: Request) -> None:
         try:
             line = encode(id=id, result=method(request))
+        except Cancelled:
+            line = _refusal(id, BridgeError("Cancelled.", Code.FAILED))
         except Exception as error:
-            line = _refusal(id, error)
+            line = _refusal(id, error, self._failures.explain(error))
         self._write(line)
         self._running.pop(id, None)
 
@@ -168,7 +172,6 @@ class Peer:
             self._output.flush()
 
 
-def _refusal(id: int | None, error: Exception) -> bytes:
+def _refusal(id: int | None, error: Exception, message: str = "") -> bytes:
     code = error.code if isinstance(error, BridgeError) else Code.FAILED
-    message = str(error) if isinstance(error, BetterCompactError) else f"{error!r:.300}. Please report this."
-    return encode(id=id, error={"code": code, "message": message})
+    return encode(id=id, error={"code": code, "message": message or str(error)})

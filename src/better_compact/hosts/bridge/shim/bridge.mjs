@@ -11,6 +11,8 @@ const ATTEMPTS = 3;
 
 export class Bridge {
   #command;
+  #fallback;
+  #fallsBack = false;
   #options;
   #child;
   #restsUntil = 0;
@@ -23,8 +25,9 @@ export class Bridge {
    * `onProblem(text, params, error)` hears once of each failure that `transform` survives.
    * `view(message)` may leave out fields that Python has no use for. A patched message then lacks them.
    */
-  constructor({ command }, { handlers = {}, onProblem = () => {}, view, deadline = DEADLINE, rest = REST } = {}) {
+  constructor({ command, fallback }, { handlers = {}, onProblem = () => {}, view, deadline = DEADLINE, rest = REST } = {}) {
     this.#command = command;
+    this.#fallback = fallback;
     this.#options = { handlers, onProblem, view, deadline, rest };
   }
 
@@ -96,7 +99,9 @@ export class Bridge {
 
   #running() {
     if (performance.now() < this.#restsUntil) throw new BridgeError("deadline", "Python is not answering.");
-    if (!this.#child?.alive) this.#child = new Child(this.#command, this.#options.handlers);
+    if (this.#child?.alive) return this.#child;
+    if (this.#fallback && this.#child?.neverRan) this.#fallsBack = !this.#fallsBack;
+    this.#child = new Child(this.#fallsBack ? this.#fallback : this.#command, this.#options.handlers, this.#fallsBack);
     return this.#child;
   }
 

@@ -16,6 +16,9 @@ export class Child {
   alive = true;
   /** Calls that have run out of time since the child last said anything. */
   missed = 0;
+  /** Whether it ended before it said anything, as one does whose Python has moved. */
+  neverRan = false;
+  #wasHeard = false;
   #process;
   #handlers;
   #lastId = 0;
@@ -24,9 +27,12 @@ export class Child {
   #pieces = [];
   #stderr = "";
 
-  constructor([program, ...args], handlers) {
+  constructor([program, ...args], handlers, isFallback = false) {
     this.#handlers = handlers;
-    const child = (this.#process = spawn(program, args, { stdio: "pipe", windowsHide: true }));
+    // The fallback is a script, which cannot be given -E to keep a project's modules from standing in for ours.
+    const env = { ...process.env, PYTHONPATH: undefined, PYTHONHOME: undefined };
+    const options = { stdio: "pipe", windowsHide: true, ...(isFallback && { env }) };
+    const child = (this.#process = spawn(program, args, options));
     child.on("error", (error) => this.#end(`Python did not start (${error.message}).`));
     child.on("close", (code, signal) => {
       const cause = this.#stderr.trim().split("\n").at(-1) || signal || `exit code ${code}`;
@@ -72,6 +78,7 @@ export class Child {
   }
 
   #end(message, code = "died") {
+    if (this.alive) this.neverRan = code === "died" && !this.#wasHeard;
     this.alive = false;
     for (const settle of this.#awaited.values()) settle(new BridgeError(code, message));
     for (const controller of this.#running.values()) controller.abort();
@@ -98,6 +105,7 @@ export class Child {
     }
     const { id, method, params, cancel, error, result } = fields ?? {};
     this.missed = 0;
+    this.#wasHeard = true;
     if (cancel) this.#running.get(id)?.abort();
     else if (method) this.#serve(id, method, params);
     else this.#awaited.get(id)?.(error && new BridgeError(error.code, error.message), result);
