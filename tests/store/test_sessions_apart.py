@@ -106,7 +106,9 @@ def test_no_update_of_a_record_is_lost():
     def add(name):
         for at in range(10):
             copy = f"{name}{at}"
-            FolderStore().sessions.update(first, lambda record, copy=copy: record._replace(copies=(*record.copies, copy)))
+            FolderStore().sessions.update(
+                first, lambda record, copy=copy: record._replace(copies=(*record.copies, copy))
+            )
 
     first = SessionRecord("s", key_of("s"), "")
     threads = [threading.Thread(target=add, args=(name,)) for name in "abcd"]

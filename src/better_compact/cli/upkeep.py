@@ -102,7 +102,9 @@ def _loss(loss: Loss) -> Finding:
 def _log(path: Path) -> Finding:
     if not os.path.isfile(path):  # noqa: PTH113
         return Finding(f"No failure has been logged. The log is {path}")
-    return Finding(f"{path} has tracebacks of failures, the last on {datetime.fromtimestamp(path.stat().st_mtime):%F %R}")
+    return Finding(
+        f"{path} has tracebacks of failures, the last on {datetime.fromtimestamp(path.stat().st_mtime):%F %R}"
+    )
 
 
 def _show(title: str, findings: list[Finding]) -> int:
@@ -221,12 +223,17 @@ def _sessions_named(
 
 
 def _no_session(name: str, hint: str = "") -> InvalidInput:
-    return InvalidInput(f"The store has no session {name!r}. Nothing was removed. {hint}`better-compact gc` lists them.")
+    return InvalidInput(
+        f"The store has no session {name!r}. Nothing was removed. {hint}`better-compact gc` lists them."
+    )
 
 
 def _name_relatives(store: FolderStore, sessions: list[str]) -> None:
     forks, parents = relatives_of(store, sessions)
-    for ids, relation in ((forks, "Its fork {} keeps a copy"), (parents, "It was forked from {}, which keeps its copy")):
+    for ids, relation in (
+        (forks, "Its fork {} keeps a copy"),
+        (parents, "It was forked from {}, which keeps its copy"),
+    ):
         for id in ids:
             how = f"To erase that too: better-compact gc --erase {shlex.quote(id)}"
             click.echo(printable(f"{relation.format(id)} of what came before the fork. {how}"))

@@ -110,7 +110,11 @@ def mend_files(store: FolderStore, census: Census) -> Iterator[Loss]:
             # A file that is gone, or is no longer a session, needs nothing of us.
             with suppress(BetterCompactError):
                 refs = refs_in_file(path)
-                if refs and census.dead(refs | _receipts(store, record)) and (loss := _mend(store, census, record, read_session(path))):
+                if (
+                    refs
+                    and census.dead(refs | _receipts(store, record))
+                    and (loss := _mend(store, census, record, read_session(path)))
+                ):
                     yield loss
 
 

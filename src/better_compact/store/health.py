@@ -89,7 +89,9 @@ def faults_of(store: FolderStore, census: Census) -> Iterator[Fault]:
     for record in store.sessions.all():
         # The plan of a history that was rewritten is never replayed.
         if record.active and store.sessions.last_request(record.id) and (text := _plan_fault(store, census, record)):
-            yield Fault(text, "Its next request makes a new one. If it is over, erase it with `better-compact gc --erase`.")
+            yield Fault(
+                text, "Its next request makes a new one. If it is over, erase it with `better-compact gc --erase`."
+            )
 
 
 def _plan_fault(store: FolderStore, census: Census, record: SessionRecord) -> str:
