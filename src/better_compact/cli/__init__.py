@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from better_compact.cli.terminal import printable
-from better_compact.errors import BetterCompactError
+from better_compact.errors import BetterCompactError, Warnings
 from better_compact.registry import hosts_offering, part_of
 
 _COMMANDS = {
@@ -58,6 +58,12 @@ class _LazyGroup(click.Group):
             raise
         except (BetterCompactError, OSError) as error:
             raise click.ClickException(printable(str(error))) from error
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            from better_compact.store import log_in
+
+            raise click.ClickException(printable(Warnings(log_in()).explain(error))) from error
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -20,7 +20,7 @@ from better_compact.errors import InvalidInput
 from better_compact.formats import format_named, read_wire
 from better_compact.formats.base import apply_patches
 from better_compact.formats.models import window_of
-from better_compact.store import Hit
+from better_compact.store import Hit, erasing
 from better_compact.store.folder import FolderStore
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Spending, Transport
@@ -138,6 +138,15 @@ class Compactor:
         """Archived content with these words or this exact string, best first: one session's, else this project's."""
         project, session = (None, self._stored_id(session)) if session else (self._project, None)
         return recall.search_archive(self._store, text, project=project, session=session, limit=limit)
+
+    def erase(self, session: str) -> list[str]:
+        """Remove all that is stored and held of the session with exactly this id. It is safe to repeat.
+
+        Returns the ids of its forks. Each keeps a copy of what came before the fork, until it is erased too.
+        """
+        ids = erasing.conversations_of(self._store, self._stored_id(session))
+        with self._sessions.without(ids):
+            return erasing.erase(self._store, ids).forks
 
     def recall_tool(self, format: str = "anthropic") -> dict[str, Any]:
         """The definition of the recall tool, to add to a request's tools."""

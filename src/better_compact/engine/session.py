@@ -7,8 +7,8 @@ send(apply_patches(messages, outcome.patches))
 
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -24,7 +24,7 @@ from better_compact.engine.stored_plans import StoredPlans
 from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
 from better_compact.formats.base import Conversation, Format, Patches
 from better_compact.formats.models import binds_reasoning
-from better_compact.store import LastRequest, SessionRecord, Store
+from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
 if TYPE_CHECKING:
     # Imported on use: most compactions of a file need none of them, and they would take a fifth of its time.
@@ -65,7 +65,7 @@ class Session:
         """`source` is the host's file for the session, where there is one."""
         self.store, self.id, self.options, self.summarizer = store, id, options, summarizer
         self.conversation = Conversation(format)
-        self.warnings = warnings or Warnings()
+        self.warnings = warnings or Warnings(store.log)
         self.lock = threading.Lock()
         self.memory = 0
         """Bytes held, for a driver that bounds them."""
@@ -87,7 +87,7 @@ class Session:
 
     @property
     def record(self) -> SessionRecord:
-        return self.store.sessions.get(self.id) or self._plans.record
+        return (self.store.sessions.get(self.id) or self._plans.record)._replace(transcript=key_of(self.id))
 
     @property
     def last_request(self) -> LastRequest | None:
@@ -195,8 +195,8 @@ class Session:
         self, planning: Planning, proposal: Proposal, room: int, wait: float, cancellation: "Cancellation | None" = None
     ) -> Plan:
         """Archive what a rewrite removes, and give its plan with the summaries that are ready in time."""
+        self._plans.register(self.conversation.history)
         planning.archive(proposal)
-        self.store.sessions.put(planning.record._replace(source=self._plans.record.source or planning.record.source))
         plan = planning.await_summaries(proposal.plan, room, wait, cancellation)
         for warning in planning.abandon_summaries(wait):
             self.warnings.add(warning)
@@ -204,17 +204,22 @@ class Session:
 
     def note_file(self, path: str, plan: Plan | None = None) -> None:
         """Record that a file holds this session's refs, and under which plan it was rewritten."""
-        self.store.sessions.put(self.record.held_by(path) if path else self.record, plan)
+        self._plans.update(lambda record: record.held_by(path) if path else record, plan)
+
+    def adopt(self) -> None:
+        """Bring into the session's scope what its history holds refs to. Each way to a request or a cut does so."""
+        self._plans.adopt(self.conversation.history)
 
     def archive_all(self, conversation: Conversation | None = None) -> str:
         """Keep what the host is about to overwrite or summarize. Returns where it is."""
-        items, record = (conversation or self.conversation).history.items, self.record
-        if fresh := [item for item in items if item.kind is not Kind.SYSTEM and item.ref not in self._archived]:
-            self.store.archive.add(record.transcript, fresh)
+        history, transcript = (conversation or self.conversation).history, key_of(self.id)
+        if self.store.sessions.get(self.id) is None:
+            self._archived.clear()
+        if fresh := [item for item in history.items if item.kind is not Kind.SYSTEM and item.ref not in self._archived]:
+            self._plans.register(history)
+            self.store.archive.add(transcript, fresh)
             self._archived.update(item.ref for item in fresh)
-            if record != self.store.sessions.get(self.id):
-                self.store.sessions.put(record)
-        return self.store.archive.location(record.transcript)
+        return self.store.archive.location(transcript)
 
     # The cache's clock, and the status.
 
@@ -316,6 +321,7 @@ class Session:
         pays = planning.policy.pays(reason, planning.tokens(previous), planning.tokens(best))
         if proposal is None or not (pays or planning.reasoning_is_stale):
             return previous
+        self._plans.register(self.conversation.history)
         planning.archive(proposal)
         plan = proposal.plan
         if wait > 0:
@@ -403,6 +409,18 @@ class Sessions(Generic[S]):
             while len(self._held) > 1 and self._is_full():
                 self.close(next(iter(self._held)))
             return session
+
+    @contextmanager
+    def without(self, ids: Collection[str]) -> Iterator[None]:
+        """Drop these sessions, and keep any request that is under way in one from running beside the block."""
+        with self._lock:
+            dropped = [self._held.pop(key) for key, each in list(self._held.items()) if each.id in ids]
+        with ExitStack() as locks:
+            for session in dropped:
+                session.cancel_summaries()
+                locks.enter_context(session.lock)
+                session.cancel_summaries()
+            yield
 
     def take(self, key: Hashable) -> S | None:
         with self._lock:

@@ -65,6 +65,38 @@ class FolderArchive(Archive):
         with store_errors(self._home):
             return read_index(self._index, check_if_current) or update_index(self._index, check)
 
+    def holders_of(self, refs: Iterable[str]) -> dict[str, set[str]]:
+        wanted = set(filter(_OUR_REF.fullmatch, refs))
+
+        def collect(index: Index) -> dict[str, set[str]]:
+            self._catch_up_with_all(index)
+            found = {ref: {file.rpartition(".")[0] for file, _, _ in index.locate(ref)} for ref in wanted}
+            return {ref: names for ref, names in found.items() if names}
+
+        with store_errors(self._home):
+            return update_index(self._index, collect) if wanted and self.folder.is_dir() else {}
+
+    def copy(self, source: str, name: str, refs: Collection[str]) -> None:
+        def append_both(index: Index) -> None:
+            for origin, path in reversed(list(zip(self.files_of(source), self.files_of(name), strict=True))):
+                self._catch_up(index, path)
+                data = origin.read_bytes() if origin.exists() else b""
+                wanted = (s for s in spans(data) if s.ref in refs or s.result_ref in refs)
+                self._append(index, path, (s.record(data) for s in wanted if not index.holds(path.name, s.ref)))
+
+        with store_errors(self._home):
+            update_index(self._index, append_both)
+
+    def erase(self, name: str) -> None:
+        def remove(index: Index) -> None:
+            for path in self.files_of(name):
+                path.unlink(missing_ok=True)
+                self._catch_up(index, path)
+
+        with store_errors(self._home):
+            if self.folder.is_dir():
+                update_index(self._index, remove)
+
     def stamp(self, name: str) -> str:
         with store_errors(self._home):
             return _stamp(self.transcript_path(name))

@@ -76,5 +76,7 @@ class SummaryJobs:
             cause = f"the side model's reply {error}"
         else:
             cause = str(error) if isinstance(error, SummaryError | StoreError) else repr(error)
+            if not isinstance(error, SummaryError):
+                self._warnings.explain(error)
         text = f"No summary: {one_line(cause, 300).rstrip('.')}. A digest stands in for it."
         self._warnings.add(text, f"summary {type(error).__name__}")

@@ -46,7 +46,7 @@ def test_install_and_uninstall_leave_every_other_byte(config, text):
     HOST.install()
 
     assert config.read_bytes().startswith(text.encode())
-    assert entry_in(config)["command"] == sys.executable
+    assert sys.executable in entry_in(config)["args"]
     assert HOST.is_installed()
     assert HOST.install()[0].startswith("Already")
     HOST.uninstall()

@@ -1,6 +1,7 @@
 """Registers the MCP recall server with Codex."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
@@ -20,6 +21,12 @@ _TURN_METADATA = "x-codex-turn-metadata"
 _WINDOW, _SUMMARIZES_AT = 272_000, 0.9
 _HOME_VARIABLE = "BETTER_COMPACT_HOME"
 _REMEDY = "Run `better-compact install codex`."
+# Runs the command that follows it, or what is on the PATH once that Python has moved.
+_WITH_FALLBACK: tuple[str, ...] = (
+    "/bin/sh",
+    "-c",
+    '"$0" -E -P -c "import better_compact" 2>/dev/null && exec "$0" "$@"; exec better-compact mcp',
+)
 _GREETING = {
     "jsonrpc": "2.0",
     "id": 1,
@@ -88,7 +95,7 @@ class Codex(Host):
 def _registered(text: str) -> str:
     forwarded = (entry_in(text) or {}).get("env_vars")
     forwarded = forwarded if isinstance(forwarded, list) else []
-    program, *arguments = own_command("mcp")
+    program, *arguments = (*_WITH_FALLBACK, *own_command("mcp")) if os.name == "posix" else own_command("mcp")
     fields = {
         "command": program,
         "args": arguments,
@@ -103,7 +110,7 @@ def _server_finding(entry: dict[str, Any], path: Path) -> Finding:
         return Finding(f"The recall server is turned off in {path}.", "Remove `enabled = false` from its entry.")
     if not _answers(entry):
         return Finding(f"The recall server in {path} does not answer.", _REMEDY)
-    return Finding(f"The recall server in {path} reaches Python at {entry['command']}.")
+    return Finding(f"The recall server in {path} reaches Python.")
 
 
 def _answers(entry: dict[str, Any]) -> bool:
