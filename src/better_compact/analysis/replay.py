@@ -68,8 +68,8 @@ def _anchor_of(item: Item) -> str:
     if item.action.verb is not Verb.EDIT:
         return ""
     arguments = item.part.arguments
-    if item.action.spent:
-        lines = "\n".join(strings_in([arguments[key] for key in item.action.spent])).split("\n")
+    if any(edit.old for edit in item.action.edits):
+        lines = "\n".join(edit.old or "" for edit in item.action.edits).split("\n")
     else:
         text = "\n".join(strings_in(arguments))
         lines = _REMOVED_BY_PATCH.findall(text) if "*** Update File:" in text else []

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from better_compact.analysis.replay import Recording, Replay, Sent
 from better_compact.analysis.savings import CAVEAT, assumptions_of, input_bill
 from better_compact.core.history import ASSISTANT_KINDS, Attachment, History, Item
-from better_compact.core.ladder.folding import RECORD_LINE
+from better_compact.core.ladder.ranks import RECORD_LINE
 from better_compact.core.ladder.stubs import STUB_LINE
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import HostState, Options, Policy, Preset

@@ -97,7 +97,7 @@ def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
     settings = loaded.settings
     return replace(
         options,
-        preset=settings.chosen_preset,
+        preset=settings.chosen_preset if "preset" in loaded.origins else options.preset,
         summarizer=summarizer_for(settings) if options.may_fold and not options.dry_run else None,
         relevance_threshold=settings.relevance_threshold if settings.relevance_filtering else None,
     )

@@ -10,8 +10,7 @@ from enum import StrEnum
 from hashlib import blake2b
 from typing import Any, NamedTuple, Self
 
-from better_compact.core.names import names_in
-from better_compact.core.text import lazy, readable, ref_of, strings_in, to_bytes, words_in
+from better_compact.core.text import lazy, readable, ref_of, to_bytes, words_in
 from better_compact.core.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estimate_tokens
 
 WHOLE_FILE = range(1, sys.maxsize)
@@ -35,6 +34,10 @@ class Verb(StrEnum):
     TODO = "todo"
     PLAN = "plan"
     SKILL = "skill"
+    DELEGATE = "delegate"
+    """Its result is a subagent's report."""
+    REPLY = "reply"
+    """Some agents end a turn with a call that holds their answer."""
     OTHER = "other"
 
 
@@ -50,6 +53,16 @@ class Read(NamedTuple):
         return self.lines.start <= wanted.start and wanted.stop <= self.lines.stop
 
 
+class FileEdit(NamedTuple):
+    """A change to a file. With neither text, it is not known what the file became."""
+
+    path: str
+    old: str | None = None
+    """None where the whole file was written."""
+    new: str | None = None
+    everywhere: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Action:
     verb: Verb = Verb.OTHER
@@ -58,12 +71,20 @@ class Action:
     reads: tuple[Read, ...] = ()
     changes: tuple[str, ...] = ()
     """Paths of the files written."""
-    spent: tuple[str, ...] = ()
-    """Arguments that say nothing once the call has succeeded, such as the text that an edit replaced."""
+    edits: tuple[FileEdit, ...] = ()
+    """What was written, where that is known."""
     closes: bool = False
     """Whether it ends the task that `subject` names."""
+    failed: bool = False
+    """Whether its output says so, whatever the host's flag."""
     quotes_person: bool = False
-    """Whether its result holds the person's words: an answer to a question, or why they refused the call."""
+    """Whether its result is the person's words: an answer to a question, or why they refused the call."""
+    riders: tuple[str, ...] = ()
+    """What a host tucked into the result: a message typed during the turn, or a folder's rules."""
+    in_shell: bool = False
+    """Whether its relative paths start from the folder in which earlier commands left the shell."""
+    moves_to: str | None = None
+    """Where it leaves that shell, if elsewhere."""
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -119,13 +140,15 @@ class Part:
     attachments: tuple[Attachment, ...] = ()
     call_id: str = ""
     name: str = ""
-    """A call's tool, or a reminder's topic."""
+    """A call's tool, a reminder's topic, a skill's name, or the name of a file that the person attached."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     failed: bool = False
     pinned: bool = False
     """Stays as it is, and so does the presence of its step."""
     bound: bool = False
     """May leave only together with its whole step."""
+    hashed_as: Kind | None = None
+    """The kind that version 1 took it for, where that differs. Stored plans are found by a hash that covers it."""
 
     @lazy
     def content(self) -> str:
@@ -140,18 +163,11 @@ class Part:
         return ref_of(to_bytes(self.content))
 
     @lazy
-    def names(self) -> frozenset[str]:
-        return names_in("\n".join(strings_in(self.arguments)) if self.kind is Kind.CALL else self.text)
-
-    @lazy
-    def argument_tokens(self) -> Mapping[str, int]:
-        # One more for the key and its punctuation.
-        return {key: estimate_tokens("\n".join(words_in(value))) + 1 for key, value in self.arguments.items()}
-
-    @lazy
     def tokens(self) -> int:
         if self.kind is Kind.CALL:
-            return BLOCK_TOKENS + 1 + len(self.name) // 5 + sum(self.argument_tokens.values())
+            # One more for each key's punctuation.
+            arguments = estimate_tokens("\n".join(words_in(list(self.arguments.values())))) + len(self.arguments)
+            return BLOCK_TOKENS + 1 + len(self.name) // 5 + arguments
         return BLOCK_TOKENS + estimate_tokens(self.text) + sum(attachment.tokens for attachment in self.attachments)
 
 
@@ -187,7 +203,11 @@ class Item:
 
     @property
     def failed(self) -> bool:
-        return self.result is not None and self.result.failed
+        return self.result is not None and (self.result.failed or self.action.failed)
+
+    @property
+    def is_tool_traffic(self) -> bool:
+        return self.kind is Kind.CALL
 
     @property
     def body(self) -> Part:
@@ -207,7 +227,7 @@ class Item:
         """The whole item as plain text. It always ends with the content of `body`."""
         if self.result is None:
             return self.part.content
-        return f"{self.part.content}\n--- {'error' if self.failed else 'result'} ---\n{self.result.content}"
+        return f"{self.part.content}\n--- {'error' if self.result.failed else 'result'} ---\n{self.result.content}"
 
     @lazy
     def ref(self) -> str:
@@ -216,7 +236,7 @@ class Item:
     @lazy
     def fingerprint(self) -> bytes:
         """Content and position within a step, but no id or cache marker."""
-        return f"{self.kind} {self.step} {self.ref}\n".encode()
+        return f"{self.part.hashed_as or self.kind} {self.step} {self.ref}\n".encode()
 
 
 class Flaws(NamedTuple):
@@ -249,6 +269,10 @@ class History:
             if item.step is not None:
                 steps.setdefault(item.step, []).append(index)
         return steps
+
+    @lazy
+    def thoughts(self) -> list[int]:
+        return [index for index, item in enumerate(self.items) if item.kind is Kind.REASONING]
 
     def digest(self, stop: int) -> str:
         """The content hash of the first `stop` items."""

@@ -1,10 +1,10 @@
 """A plan is plain data. Replaying one applies what it recorded and runs no stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from better_compact.core.history import History
+from better_compact.core.history import History, Kind
 
 
 class Stage(StrEnum):
@@ -16,6 +16,14 @@ class Stage(StrEnum):
     RUNS = "collapsed runs"
     ROLLING = "rolling summary"
     OVERSIZED = "oversized content"
+    CONVERSATION = "oldest conversation"
+
+
+class Size(NamedTuple):
+    tokens: int
+    """Estimated from what the messages show."""
+    thoughts: int = 0
+    """Blocks of reasoning, which can be billed for more than they show."""
 
 
 class Edit(NamedTuple):
@@ -26,7 +34,7 @@ class Edit(NamedTuple):
     text: str | None
     """What stands in for the item's text, or for a call's result. None removes the item."""
     omitted: tuple[str, ...]
-    """Arguments of the call that are left out."""
+    """Arguments of the call that are left out. Only plans of the first release have any."""
     tokens: int
     """The size of the item afterwards."""
     partial: bool = False
@@ -42,9 +50,9 @@ class Fold(NamedTuple):
     text: str
     tokens: int
     rolling: bool = False
-    """Stage 7's record, which stands after the last of its items and not in place of the first."""
+    """The rolling record, which stands after the last of its items and not in place of the first."""
     summary: str = ""
-    """A side model's words within `text`. Empty where `text` is a digest."""
+    """A side model's words within `text`. Empty where `text` was made with no model."""
     summarized: tuple[int, ...] = ()
     """The items that `summary` tells of. The rest were folded in later."""
 
@@ -74,11 +82,22 @@ class Plan:
     voids_reasoning: bool
     """Whether all reasoning older than the plan is gone, as models that bind it to its prefix require."""
     transcript: str
+    _savings: list[Size] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @property
     def note_tokens(self) -> int:
         """What the plan adds: its notice and its folds' records."""
         return self.notice_tokens + sum(fold.tokens for fold in self.folds)
+
+    def saving_in(self, history: History) -> Size:
+        """By this release's estimates, which need not be those that the plan was made with."""
+        if not self._savings:
+            gone = [
+                history.items[at] for at in (*(e.item for e in self.edits), *(at for f in self.folds for at in f.items))
+            ]
+            tokens = sum(item.tokens for item in gone) - sum(edit.tokens for edit in self.edits) - self.note_tokens
+            self._savings.append(Size(tokens, sum(item.kind is Kind.REASONING for item in gone)))
+        return self._savings[0]
 
     @property
     def transcript_name(self) -> str:
@@ -99,3 +118,8 @@ def sizes_under(history: History, plan: Plan | None) -> list[int]:
             for index in fold.items:
                 sizes[index] = 0
     return sizes
+
+
+def size_under(history: History, plan: Plan | None) -> Size:
+    saved = plan.saving_in(history) if plan else Size(0)
+    return Size(history.tokens - saved.tokens, len(history.thoughts) - saved.thoughts)

@@ -11,14 +11,22 @@ from better_compact.errors import InvalidInput
 MOST_HIDDEN = 40_000
 """Of a host's system prompt and tools, which its files do not show."""
 _LEAST_SPREAD = 5_000
+_MOST_RISE = 1.1
 _LEAST_SCALE, _MOST_SCALE, _MOST_GUESSED_SCALE = 0.5, 3.0, 1.5
 
 
+LEAST_MAX_TOKENS = 1_000
 SHELL_WAY_BACK = "run `better-compact recall REF` or `better-compact search TEXT`"
 TOOL_WAY_BACK = "call the recall tool with a ref or a query"
 
 _AHEAD_OF_HOST = 0.95
 _LEAST_WARM_GAIN = 0.1
+_LEAST_WORTH_A_CUT = 16_000
+_REPLY_SHARE, _LONGEST_REPLY = 0.08, 32_000
+_AFTER_OVERFLOW = 0.75
+_KEPT_SHARE, _MOST_KEPT = 0.5, 30_000
+"""Findings and files in work get this share of the target, whatever the conversation takes, and no more than this."""
+_AUTO_TAIL = 6_000
 _TAIL_SHARE = 0.2
 _LONGEST_TAIL = 25_000
 _RECENT_TOOLS_SHARE = 0.75
@@ -42,6 +50,11 @@ class Preset:
     summarizer_concurrency: int = 4
     name: str = "custom"
 
+    @property
+    def cuts_when_it_pays(self) -> bool:
+        """If so, the trigger is only a backstop, and each cut takes all of the Work."""
+        return self.name == "auto"
+
     def __post_init__(self) -> None:
         if not 0 < self.target_percent < self.trigger_percent <= 100:
             raise InvalidInput(
@@ -55,6 +68,7 @@ class Preset:
 PRESETS = {
     preset.name: preset
     for preset in (
+        Preset(name="auto"),
         Preset(name="light"),
         Preset(
             name="moderate", trigger_percent=75, target_percent=25, recent_tool_tokens=30_000, summarizer_concurrency=6
@@ -81,16 +95,21 @@ class Reading(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    """provider's count = scale * estimate + hidden"""
+    """provider's count = scale * estimate + hidden + thought * blocks of reasoning"""
 
     scale: float = 1.0
     hidden: float = 0.0
     """What the provider counts and we were not shown, such as a host's system prompt."""
     first_sent: float = 0.0
     first_reported: float = 0.0
+    thought: float = 0.0
+    """What a block of reasoning takes beyond its text. Providers seal, omit or summarize it, and bill it whole."""
+    last_sent: float = 0.0
+    last_thoughts: float = 0.0
+    last_reported: float = 0.0
 
-    def real(self, estimate: int) -> int:
-        return round(self.scale * estimate + self.hidden)
+    def real(self, estimate: int, thoughts: int = 0) -> int:
+        return round(self.scale * estimate + self.hidden + self.thought * thoughts)
 
     def estimate(self, real: float) -> int:
         return int((real - self.hidden) / self.scale)
@@ -106,20 +125,35 @@ class Calibration(NamedTuple):
         hidden = min(max(first.reported - first.estimate, 0), most_hidden)
         return cls(min(max((last.reported - hidden) / max(last.estimate, 1), scales[0]), scales[1]), hidden)
 
-    def observe(self, sent: int, reported: int) -> Self:
+    def observe(self, sent: int, reported: int, thoughts: int = 0) -> Self:
         # So low a figure has left out cached tokens, or is made up. Believing it would overflow the window.
         if sent <= 0 or reported < sent * _LEAST_SCALE:
             return self
         first_sent, first_reported = (self.first_sent, self.first_reported) if self.first_sent else (sent, reported)
         if abs(sent - first_sent) >= _LEAST_SPREAD:
-            scale = min(max((reported - first_reported) / (sent - first_sent), _LEAST_SCALE), _MOST_SCALE)
+            scale = _bounded((reported - first_reported) / (sent - first_sent))
         else:
             # One point cannot tell a denser tokenizer from hidden text.
             scale = max(self.scale, _MOST_GUESSED_SCALE if sent >= _LEAST_SPREAD else 1.0)
+        if thoughts and self.first_sent:
+            scale = min(scale, self._scale_beside_reasoning(sent, reported, thoughts))
         scale = min(scale, reported / sent)
-        return self._replace(
-            scale=scale, hidden=reported - scale * sent, first_sent=first_sent, first_reported=first_reported
-        )
+        unexplained = reported - scale * sent
+        unseen = max(unexplained - max(first_reported - scale * first_sent, 0), 0) if thoughts else 0
+        thought = unseen / thoughts if thoughts else self.thought
+        return type(self)(scale, unexplained - unseen, first_sent, first_reported, thought, sent, thoughts, reported)
+
+    def _scale_beside_reasoning(self, sent: int, reported: int, thoughts: int) -> float:
+        """From the last step's growth. Reasoning only ever adds to that, so a step with any may raise it but little."""
+        if (grown := sent - self.last_sent) <= 0 or thoughts < self.last_thoughts:
+            return self.scale
+        seen = _bounded((reported - self.last_reported) / grown)
+        seen = min(seen, self.scale * _MOST_RISE) if thoughts > self.last_thoughts else seen
+        return self.scale + (seen - self.scale) * grown / (grown + _LEAST_SPREAD)
+
+
+def _bounded(scale: float) -> float:
+    return min(max(scale, _LEAST_SCALE), _MOST_SCALE)
 
 
 class Tier(NamedTuple):
@@ -138,28 +172,39 @@ class Prices(NamedTuple):
     def at(self, tokens: int) -> Tier:
         return next((tier for tier in reversed(self.tiers) if tokens > tier.above), self.tiers[0])
 
+    @classmethod
+    def usual(cls, cache_ttl: float | None) -> Self:
+        """In proportion to one another, for a model whose own are not known."""
+        return cls((Tier(0, input=1, read=0.1, write=2 if (cache_ttl or 0) >= 3_600 else 1.25, output=5),))
+
 
 class Reason(StrEnum):
     """Why a new plan was made."""
 
+    PAYS = "it pays"
     TRIGGER = "trigger"
     COLD_CACHE = "cold cache"
     MODEL_CHANGE = "model change"
     HISTORY_CHANGE = "history change"
     MANUAL = "manual"
     OVERFLOW = "overflow"
+    PIN = "pin"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """What the person, or the program, has chosen. Sizes are in the provider's tokens."""
 
-    preset: Preset = PRESETS["light"]
+    preset: Preset = PRESETS["auto"]
+    max_tokens: int | None = None
+    """A cap on the context, under every preset."""
     automatic: bool = True
     """When false, plans are replayed, and made only on request."""
     cuts_when_cold: bool = True
     cache_ttl: float | None = None
     """For a host that does not know the cache's lifetime."""
+    strict: bool = False
+    """Whether a request that would go out over the window raises instead."""
     may_fold: bool = True
     keep_tokens: int | None = None
     """The size of the raw tail, in place of a share of the target."""
@@ -204,25 +249,38 @@ class Policy:
 
     @property
     def trigger(self) -> int:
-        own, hosts = self.host.window * self.options.preset.trigger_percent / 100, self.host.threshold
-        return int(min(own, hosts * _AHEAD_OF_HOST) if hosts else own)
+        return min(int(self.host.window * self.options.preset.trigger_percent / 100), self._cap)
 
-    def reason_to_cut(self, tokens: int, *, is_cold: bool) -> Reason | None:
-        if not self.options.automatic:
-            return None
-        if is_cold and tokens > self.target():
-            return Reason.COLD_CACHE
-        return Reason.TRIGGER if tokens > self.trigger else None
+    @property
+    def limit(self) -> int:
+        """The most that a request may hold, with room left for the reply."""
+        window = self.host.window
+        return max(min(window - min(int(window * _REPLY_SHARE), _LONGEST_REPLY), self._cap), self.trigger)
+
+    @property
+    def _cap(self) -> int:
+        hosts = self.host.threshold and int(self.host.threshold * _AHEAD_OF_HOST)
+        return min(filter(None, (self.host.window, hosts, self.options.max_tokens)))
+
+    def least_gain(self, reason: Reason, tokens: int) -> float:
+        """What a cut must free of a request of `tokens` to be worth making."""
+        if reason is Reason.TRIGGER and tokens <= self.limit:
+            # It breaks a warm cache, and the whole context is written again.
+            return tokens * _LEAST_WARM_GAIN
+        if reason is Reason.PAYS or (reason is Reason.COLD_CACHE and tokens <= self.target()):
+            # Every cut costs the agent some of its view, so a short session is left alone.
+            return max(_LEAST_WORTH_A_CUT, tokens * _LEAST_WARM_GAIN)
+        return 1
 
     def pays(self, reason: Reason, before: int, after: int) -> bool:
-        """Breaking a warm cache rewrites the whole context, so a cut at the trigger must free a fair share of it."""
-        return reason is not Reason.TRIGGER or before > self.host.window or after <= before * (1 - _LEAST_WARM_GAIN)
+        is_futile = reason is Reason.TRIGGER and self.limit < after and before <= self.host.window
+        return before - after >= (before * _LEAST_WARM_GAIN if is_futile else self.least_gain(reason, before))
 
     def target(self, reason: Reason | None = None, tokens: int = 0) -> int:
         """What a compaction for this reason aims at, when the context holds `tokens`."""
         if self.options.target_tokens is not None:
             return self.options.target_tokens
-        # A host's low threshold lowers the target with the trigger, or each cut would free too little.
+        # A cap, or a host's low threshold, lowers the target with the trigger, or each cut would free too little.
         target = round(self.trigger * self.options.preset.target_percent / self.options.preset.trigger_percent)
         if reason is Reason.MANUAL:
             return min(target, tokens // 4)
@@ -230,33 +288,46 @@ class Policy:
             return min(target, tokens // 2)
         return target
 
+    @property
+    def drops_all_work(self) -> bool:
+        return self.options.preset.cuts_when_it_pays and self.options.target_tokens is None
+
     def goal(self, reason: Reason, tokens: int) -> Goal:
-        calibration = self.calibration
+        options, scale = self.options, self.calibration.scale
 
         def room(real: float) -> int:
-            return max(calibration.estimate(real) - self.host.overhead, 0)
+            return max(self.calibration.estimate(real) - self.host.overhead, 0)
 
-        usual = room(self.target())
-        target = room(self.target(reason, tokens))
-        if self.options.target_tokens is not None:
-            ceiling = target
+        usual, target = room(self.target()), room(self.target(reason, tokens))
+        if options.target_tokens is not None:
+            ceiling = limit = window = target
         else:
             # Large tool definitions can take a small window's whole target. The work still needs some room.
             usual = max(usual, room(self.trigger) // 6)
-            target = target if reason in (Reason.MANUAL, Reason.OVERFLOW) else max(target, room(self.trigger) // 6)
-            ceiling = room(min(self.trigger, tokens * 0.75) if reason is Reason.OVERFLOW else self.trigger)
-        tail = min(int(min(usual, ceiling) * _TAIL_SHARE), _LONGEST_TAIL)
+            target = target if reason in (Reason.MANUAL, Reason.OVERFLOW) else usual
+            most = tokens * _AFTER_OVERFLOW if reason is Reason.OVERFLOW else self.host.window
+            ceiling, limit, window = room(min(self.trigger, most)), room(self.limit), room(self.host.window)
+            # A cap that the system prompt all but fills is no reason to lose the conversation.
+            limit = max(limit, min(window, self.limit) // 4)
+        tail = min(
+            int(min(usual, ceiling) * _TAIL_SHARE), int(_AUTO_TAIL / scale) if self.drops_all_work else _LONGEST_TAIL
+        )
         return Goal(
             target=target,
             ceiling=ceiling,
-            typed_limit=int(self.trigger * 2 / 3 / calibration.scale),
-            tail=tail if self.options.keep_tokens is None else int(self.options.keep_tokens / calibration.scale),
-            recent_tools=int(
-                min(self.options.preset.recent_tool_tokens / calibration.scale, usual * _RECENT_TOOLS_SHARE)
-            ),
-            may_fold=self.options.may_fold,
+            limit=limit,
+            window=window,
+            tail=tail if options.keep_tokens is None else int(options.keep_tokens / scale),
+            recent_tools=int(min(options.preset.recent_tool_tokens / scale, usual * _RECENT_TOOLS_SHARE)),
+            least_kept=int(self.target(reason, tokens) * _KEPT_SHARE / scale)
+            if reason is not Reason.MANUAL
+            else min(target // 2, _MOST_KEPT),
+            most_kept=_MOST_KEPT,
+            drops_all_work=self.drops_all_work,
+            may_fold=options.may_fold,
+            unseen_reasoning=round(self.calibration.thought / scale),
             binds_reasoning=self.binds_reasoning,
-            keep_words=frozenset(_INSTRUCTION_WORD.findall(self.options.instructions.lower())).difference(
+            keep_words=frozenset(_INSTRUCTION_WORD.findall(options.instructions.lower())).difference(
                 _EMPTY_WORDS.split()
             ),
         )

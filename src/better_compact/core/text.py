@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from hashlib import blake2b
 from typing import Any, Generic, TypeVar
 
@@ -71,6 +71,27 @@ def one_line(text: str, limit: int) -> str:
     """The start of `text` on one line of at most `limit` characters."""
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else without_cut_ref(line[: limit - 1]) + "…"
+
+
+def base_name(path: str) -> str:
+    return path.rpartition("/")[2].rpartition("\\")[2]
+
+
+def elements(text: str, tags: Collection[str]) -> Iterator[tuple[int, int]]:
+    """The start and end of each `<tag>...</tag>`, outermost only."""
+    opening, unclosed, at = re.compile(rf"<({'|'.join(tags)})(?: [^>\n]{{0,200}})?>"), set[str](), 0
+    while found := opening.search(text, at):
+        at = found.end()
+        if found[1] not in unclosed and (end := text.find(f"</{found[1]}>", at)) >= 0:
+            at = end + len(found[1]) + 3
+            yield found.start(), at
+        else:
+            unclosed.add(found[1])
+
+
+def without_elements(text: str, tags: Collection[str]) -> str:
+    edges = [0, *(edge for span in elements(text, tags) for edge in span), len(text)]
+    return "".join(text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
 
 
 def without_cut_ref(opening: str) -> str:

@@ -1,10 +1,11 @@
 """A token estimate that costs a few passes over the bytes and needs no vocabulary."""
 
 import json
+import re
 import string
 from functools import lru_cache
 
-from better_compact.core.text import to_bytes
+from better_compact.core.text import from_bytes, to_bytes
 
 BLOCK_TOKENS = 8
 """What a provider adds around each content block."""
@@ -26,8 +27,24 @@ _CLASSES = bytes(
 )
 _SPACED_WORD = bytes([_SPACE, _LOWER])
 _JOINED_WORD = bytes([_MARK, _LOWER])
-_IDEOGRAPH_LEADS = bytes(range(0xE3, 0xF0))
-_EMOJI_LEADS = bytes(range(0xF0, 0xF8))
+_ASCII = bytes(range(128))
+_SCRIPTS = [
+    (re.compile(f"[{ranges}]+"), extra)
+    for ranges, extra in (
+        # Greek, Armenian, Hebrew, Gurmukhi, Sinhala, Myanmar, Korean
+        (r"\u0370-\u03ff\u0530-\u05ff\u0a00-\u0a7f\u0d80-\u0dff\u1000-\u109f\uac00-\ud7ff", 0.2),
+        # Khmer, box drawing, Chinese, Japanese
+        (r"\u1780-\u17ff\u2500-\u259f\u3000-\u9fff\uf900-\uffff", 0.4),
+        # Odia, symbols
+        (r"\u0b00-\u0b7f\u2100-\u24ff\u25a0-\u27ff", 0.9),
+        # Syriac, Thaana, Lao, Tibetan, Ethiopic, emoji
+        (r"\u0700-\u07ff\u0e80-\u0fff\u1200-\u139f\U0001f300-\U0001faff", 1.8),
+        # The vocabulary has nothing for these, so each byte is a token.
+        (r"\u0800-\u08ff\u1100-\u11ff\u13a0-\u177f\u1800-\u1dff\u2800-\u2fff\ua000-\uabff", 2.7),
+        (r"\U00010000-\U0001f2ff\U00020000-\U0010ffff", 3.4),
+    )
+]
+"""What a character of each script takes beyond its bytes' share."""
 
 
 def estimate_tokens(text: str) -> int:
@@ -49,7 +66,8 @@ def estimate_tokens(text: str) -> int:
         - 0.09 * classes.count(_SPACE)
     )
     if not data.isascii():
-        tokens += 0.4 * _count(data, _IDEOGRAPH_LEADS) + 1.4 * _count(data, _EMOJI_LEADS)
+        wide = from_bytes(data.translate(None, _ASCII))
+        tokens += sum(extra * (len(wide) - len(script.sub("", wide))) for script, extra in _SCRIPTS)
     return round(tokens)
 
 

@@ -5,12 +5,12 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from better_compact.core.plan import Plan
-from better_compact.core.policy import HostState, Options, Preset, Reason, preset_named
+from better_compact.core.policy import LEAST_MAX_TOKENS, TOOL_WAY_BACK, HostState, Options, Preset, Reason, preset_named
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
 from better_compact.engine.session import Session, Sessions
@@ -29,6 +29,8 @@ from better_compact.summaries.relevance import checked_threshold, groups_of, pre
 from better_compact.summaries.summarizer import Asker, SpendingTotal, Summarizer, as_summarizer
 from better_compact.summaries.threads import Cancellation
 
+_WAY_BACK = f"{TOOL_WAY_BACK}, if you have that tool"
+"""The program may be a service, whose files and commands are not its agents'."""
 _log = logging.getLogger("better_compact")
 
 
@@ -49,14 +51,23 @@ class Compactor:
         model: str | None = None,
         *,
         window: int | None = None,
-        preset: str | Preset = "light",
+        preset: str | Preset = "auto",
+        max_tokens: int | None = None,
         cache_ttl: float | None = None,
         home: str | os.PathLike[str] | None = None,
         summarizer: Summarizer | Transport | None = None,
         relevance_threshold: float | None = None,
+        strict: bool = False,
+        on_report: Callable[[Report], object] | None = None,
     ) -> None:
-        """No model is called without a `summarizer`. A `relevance_threshold` turns relevance filtering on."""
-        self._options = options_from(window, preset, cache_ttl, relevance_threshold)
+        """No model is called without a `summarizer`. A `relevance_threshold` turns relevance filtering on.
+
+        If `strict`, a request that would go out over the window raises. `on_report` is called for every request.
+        """
+        if not (on_report is None or callable(on_report)):
+            raise InvalidInput(f"on_report must be a function that takes a Report, not {on_report!r}.")
+        self._on_report = on_report
+        self._options = replace(options_from(window, preset, cache_ttl, relevance_threshold, max_tokens), strict=strict)
         self._model = model
         self._summarizer = as_summarizer(summarizer)
         self._window = window or (window_of(model) if model else None)
@@ -75,6 +86,7 @@ class Compactor:
         tools: object = None,
         usage: int | None = None,
         force: bool = False,
+        overflow: bool = False,
         wait: float = 0,
     ) -> Result:
         """Turn the whole raw history into the messages to send.
@@ -82,9 +94,12 @@ class Compactor:
         `system` and `tools` are the request's, in any JSON shape, and only count towards its size.
         `usage` is the input count, cached tokens too, that the provider reported for this session's last request.
         `force` compacts now, to at most a quarter of the present size.
+        `overflow` says that the provider refused the last request as too long.
         A new plan waits up to `wait` seconds for its summaries. Later ones wait for the next plan or a cold cache.
         """
-        return self._prepare(messages, session, format, now, (system, tools), usage, force, wait, None)
+        return self._prepare(
+            messages, session, format, now, (system, tools), usage, _reason(force, overflow), wait, None
+        )
 
     async def aprepare(
         self,
@@ -97,6 +112,7 @@ class Compactor:
         tools: object = None,
         usage: int | None = None,
         force: bool = False,
+        overflow: bool = False,
         wait: float = 0,
     ) -> Result:
         """`prepare`, without blocking the event loop. Cancelling it aborts the summaries that it waits for."""
@@ -109,7 +125,16 @@ class Compactor:
         cancellation = Cancellation()
         try:
             return await asyncio.to_thread(
-                self._prepare, snapshot, session, format, now, (system, tools), usage, force, wait, cancellation
+                self._prepare,
+                snapshot,
+                session,
+                format,
+                now,
+                (system, tools),
+                usage,
+                _reason(force, overflow),
+                wait,
+                cancellation,
             )
         finally:
             cancellation.cancel()
@@ -148,6 +173,18 @@ class Compactor:
         with self._sessions.without(ids):
             return erasing.erase(self._store, ids).forks
 
+    def pin(self, ref_or_file: str, *, session: str = "default") -> None:
+        """Keep a ref's text, or a file as it stands, in this session's view through every cut."""
+        self._pin(ref_or_file, session, keep=True)
+
+    def unpin(self, ref_or_file: str, *, session: str = "default") -> None:
+        self._pin(ref_or_file, session, keep=False)
+
+    def _pin(self, name: str, session: str, *, keep: bool) -> None:
+        Session(self._store, self._stored_id(session), format_named("anthropic"), project=self._project).pin(
+            name, keep=keep
+        )
+
     def recall_tool(self, format: str = "anthropic") -> dict[str, Any]:
         """The definition of the recall tool, to add to a request's tools."""
         named = {"name": recall.TOOL_NAME, "description": recall.TOOL_DESCRIPTION}
@@ -173,7 +210,7 @@ class Compactor:
         now: float | None,
         overhead: tuple[object, object],
         usage: int | None,
-        force: bool,
+        reason: Reason | None,
         wait: float,
         cancellation: Cancellation | None,
     ) -> Result:
@@ -186,11 +223,12 @@ class Compactor:
             now=time.time() if now is None else now,
             overhead=overhead_tokens(*overhead),
             usage=usage,
+            way_back=_WAY_BACK,
         )
         held = self._session(self._stored_id(session), format)
         with held.lock:
             held.update(messages)
-            outcome = held.prepare(host, Reason.MANUAL if force else None, wait=wait, cancellation=cancellation)
+            outcome = held.prepare(host, reason, wait=wait, cancellation=cancellation)
             outgoing = apply_patches(messages, outcome.patches)
         for warning in outcome.report.warnings:
             _log.warning(warning)
@@ -204,21 +242,38 @@ class Compactor:
         def make() -> Session:
             chosen, summarizer = self._options, self._summarizer
             return Session(
-                self._store, id, format_named(format), options=chosen, project=self._project, summarizer=summarizer
+                self._store,
+                id,
+                format_named(format),
+                options=chosen,
+                project=self._project,
+                summarizer=summarizer,
+                on_report=self._on_report,
             )
 
         return self._sessions.get((id, format), make)
 
 
+def _reason(force: bool, overflow: bool) -> Reason | None:
+    return Reason.OVERFLOW if overflow else Reason.MANUAL if force else None
+
+
 def options_from(
-    window: int | None, preset: str | Preset, cache_ttl: float | None, relevance_threshold: float | None = None
+    window: int | None,
+    preset: str | Preset,
+    cache_ttl: float | None,
+    relevance_threshold: float | None = None,
+    max_tokens: int | None = None,
 ) -> Options:
     """Checks a program's arguments."""
     if window is not None and (not isinstance(window, int) or window <= 0):
         raise InvalidInput(f"The window must be a positive number of tokens, not {window!r}.")
     if cache_ttl is not None and not (isinstance(cache_ttl, int | float) and cache_ttl >= 0):
         raise InvalidInput(f"cache_ttl must be a number of seconds, or None, not {cache_ttl!r}.")
+    if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= LEAST_MAX_TOKENS):
+        raise InvalidInput(f"max_tokens must be {LEAST_MAX_TOKENS:,} tokens or more, or None, not {max_tokens!r}.")
     return Options(
+        max_tokens=max_tokens,
         preset=preset if isinstance(preset, Preset) else preset_named(preset),
         cache_ttl=cache_ttl,
         relevance_threshold=None if relevance_threshold is None else checked_threshold(relevance_threshold),

@@ -17,7 +17,8 @@ from better_compact.core.ladder.summarized import allot, room_for
 from better_compact.core.plan import Plan
 from better_compact.core.policy import HostState, Options, Preset, Reason
 from better_compact.core.text import one_line
-from better_compact.engine.planning import Planning, file_receipts, knowing_own_notes, with_parts
+from better_compact.engine.own_output import knowing_own_notes, with_parts
+from better_compact.engine.planning import Planning
 from better_compact.engine.session import Session
 from better_compact.engine.status import Report
 from better_compact.errors import DoesNotFit, InvalidInput
@@ -292,5 +293,5 @@ def _compact(session: Session, search: _Search, wait: float) -> Plan:
     while (excess := sum(search.sizes(plan)) - search.limit) > 0:
         room = max(room - excess - room // 10, 0)
         plan = planning.summaries.placed(plan, room)
-    file_receipts(planning.store, planning.record.transcript, plan)
+    planning.vouch_for(plan)
     return plan

@@ -1,23 +1,24 @@
 """Makes a plan and archives what it removes. Live sessions and closed files both come through here."""
 
 from collections import Counter
-from collections.abc import Callable
-from copy import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from better_compact.core.history import NOTICE_TOPIC, RECORD_OPENING, History, Kind, Part
+from better_compact.core.history import History, Kind
 from better_compact.core.ladder import Proposal, make_plan
 from better_compact.core.ladder.draft import Goal, Surroundings
+from better_compact.core.ladder.ranks import is_conversation
 from better_compact.core.ladder.summarized import LABEL_TOKENS, room_for, without_summaries
-from better_compact.core.plan import Plan, sizes_under
+from better_compact.core.plan import Plan, Size, size_under, sizes_under
 from better_compact.core.policy import Policy, Reason
-from better_compact.core.text import ref_of, to_bytes
+from better_compact.core.text import REF
 from better_compact.core.tokens import estimate_tokens
-from better_compact.engine.status import Report
-from better_compact.errors import BetterCompactError, DoesNotFit
-from better_compact.formats.base import Conversation, Format
+from better_compact.engine.own_output import Originals, receipts
+from better_compact.engine.status import Report, shares_of
+from better_compact.errors import DoesNotFit, UnknownRef
+from better_compact.formats.base import Conversation
 from better_compact.store import SessionRecord, Store
 from better_compact.summaries.exchange import Relay
 
@@ -51,12 +52,17 @@ class Planning:
 
         return Summarizing(self.store, self.record.transcript, self.conversation.history, self.policy)
 
-    def estimate(self, plan: Plan | None) -> int:
-        """The size of the request under `plan`, before calibration."""
-        return self.policy.host.overhead + self.conversation.history.tokens - (plan.tokens_saved if plan else 0)
+    @cached_property
+    def _originals(self) -> Originals:
+        return Originals(self.store)
+
+    def size(self, plan: Plan | None) -> Size:
+        """Of the request under `plan`, before calibration."""
+        tokens, thoughts = size_under(self.conversation.history, plan)
+        return Size(self.policy.host.overhead + tokens, thoughts)
 
     def tokens(self, plan: Plan | None) -> int:
-        return self.policy.calibration.real(self.estimate(plan))
+        return self.policy.calibration.real(*self.size(plan))
 
     def propose(self, reason: Reason, previous: Plan | None = None) -> Proposal | None:
         """Writes nothing, and calls no model. None if there is nothing worth removing."""
@@ -71,21 +77,23 @@ class Planning:
             target=goal.target - taken,
             summary_room=room - taken if self.summarizer else 0,
             off_topic=self.summaries.off_topic() if self.policy.options.relevance_threshold else frozenset(),
-            must_void_reasoning=self.reasoning_is_stale or has_news,
+            must_change=self.reasoning_is_stale or reason is Reason.PIN,
+            pins={pin: self._pinned_text(pin) for pin in self.record.pins},
         )
         bare = previous and without_summaries(previous)
         proposal = make_plan(self.conversation.history, adjusted, self._surroundings(), bare)
         if proposal is None and bare and has_news:
-            tokens = self.conversation.history.tokens - bare.tokens_saved
+            tokens = size_under(self.conversation.history, bare).tokens
             proposal = Proposal(replace(bare, stages=(), tokens_after=tokens), {})
         if proposal is None:
             return None
-        plan = replace(proposal.plan, tokens_before=self.estimate(previous) - self.policy.host.overhead)
+        plan = replace(proposal.plan, tokens_before=size_under(self.conversation.history, previous).tokens)
         if self.summarizer or written:
             plan = self.summaries.placed(plan, self.summary_room(plan, reason, previous), written)
         least = 1 if plan.tokens_before > goal.ceiling else _LEAST_GAIN
         is_worth_it = (
-            plan.tokens_before - plan.tokens_after >= least
+            self.tokens(previous) - self.tokens(plan) >= least
+            or reason is Reason.PIN
             or (goal.binds_reasoning and self.reasoning_is_stale)
             or (has_news and previous is not None and plan.folds != previous.folds)
         )
@@ -118,7 +126,8 @@ class Planning:
             return plan
         self.start_summaries(plan, room)
         self.jobs.wait(seconds, cancellation)
-        return self.summaries.placed(plan, room)
+        self.vouch_for(plan := self.summaries.placed(plan, room))
+        return plan
 
     def abandon_summaries(self, waited: float) -> list[str]:
         """Where there is no next plan for a late summary to wait for. Gives a warning if any is late."""
@@ -131,22 +140,48 @@ class Planning:
     def archive(self, proposal: Proposal) -> None:
         """Must have returned before the plan is used. The transcript takes the whole range, so it reads in order."""
         items = self.conversation.history.items[: proposal.plan.stop]
-        removable = (item for item in items if item.kind is not Kind.SYSTEM)
-        self.store.archive.add(self.record.transcript, removable, proposal.listings.values())
+        removable = (self._originals(item) for item in items if item.kind is not Kind.SYSTEM)
+        self.store.archive.add(
+            self.record.transcript, removable, [*proposal.listings.values(), *receipts(proposal.plan)]
+        )
+
+    def vouch_for(self, plan: Plan) -> None:
+        """After summaries have been added to an archived plan."""
+        if any(fold.summary for fold in plan.folds):
+            self.store.archive.add(self.record.transcript, (), receipts(plan))
+
+    def lacks_a_pin(self, plan: Plan | None) -> bool:
+        """Whether the person has pinned a ref that the plan keeps out of view."""
+        refs = {pin for pin in self.record.pins if plan and REF.fullmatch(pin) and pin not in plan.notice}
+        if plan and refs:
+            history = self.conversation.history
+            shown = (
+                item
+                for item, size in zip(history.items, sizes_under(history, plan), strict=True)
+                if size == item.tokens
+            )
+            refs.difference_update(ref for item in shown for ref in (item.ref, item.body.ref))
+        return any(map(self._pinned_text, refs))
+
+    def _pinned_text(self, pin: str) -> str:
+        with suppress(UnknownRef):
+            if REF.fullmatch(pin) and isinstance(content := self.store.archive.fetch(pin), str):
+                return content
+        return ""
 
     def report(self, previous: Plan | None, plan: Plan | None, reason: Reason | None, *warnings: str) -> Report:
         fresh = plan if plan is not previous else None
+        before = self.tokens(previous)
+        after = before if plan is previous else self.tokens(plan)
         report = Report(
             raw_tokens=self.tokens(None),
-            tokens_before=self.tokens(previous),
-            tokens_after=self.tokens(plan),
-            target=self.policy.target(reason, self.tokens(previous)),
+            tokens_before=before,
+            tokens_after=after,
+            target=self.policy.target(reason, before),
             trigger=self.policy.trigger,
             window=self.policy.host.window,
             reason=reason.value if fresh and reason else None,
-            stages={name: round(freed * self.policy.calibration.scale) for name, freed in fresh.stages}
-            if fresh
-            else {},
+            stages=shares_of(before - after, fresh.stages) if fresh else {},
             transcript=plan.transcript if plan else None,
             summaries=sum(bool(fold.summary) for fold in plan.folds) if plan else 0,
             warnings=warnings,
@@ -164,9 +199,12 @@ class Planning:
         named = ", ".join(
             f"{name} {round(size * self.policy.calibration.scale):,}" for name, size in parts.most_common() if size
         )
+        remedy = "Shorten the largest of these, or use a model with a larger window."
+        if not self.policy.options.may_fold:
+            remedy = "--aggressive also folds old steps, with their stubs."
         return DoesNotFit(
             f"What cannot be removed takes {self.tokens(plan):,} tokens, and the limit is {limit:,}: {named}. "
-            "Nothing was lost. Shorten the largest of these, or use a model with a larger window."
+            f"Nothing was lost. {remedy}"
         )
 
     def _goal(self, reason: Reason, previous: Plan | None) -> Goal:
@@ -178,53 +216,14 @@ class Planning:
             window=self.policy.host.window,
             transcript=self.store.archive.location(self.record.transcript),
             way_back=self.policy.host.way_back,
+            original=self._originals,
         )
 
 
 def _remaining(history: History, plan: Plan | None) -> "Counter[str]":
     parts = Counter({"archive records": plan.note_tokens if plan else 0})
     names = {Kind.SYSTEM: "system prompt and tool definitions", Kind.PROMPT: "typed text", Kind.REMINDER: "reminders"}
-    for item, size in zip(history.items, sizes_under(history, plan), strict=True):
-        parts[names.get(item.kind, "the latest steps and todo state")] += size
+    for index, (item, size) in enumerate(zip(history.items, sizes_under(history, plan), strict=True)):
+        other = "old calls and their stubs" if plan and index < plan.tail else "the latest steps"
+        parts[names.get(item.kind, "replies" if is_conversation(history, item) else other)] += size
     return parts
-
-
-# Lets a later compaction of a plain list of messages tell our records from what a person typed.
-#
-# Such a list has nowhere to mark them, and their wording proves nothing, since a person can paste it. So the archive
-# holds a receipt for the exact text of each. Without this they would pile up as typed text, which may never be removed.
-
-
-def file_receipts(store: Store, transcript: str, plan: Plan) -> None:
-    receipts = [_receipt("notice", plan.notice), *(_receipt("record", fold.text) for fold in plan.folds)]
-    store.archive.add(transcript, (), receipts)
-
-
-def knowing_own_notes(format: Format, store: Store) -> Format:
-    def recognized(part: Part) -> Part:
-        if part.kind is Kind.PROMPT and part.text.startswith(RECORD_OPENING):
-            if _holds(store, _receipt("record", part.text)):
-                return replace(part, kind=Kind.RECORD)
-            if _holds(store, _receipt("notice", part.text)):
-                return replace(part, kind=Kind.REMINDER, name=NOTICE_TOPIC)
-        return part
-
-    return with_parts(format, recognized)
-
-
-def with_parts(format: Format, adjust: Callable[[Part], Part]) -> Format:
-    """The same format, but for what `adjust` makes of each part that it finds."""
-    adjusted = copy(format)
-    adjusted.parts = lambda message: list(map(adjust, format.parts(message)))  # type: ignore[method-assign]
-    return adjusted
-
-
-def _receipt(kind: str, text: str) -> str:
-    return f"Better Compact wrote {kind} {ref_of(to_bytes(text)).removeprefix('bc:')}"
-
-
-def _holds(store: Store, receipt: str) -> bool:
-    try:
-        return store.archive.fetch(ref_of(to_bytes(receipt))) == receipt
-    except BetterCompactError:
-        return False

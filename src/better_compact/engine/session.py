@@ -14,16 +14,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from better_compact.core.cache import Check, while_idle
-from better_compact.core.history import Kind
+from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.core.ladder import Proposal
-from better_compact.core.plan import Plan
+from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
+from better_compact.engine.own_output import Originals, knowing_own_notes
 from better_compact.engine.planning import Planning
 from better_compact.engine.status import Report, Status
 from better_compact.engine.stored_plans import StoredPlans
-from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
+from better_compact.engine.timing import Timing
+from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, StoreError, Warnings
 from better_compact.formats.base import Conversation, Format, Patches
-from better_compact.formats.models import binds_reasoning
+from better_compact.formats.models import binds_reasoning, is_assumed, known_window, usual_cache_ttl
+from better_compact.formats.prices import list_prices
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
 if TYPE_CHECKING:
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
     from better_compact.summaries.jobs import SummaryJobs
     from better_compact.summaries.summarizer import Summarizer
     from better_compact.summaries.threads import Cancellation
+
+_NEAR_THE_LIMIT = 0.9
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,13 @@ class Session:
         source: str = "",
         summarizer: "Summarizer | None" = None,
         warnings: Warnings | None = None,
+        on_report: Callable[[Report], object] | None = None,
     ) -> None:
-        """`source` is the host's file for the session, where there is one."""
+        """`source` is the host's file for the session, where there is one. `on_report` hears of every request."""
+        self._on_report = on_report
         self.store, self.id, self.options, self.summarizer = store, id, options, summarizer
-        self.conversation = Conversation(format)
+        self.format = format
+        self.conversation = Conversation(knowing_own_notes(format, store))
         self.warnings = warnings or Warnings(store.log)
         self.lock = threading.Lock()
         self.memory = 0
@@ -140,7 +148,11 @@ class Session:
             reason = Reason.OVERFLOW
         host, reason = replace(host, usage=host.usage or self._usage), reason or self._reason_owed()
         self._usage, self._overflowed, self.unsent = None, False, None
-        return self._advance(host, self.options, reason, wait, cancellation, sending=True)
+        outcome = self._advance(host, self.options, reason, wait, cancellation, sending=True)
+        if self._on_report:
+            with self.warnings.surviving():
+                self._on_report(outcome.report)
+        return outcome
 
     def compact(
         self, host: HostState, reason: Reason | None, *, wait: float = 0, cancellation: "Cancellation | None" = None
@@ -197,6 +209,8 @@ class Session:
         """Archive what a rewrite removes, and give its plan with the summaries that are ready in time."""
         self._plans.register(self.conversation.history)
         planning.archive(proposal)
+        if Stage.CONVERSATION in dict(proposal.plan.stages):
+            self._warn_of_the_limit(planning, proposal.plan)
         plan = planning.await_summaries(proposal.plan, room, wait, cancellation)
         for warning in planning.abandon_summaries(wait):
             self.warnings.add(warning)
@@ -210,6 +224,25 @@ class Session:
         """Bring into the session's scope what its history holds refs to. Each way to a request or a cut does so."""
         self._plans.adopt(self.conversation.history)
 
+    def reason_due(self, host: HostState) -> Reason | None:
+        """Why a rewrite should be made now, if one should: it pays, the cache is cold, or the trigger is passed."""
+        planning = replace(self.planning(host), summarizer=None, jobs=None)
+        timing = Timing(planning, None, self.cache_ttl(host), staying=0)
+        reason = timing.reason(is_cold=self.is_cold(host), is_new_model=False)
+        return reason if reason and timing.accepts(planning.propose(reason), reason) else None
+
+    def pin(self, name: str, *, keep: bool = True) -> tuple[str, ...]:
+        """Keep a ref or a file in view, or stop doing so. Returns all that is pinned."""
+        if not (name := name.strip()):
+            raise InvalidInput("Name what to pin: a ref, or a file.")
+        if keep and name.startswith("bc:"):
+            self.store.archive.fetch(name)
+        elif not keep and name not in self.record.pins:
+            raise InvalidInput(f"{name!r} is not pinned.")
+        added = [name] if keep else []
+        self._plans.update(lambda record: record._replace(pins=(*(pin for pin in record.pins if pin != name), *added)))
+        return self._plans.record.pins
+
     def archive_all(self, conversation: Conversation | None = None) -> str:
         """Keep what the host is about to overwrite or summarize. Returns where it is."""
         history, transcript = (conversation or self.conversation).history, key_of(self.id)
@@ -217,11 +250,16 @@ class Session:
             self._archived.clear()
         if fresh := [item for item in history.items if item.kind is not Kind.SYSTEM and item.ref not in self._archived]:
             self._plans.register(history)
-            self.store.archive.add(transcript, fresh)
+            self.store.archive.add(transcript, map(Originals(self.store), fresh))
             self._archived.update(item.ref for item in fresh)
         return self.store.archive.location(transcript)
 
     # The cache's clock, and the status.
+
+    def cache_ttl(self, host: HostState) -> float | None:
+        """The host's word, else the person's, else the provider's usual one."""
+        stated = self.options.cache_ttl if host.cache_ttl is None else host.cache_ttl
+        return usual_cache_ttl(host.model) if stated is None else stated
 
     def cache_expiry(self, host: HostState) -> float | None:
         """None where the cache's lifetime is not known, or nothing has been sent."""
@@ -249,7 +287,14 @@ class Session:
         policy, plan, expiry = self.policy(host), self.stored_plan(), self.cache_expiry(host)
         planning = Planning(self.store, self.record, self.conversation, policy, self.summarizer, self._jobs)
         report, left = planning.report(plan, plan, None), None if expiry is None else expiry - host.now
-        return Status(policy, self.conversation.history, plan, report, host.cache_ttl or self.options.cache_ttl, left)
+        lifetime = self.cache_ttl(host)
+        unknown = {
+            "window": is_assumed(host.model) and host.window == known_window(host.model),
+            "prices": policy.drops_all_work and (list_prices(host.model, lifetime) is None),
+            "cache lifetime": lifetime and not (host.cache_ttl or host.cache_expiry or self.options.cache_ttl),
+        }
+        assumed = tuple(name for name, is_unknown in unknown.items() if is_unknown)
+        return Status(policy, self.conversation.history, plan, report, lifetime, assumed, planning.record.pins, left)
 
     def cancel_summaries(self) -> None:
         """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""
@@ -276,6 +321,10 @@ class Session:
             plan_was_lost = self._plans.refresh(self.conversation.history, host.window)
         previous = plan = self.plan
         is_new_model = last is not None and last.model != (host.model or "")
+        # A caller that stores what we return has the plan in its history, and has not lost it.
+        plan_was_lost = plan_was_lost and not any(
+            item.part.name == NOTICE_TOPIC for item in self.conversation.history.items
+        )
         stale = _why_reasoning_is_stale(policy, previous, is_new_model, plan_was_lost)
         if self.summarizer and not self._jobs:
             self._jobs = self._new_jobs()
@@ -290,9 +339,15 @@ class Session:
         )
         expiry = self._expiry(host, last) if options.cuts_when_cold else None
         is_cold = expiry is not None and host.now > expiry
-        if reason := reason or stale or _reason_to_cut(planning, previous, is_new_model, is_cold):
-            with self._surviving(sending):
-                plan = self._replan(planning, reason, previous, wait, cancellation)
+        timing, failure = Timing(planning, previous, self.cache_ttl(host), last.staying if last else 0), None
+        with self._surviving(sending):
+            try:
+                if reason := reason or stale or timing.reason(is_cold=is_cold, is_new_model=is_new_model):
+                    plan = self._replan(planning, timing, reason, previous, wait, cancellation)
+            except Exception as error:
+                failure = error
+                raise
+        too_large = self._too_large(planning.tokens(plan), host.window, failure) if sending else ()
         # Once for each plan, so that a summary that failed is not tried again on every request.
         if self._summarizing[0] is not plan or self._summarizing[1] is not self.summarizer:
             self._summarizing = plan, self.summarizer
@@ -301,13 +356,34 @@ class Session:
                     planning.start_summaries(plan)
         if sending:
             with self._surviving(sending):
-                request = LastRequest(host.now, host.model or "", planning.estimate(plan), policy.calibration)
+                sent, thoughts = planning.size(plan)
+                request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, timing.staying)
                 self.store.sessions.put_last_request(self.id, request)
-        return Outcome(self.conversation, plan, planning.report(previous, plan, reason, *self.warnings.take()))
+        report = planning.report(previous, plan, reason, *self.warnings.take(), *too_large)
+        return Outcome(self.conversation, plan, self._logged(report))
+
+    def _too_large(self, tokens: int, window: int, failure: Exception | None) -> list[str]:
+        """Said of every such request, since the provider will refuse it."""
+        if tokens <= window:
+            return []
+        text = f"This request takes {tokens:,} tokens, over the window of {window:,}, and was not compacted."
+        if self.options.strict:
+            raise failure if isinstance(failure, BetterCompactError) else DoesNotFit(text) from failure
+        return [text] if failure else []
+
+    def _logged(self, report: Report) -> Report:
+        if report.compacted:
+            import logging
+
+            facts = self.id, report.tokens_before, report.tokens_after, report.reason
+            log = logging.getLogger("better_compact")
+            log.info("Cut session %r from %d to %d tokens (%s).", *facts, extra={"session": self.id, "report": report})
+        return report
 
     def _replan(
         self,
         planning: Planning,
+        timing: Timing,
         reason: Reason,
         previous: Plan | None,
         wait: float,
@@ -318,8 +394,8 @@ class Session:
         best = proposal.plan if proposal else previous
         if planning.tokens(best) > window:
             raise planning.does_not_fit(best, window)
-        pays = planning.policy.pays(reason, planning.tokens(previous), planning.tokens(best))
-        if proposal is None or not (pays or planning.reasoning_is_stale):
+        self._warn_of_the_limit(planning, best)
+        if not timing.accepts(proposal, reason) or proposal is None:
             return previous
         self._plans.register(self.conversation.history)
         planning.archive(proposal)
@@ -328,6 +404,15 @@ class Session:
             plan = planning.await_summaries(plan, planning.summary_room(plan, reason, previous), wait, cancellation)
         self._plans.keep(plan)
         return plan
+
+    def _warn_of_the_limit(self, planning: Planning, plan: Plan | None) -> None:
+        tokens, limit = planning.tokens(plan), planning.policy.limit
+        if plan and Stage.CONVERSATION in dict(plan.stages):
+            outgrown = f"The conversation itself has outgrown the limit of {limit:,} tokens"
+            self.warnings.add(f"{outgrown}, so its oldest and longest parts were archived, with refs.", "gave way")
+        elif tokens > limit * _NEAR_THE_LIMIT:
+            staying = f"What stays after a cut takes {tokens:,} of {limit:,} tokens"
+            self.warnings.add(f"{staying}. Past that, the oldest of the conversation is archived.", "near the limit")
 
     def _reason_owed(self) -> Reason | None:
         """A plan made between requests has not been cached yet, so changing it once more is free."""
@@ -342,13 +427,15 @@ class Session:
         if last is None or last.model != (host.model or ""):
             calibration = host.calibration or Calibration()
         else:
-            calibration = last.calibration.observe(last.sent, host.usage) if host.usage else last.calibration
+            calibration = (
+                last.calibration.observe(last.sent, host.usage, last.thoughts) if host.usage else last.calibration
+            )
         return Policy(options, host, calibration, binds_reasoning(host.model))
 
     def _expiry(self, host: HostState, last: LastRequest | None) -> float | None:
         if host.cache_expiry is not None:
             return None if host.cache_expiry == math.inf else host.cache_expiry
-        lifetime = self.options.cache_ttl if host.cache_ttl is None else host.cache_ttl
+        lifetime = self.cache_ttl(host)
         return last.at + lifetime if last and lifetime is not None else None
 
     def _new_jobs(self) -> "SummaryJobs":
@@ -374,18 +461,6 @@ def _why_reasoning_is_stale(
     if plan_was_lost:
         return Reason.HISTORY_CHANGE
     return Reason.MODEL_CHANGE if plan and not plan.voids_reasoning and is_new_model else None
-
-
-def _reason_to_cut(planning: Planning, plan: Plan | None, is_new_model: bool, is_cold: bool) -> Reason | None:
-    policy, tokens = planning.policy, planning.tokens(plan)
-    if not policy.options.automatic:
-        return None
-    # Only a model's first request has no cache to break.
-    if plan and is_new_model and policy.host.window < plan.window and tokens > policy.target():
-        return Reason.MODEL_CHANGE
-    if is_cold and planning.summaries.has_news(plan):
-        return Reason.COLD_CACHE
-    return policy.reason_to_cut(tokens, is_cold=is_cold)
 
 
 S = TypeVar("S", bound=Session)

@@ -1,13 +1,14 @@
 """What a session tells of itself: a report on each request, and its status."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from heapq import nlargest
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from better_compact.core.history import History, Item, Kind
-from better_compact.core.plan import Plan, sizes_under
+from better_compact.core.plan import Plan, size_under, sizes_under
 from better_compact.core.policy import Calibration, Policy
 from better_compact.core.text import one_line
 from better_compact.summaries.exchange import Spending
@@ -111,6 +112,10 @@ def break_down(
     fixed = calibration.real(overhead)
     records = plan.note_tokens if plan else 0
     kinds = [Share(_KINDS[item.kind], item.tokens, sent, 1) for item, sent in sized]
+    unseen = (
+        round(size_under(history, each).thoughts * calibration.thought / calibration.scale) for each in (None, plan)
+    )
+    kinds += [Share(_KINDS[Kind.REASONING], *unseen)]
     kinds += [Share(_KINDS[Kind.RECORD], 0, records, len(plan.folds) + 1 if plan else 0)]
     tools = (Share(item.part.name, item.tokens, sent, 1) for item, sent in sized if item.kind is Kind.CALL)
     biggest = nlargest(largest, sized, key=lambda each: (each[1], each[0].tokens))
@@ -145,6 +150,9 @@ class Status:
     report: Report
     """How the next request would go out."""
     cache_ttl: float | None
+    assumed: tuple[str, ...]
+    """What is not known of the model, and is taken to be as usual: "window", "prices" or "cache lifetime"."""
+    pins: tuple[str, ...]
     cache_left: float | None
     """Seconds, below 0 once it has expired. None where that is not known."""
 
@@ -156,8 +164,16 @@ class Status:
     @property
     def stages(self) -> dict[str, int]:
         """What the plan's last cut freed."""
-        scale = self.policy.calibration.scale
-        return {name: round(freed * scale) for name, freed in self.plan.stages} if self.plan else {}
+        plan, scale = self.plan, self.policy.calibration.scale
+        return shares_of(round((plan.tokens_before - plan.tokens_after) * scale), plan.stages) if plan else {}
+
+    @property
+    def remarks(self) -> list[str]:
+        """For every host to show."""
+        assumed = f"Not known for this model, and taken to be as usual: {', '.join(self.assumed)}."
+        cap, pins = self.policy.options.max_tokens, one_line(", ".join(self.pins), 300)
+        said = (cap and f"maxTokens is {cap:,}.", pins and f"Pinned: {pins}.", self.assumed and assumed)
+        return [remark for remark in said if isinstance(remark, str) and remark]
 
     @property
     def stubs(self) -> int:
@@ -171,4 +187,13 @@ class Status:
     def rule(self) -> str:
         if not self.policy.options.automatic:
             return "compacts only when asked"
+        if self.policy.drops_all_work:
+            return f"compacts when it pays, and at {self.report.trigger:,} at the latest"
         return f"compacts at {self.report.trigger:,}, down to {self.report.target:,}"
+
+
+def shares_of(total: int, stages: Sequence[tuple[str, int]]) -> dict[str, int]:
+    """What each stage freed, net of the notice and in the provider's tokens, so that they add up to `total`."""
+    whole = sum(freed for _, freed in stages)
+    ends = [round(total * end / whole) for end in accumulate(freed for _, freed in stages)] if total > 0 else []
+    return {name: end - start for (name, _), start, end in zip(stages, [0, *ends], ends, strict=False) if end > start}

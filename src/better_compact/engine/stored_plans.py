@@ -6,6 +6,7 @@ from pathlib import Path
 
 from better_compact.core.history import History, Kind
 from better_compact.core.plan import Plan
+from better_compact.engine.own_output import Originals, receipts
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.lineage import claim, refs_held_by, refs_of, register
 
@@ -99,7 +100,7 @@ class StoredPlans:
     def _archive_under(self, plan: Plan, history: History) -> None:
         """From the session's own history, but for the lists that the plan names."""
         items = (item for item in history.items[: plan.stop] if item.kind is not Kind.SYSTEM)
-        self._store.archive.add(self.record.transcript, items)
+        self._store.archive.add(self.record.transcript, map(Originals(self._store), items), receipts(plan))
         self.record = claim(self._store, self.record, refs_of(plan))
 
     def _load(self, name: str) -> Plan | None:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from better_compact.core.history import Kind
 from better_compact.core.policy import PRESETS, HostState, Options, Preset
-from better_compact.engine.planning import file_receipts, knowing_own_notes
 from better_compact.engine.session import Outcome, Session
 from better_compact.engine.status import Report
 from better_compact.errors import BetterCompactError, InvalidInput
@@ -111,7 +110,7 @@ def _plan(store: FolderStore, file: SessionFile, options: FileOptions, output: P
         session = Session(
             store,
             file.session,
-            knowing_own_notes(file.format, store),
+            file.format,
             options=options.for_session(window),
             # A session from another machine belongs, for `search`, to the folder in which it was compacted.
             project=file.project if file.project and os.path.isdir(file.project) else None,  # noqa: PTH112
@@ -125,9 +124,6 @@ def _plan(store: FolderStore, file: SessionFile, options: FileOptions, output: P
         )
     outcome = session.rewrite(host, dry_run=options.dry_run)
     if not options.dry_run and (outcome.plan or (was_known and output)):
-        # Only a wire format has nowhere to mark our notes.
-        if outcome.plan and file.format.repairs:
-            file_receipts(store, session.record.transcript, outcome.plan)
         session.note_file(holder)
         Backups(store.home).keep_notes(file.session, store.archive.transcript_path(session.record.transcript))
     if isinstance(file, LinesFile) and (odd := file.source.unreadable):

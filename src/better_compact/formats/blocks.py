@@ -6,7 +6,7 @@ from typing import Any
 
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change
-from better_compact.core.text import readable
+from better_compact.core.text import readable, without_elements
 from better_compact.formats.base import Message, Patches
 
 Block = dict[str, Any]
@@ -25,6 +25,17 @@ _TAGS = {
     "local-command-stdout": Kind.EVENT,
     "local-command-stderr": Kind.EVENT,
     "bash-stdout": Kind.EVENT,
+}
+_LATER_TAGS = {
+    **dict.fromkeys(("environment_details", "user_instructions", "permissions", "system_reminder"), Kind.REMINDER),
+    **dict.fromkeys(("ide_selection", "ide_diagnostics", "new-diagnostics", "user-prompt-submit-hook"), Kind.EVENT),
+    **dict.fromkeys(("teammate-message", "turn_aborted", "user_shell_command", "bash-stderr"), Kind.EVENT),
+}
+"""Version 1 took these for typed text."""
+_LATER_OPENINGS = {
+    "# AGENTS.md instructions for ": Kind.REMINDER,
+    "Stop hook feedback:": Kind.EVENT,
+    "This session is being continued from a previous conversation": Kind.RECORD,
 }
 _CLOSED_BY = {"bash-stdout": "bash-stderr"}
 _SKILL_OPENINGS = ("Base directory for this skill: ", "<skill>\n<name>")
@@ -159,9 +170,14 @@ def user_text_part(text: str, slot: Any) -> Part:
         return Part(Kind.SKILL, slot, text)
     opening = _WRAPPED.match(text)
     tag = opening[1] if opening else ""
-    if tag not in _TAGS or not _is_one_element(text, tag):
+    if tag in _TAGS and _is_one_element(text, tag):
+        return Part(_TAGS[tag], slot, text, name=_topic(tag, text))
+    kind = next((kind for start, kind in _LATER_OPENINGS.items() if text.startswith(start)), None)
+    if tag and not without_elements(text, (*_TAGS, *_LATER_TAGS)).strip():
+        kind = (_TAGS | _LATER_TAGS).get(tag)
+    if kind is None:
         return Part(Kind.PROMPT, slot, text)
-    return Part(_TAGS[tag], slot, text, name=_topic(tag, text))
+    return Part(kind, slot, text, name=tag if tag == "environment_details" else "", hashed_as=Kind.PROMPT)
 
 
 def assistant_text_part(text: str, slot: Any) -> Part:

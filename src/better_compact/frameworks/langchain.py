@@ -60,7 +60,7 @@ class BetterCompactMiddleware(AgentMiddleware[Any, Any]):
         self,
         *,
         window: int | None = None,
-        preset: str | Preset = "light",
+        preset: str | Preset = "auto",
         cache_ttl: float | None = None,
         home: str | os.PathLike[str] | None = None,
         summarizer: Summarizer | Transport | None = None,

@@ -111,7 +111,7 @@ class Conversations:
         self._lock = threading.Lock()
 
     def read(self, format: Format, pieces: Sequence[Raw]) -> Reading:
-        return _read(format, pieces, [each.reading for each in self._by_stem if each.conversation.format is format])
+        return _read(format, pieces, [each.reading for each in self._by_stem if each.format is format])
 
     def find(self, format: Format, name: str, reading: Reading, size: int) -> Tracked:
         """`name` is what the client calls its session, if anything."""

@@ -16,6 +16,7 @@ Layout = Mapping[str, str]
 _COMPACTION: Layout = {
     "automatic": "automatic",
     "preset": "preset",
+    "max_tokens": "maxTokens",
     "summary_effort": "summaryEffort",
     "trigger_percent": "custom.triggerPercent",
     "target_percent": "custom.targetPercent",
@@ -51,6 +52,8 @@ OPENCODE: Layout = {
 
 VERSION = 1
 _LONGEST_QUOTE = 60
+_NOT_OURS_TO_JUDGE = ("$schema", "version", "claudeCode")
+"""The last is checked as a file of its own."""
 
 
 @dataclass(frozen=True)
@@ -125,16 +128,19 @@ def _leaves(section: dict[str, Any], prefix: str, sections: set[str]) -> Iterato
 
 
 def _about_unknown(key: str, known: list[str]) -> list[str]:
-    """Other tools and other versions keep keys here too, so only a likely slip is reported."""
     from difflib import get_close_matches
 
     section, _, name = key.rpartition(".")
+    if key in _NOT_OURS_TO_JUDGE:
+        return []
     if name == "sideModel":
         return [f"{key} is read only at the top of the global settings file."]
     if key.replace('"', "") in known:
         return [f"{key} is not a setting. Write nested objects in place of the dots."]
     siblings = [each.rpartition(".")[2] for each in known if each.rpartition(".")[0] == section]
-    return [f"{key} is not a setting. Did you mean {each}?" for each in get_close_matches(name, siblings, 1, 0.8)]
+    caps = [each for each in known if each.endswith("maxTokens") and "token" in name.lower()]
+    meant = get_close_matches(name, siblings, 1, 0.8) or caps
+    return [f"{key[:_LONGEST_QUOTE]} is not a setting. {f'Did you mean {meant[0]}?' if meant else 'It is ignored.'}"]
 
 
 def _quote(value: Any) -> str:

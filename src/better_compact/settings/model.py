@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, Protocol, TypeVar
 
-from better_compact.core.policy import PRESETS, Options, Preset
+from better_compact.core.policy import LEAST_MAX_TOKENS, PRESETS, Options, Preset
 from better_compact.errors import InvalidInput
 from better_compact.summaries.exchange import Transport
 from better_compact.summaries.summarizer import Summarizer
@@ -77,7 +77,10 @@ class Settings:
     enabled: bool = _setting(True, Flag(), "When false, requests go out as they would without Better Compact.")
     debug: bool = _setting(False, Flag(), "Write each decision to the host's log.")
     automatic: bool = _setting(True, Flag(), "Compact without being asked. When false, only a command compacts.")
-    preset: str = _setting("light", Choice(*PRESETS, "custom"), "When to compact, and how deeply.")
+    preset: str = _setting("auto", Choice(*PRESETS, "custom"), "When to compact, and how deeply.")
+    max_tokens: int | None = _setting(
+        None, Number(LEAST_MAX_TOKENS, 100_000_000, whole=True), "A cap on the context in tokens, under every preset."
+    )
 
     trigger_percent: float = _setting(
         _LIGHT.trigger_percent, Number(1, 100), "The custom preset compacts at this share of the window."
@@ -147,6 +150,7 @@ class Settings:
     def options(self) -> Options:
         return Options(
             preset=self.chosen_preset,
+            max_tokens=self.max_tokens,
             automatic=self.automatic and self.permission == "allow",
             cuts_when_cold=self.idle_enabled,
             cache_ttl=self.cache_ttl,

@@ -44,6 +44,8 @@ class SessionRecord(NamedTuple):
     """The transcripts that it has copied from."""
     shared: tuple[str, ...] = ()
     """The transcripts of others that it wrote to, as version 1 had forks do. They count only for erasing."""
+    pins: tuple[str, ...] = ()
+    """Refs and names of files that the person wants kept in view."""
 
     @property
     def files(self) -> list[str]:
@@ -64,6 +66,10 @@ class LastRequest(NamedTuple):
     sent: int
     """Our estimate of what was sent."""
     calibration: Calibration
+    thoughts: int = 0
+    """The blocks of reasoning in it."""
+    staying: int = 0
+    """Of the Work since the last cut, what the last try at a cut would have kept. It spares trying again too soon."""
 
 
 def key_of(session: str) -> str:

@@ -137,6 +137,7 @@ def encode_record(record: SessionRecord) -> bytes:
         copies=record.copies,
         parents=record.parents,
         shared=record.shared,
+        pins=record.pins,
     )
 
 
@@ -152,21 +153,44 @@ def decode_record(data: bytes) -> SessionRecord:
             copies=tuple(fields.get("copies", ())),
             parents=tuple(fields.get("parents", ())),
             shared=tuple(fields.get("shared", ())),
+            pins=tuple(fields.get("pins", ())),
         )
 
 
+_CALIBRATION = (
+    "scale",
+    "hidden",
+    "first_sent",
+    "first_reported",
+    "thought",
+    "last_sent",
+    "last_thoughts",
+    "last_reported",
+)
+"""Version 1 has the first four."""
+
+
 def encode_last_request(request: LastRequest) -> bytes:
-    known = request.calibration
-    calibration = known.scale, known.hidden, known.first_sent, known.first_reported
-    return _encode(version=1, at=request.at, model=request.model, sent=request.sent, calibration=calibration)
+    return _encode(
+        version=2,
+        at=request.at,
+        model=request.model,
+        sent=request.sent,
+        calibration=[getattr(request.calibration, name) for name in _CALIBRATION],
+        thoughts=request.thoughts,
+        staying=request.staying,
+    )
 
 
 def decode_last_request(data: bytes) -> LastRequest:
-    with _fields(data, 1) as fields:
-        scale, hidden, first_sent, first_reported = fields["calibration"]
-        calibration = Calibration(scale=scale, hidden=hidden, first_sent=first_sent, first_reported=first_reported)
+    with _fields(data, 1, 2) as fields:
         return LastRequest(
-            at=float(fields["at"]), model=fields["model"], sent=int(fields["sent"]), calibration=calibration
+            at=float(fields["at"]),
+            model=fields["model"],
+            sent=int(fields["sent"]),
+            calibration=Calibration(**dict(zip(_CALIBRATION, map(float, fields["calibration"]), strict=False))),
+            thoughts=int(fields.get("thoughts", 0)),
+            staying=int(fields.get("staying", 0)),
         )
 
 

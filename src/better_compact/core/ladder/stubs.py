@@ -1,17 +1,15 @@
-"""What stands in for removed content. A stub is the result of the native call, never the assistant's words."""
+"""What stands in for removed content. A stub is the result of a whole native call, never the assistant's words."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from better_compact.core.history import Item, Kind, Verb
+from better_compact.core.ladder.ranks import name_of
 from better_compact.core.plan import Edit
 from better_compact.core.text import one_line, without_cut_ref
 from better_compact.core.tokens import block_tokens, estimate_tokens
 
 STUB_LINE = re.compile(r"^\[archived: [^\n]{0,300}; recall (bc:\d{18})\]$", re.MULTILINE)
-_LONGEST_DETAILS = 800
-BULKY_ARGUMENT = 60
-_BARE_ARGUMENT = 12
 _DETAIL_SHARE = 12
 """A stub's details take at most this fraction of what it replaces."""
 
@@ -23,108 +21,86 @@ _DEFINITION = re.compile(
 _TROUBLE = re.compile(r"FAIL|ERROR|Error|error|panic|fatal|Exception|✗|✕|denied|not found|undefined|cannot ")
 _FAILING_TEST = re.compile(r"^\s{0,8}(?:--- FAIL:|FAILED|FAIL:?|not ok \d+|[✗✕●]) (.{1,200})", re.MULTILINE)
 _HIT_FILE = re.compile(r"^([\w./@+-]{1,200}\.\w{1,8})(?::|$)", re.MULTILINE)
+_COMMIT = re.compile(
+    r"^\[[^\]\n]{1,200} [0-9a-f]{7,40}\] .*|(?<=^   )[0-9a-f]{7,40}\.\.[0-9a-f]{7,40} .*", re.MULTILINE
+)
+_URL_OR_ID = re.compile(
+    r"""https?://[^\s"'<>)\]\\]{4,300}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"""
+    r"""|\b(?:\w*(?:ID|Id|_id)|id|identifier)"?: ?"?[\w.-]{4,80}"?"""
+)
+_MAKES = re.compile(r"creat|publish|deploy|upload|submit|push|release|save|comment|post|start|launch")
+_MOST_MADE = 6
 _SCANNED = 20_000
 _LINE_WIDTH = 160
 
 
-def stub(index: int, item: Item, *, remark: str = "", bare: bool = False, omitted: tuple[str, ...] = ()) -> Edit:
-    """Replace the item's output and leave out its bulky arguments. A `bare` stub says as little as it can.
-
-    `omitted` are the arguments that an earlier edit left out, and that must not return.
-    """
-    omitted = tuple(key for key in item.part.arguments if key in omitted or _is_bulky(item, key, bare))
-    ref = item.ref if omitted else item.body.ref
-    lines = [_heading(item, ref, remark, omitted, bare)]
-    if omitted and item.action.subject and not _shows_subject(item, omitted):
-        lines.append(f"Call: {one_line(item.action.subject, 40 if bare else 100)}")
+def stub(index: int, item: Item, riders: Sequence[str] = (), *, remark: str = "", bare: bool = False) -> Edit:
+    """Replace the item's output. A `bare` stub says as little as it can."""
+    lines, text = [_heading(item, remark)], own_output(item)
     if item.failed:
-        lines += _failure_details(item, bare)
+        lines += failure_details(text, bare)
     elif not (bare or remark):
-        lines += _details(item)
-    return edit_of(index, item, ref, "\n".join(lines), omitted)
+        lines += _details(item, text)
+    lines += [line for line in things_made(item) if line not in lines]
+    return edit_of(index, item, "\n".join([*lines, *riders]))
 
 
-def leave_out(index: int, item: Item, omitted: tuple[str, ...]) -> Edit:
-    """Leave out some arguments and keep the result as it is."""
-    text = f"{item.body.content}\n[archived: {', '.join(omitted)}; recall {item.ref}]"
-    return edit_of(index, item, item.ref, text, omitted, partial=True)
-
-
-def without_spent(index: int, item: Item) -> Edit:
-    """Keep what an edit wrote, and archive what it replaced and the host's confirmation."""
-    spent = item.action.spent
-    text = f"[archived: ok, left out {', '.join(spent)}; recall {item.ref}]"
-    return edit_of(index, item, item.ref, text, spent, partial=True)
-
-
-def cut_middle(index: int, item: Item, tokens: int, omitted: tuple[str, ...] = ()) -> Edit:
+def cut_middle(index: int, item: Item, tokens: int, riders: Sequence[str] = ()) -> Edit:
     """Keep the opening and the end of the item's text, in about `tokens`."""
-    text, ref = item.body.text, item.ref if omitted else item.body.ref
-    left_out = f" with {', '.join(omitted)}" if omitted else ""
-    keep = min(len(text), len(text) * tokens // max(item.body.tokens, 1)) // 2
+    return edit_of(index, item, "\n".join([ends_of(own_output(item), tokens, item.body.ref), *riders]), partial=True)
+
+
+def ends_of(text: str, tokens: int, ref: str) -> str:
+    """The text if it fits. Else its opening and its end, around its ref."""
+    if (size := estimate_tokens(text)) <= tokens:
+        return text
+    keep = len(text) * tokens // size // 2
     while True:
         head, end = text[:keep], text[len(text) - keep :]
         head, end = head.rpartition("\n")[0] or without_cut_ref(head), end.partition("\n")[2] or end
         gone = len(text) - len(head) - len(end)
-        shortened = f"{head}\n[archived: {gone:,} characters from the middle{left_out}; recall {ref}]\n{end}"
+        shortened = f"{head}\n[archived: {gone:,} characters from the middle; recall {ref}]\n{end}"
         # The ends can be denser than the whole.
         if keep < 40 or estimate_tokens(shortened) <= tokens + 40:
-            return edit_of(index, item, ref, shortened, omitted, partial=True)
+            return shortened
         keep = keep * 3 // 4
 
 
-def edit_of(index: int, item: Item, ref: str, text: str, omitted: tuple[str, ...], *, partial: bool = False) -> Edit:
-    call = item.part.tokens - sum(item.part.argument_tokens[key] for key in omitted) if item.result else 0
-    return Edit(index, ref, text, omitted, call + block_tokens(text), partial)
+def edit_of(index: int, item: Item, text: str, *, partial: bool = False) -> Edit:
+    return Edit(index, item.body.ref, text, (), (item.part.tokens if item.result else 0) + block_tokens(text), partial)
 
 
-def is_stub(item: Item) -> bool:
-    """A file can hold the stubs of an earlier compaction. A stub of one would put its content two recalls away."""
-    heading = STUB_LINE.match(item.body.text)
-    return heading is not None and len(item.body.text) <= heading.end() + _LONGEST_DETAILS and not bulky_arguments(item)
+def own_output(item: Item) -> str:
+    text = item.body.text
+    for rider in item.action.riders:
+        text = text.replace(rider, "")
+    return text.rstrip() if item.action.riders else text
 
 
-def bulky_arguments(item: Item) -> tuple[str, ...]:
-    return tuple(key for key in item.part.arguments if _is_bulky(item, key, bare=False))
-
-
-def _is_bulky(item: Item, key: str, bare: bool) -> bool:
-    tokens = item.part.argument_tokens[key]
-    names_file = item.action.verb in (Verb.READ, Verb.EDIT) and item.part.arguments[key] == item.action.subject
-    return tokens > (_BARE_ARGUMENT if bare and not names_file else BULKY_ARGUMENT)
-
-
-def _shows_subject(item: Item, omitted: tuple[str, ...]) -> bool:
-    return any(value == item.action.subject for key, value in item.part.arguments.items() if key not in omitted)
-
-
-def _heading(item: Item, ref: str, remark: str, omitted: tuple[str, ...], bare: bool) -> str:
-    body = item.body
-    facts = [remark] if remark else ["failed" if item.failed else "ok"] if item.result else []
+def _heading(item: Item, remark: str) -> str:
+    """No output proves that a call succeeded, so a stub never says so."""
+    body, name = item.body, "" if item.result else name_of(item)
+    facts = list(filter(None, [remark or ("failed" if item.failed else ""), name]))
     count = body.text.count("\n") + 1
     if body.attachments:
         facts.append(listed((attachment.media_type for attachment in body.attachments), 40))
     else:
         facts.append(f"{count} lines" if count > 1 else f"{len(body.text)} chars")
-    if omitted and not bare:
-        facts.append(f"left out {listed(omitted, 60)}")
-    return f"[archived: {', '.join(facts)}; recall {ref}]"
+    return f"[archived: {', '.join(facts)}; recall {body.ref}]"
 
 
-def _failure_details(item: Item, bare: bool) -> list[str]:
-    text = item.body.text
+def failure_details(text: str, bare: bool = False) -> list[str]:
     tests = [] if bare else failing_tests(text)
     return ([f"Failing: {listed(tests, 200)}"] if tests else []) + failure_lines(text, 1 if bare else 3)
 
 
-def _details(item: Item) -> list[str]:
-    text, verb = item.body.text, item.action.verb
+def _details(item: Item, text: str) -> list[str]:
+    verb = item.action.verb
     width = min(400, max(len(text) // _DETAIL_SHARE, 60))
     if item.kind is not Kind.CALL:
         return [one_line(text, min(width, 200))] if text else []
     if verb is Verb.EDIT:
-        names = defined_names(item.part.content)
-        return [f"Defines: {listed(names, 160)}"] if names else []
+        return []
     if verb is Verb.READ:
         names = defined_names(text)
         return [f"Outline: {listed(names, width)}"] if names else []
@@ -139,6 +115,22 @@ def _details(item: Item) -> list[str]:
 
 
 # The few lines of a tool's output that are worth keeping when the rest goes.
+
+
+def things_made(item: Item) -> list[str]:
+    """Commits, and the few URLs and ids that a command or a service answered with. They are exact."""
+    if item.result is None or item.failed or item.action.verb not in (Verb.RUN, Verb.TEST, Verb.OTHER):
+        return []
+    text = own_output(item)
+    text = text if len(text) <= _SCANNED else f"{text[: _SCANNED // 2]}\n{text[-_SCANNED // 2 :]}"
+    commits = [line[:300] for line in _COMMIT.findall(text)[:8]]
+    # Many of them are a listing, which can be had again.
+    names = list(dict.fromkeys(_URL_OR_ID.findall(text)))
+    return commits + (names if len(names) <= _MOST_MADE and (len(text) < 1_000 or _MAKES.search(_what(item))) else [])
+
+
+def _what(call: Item) -> str:
+    return f"{call.part.name} {call.action.subject[:300]}".lower()
 
 
 def defined_names(source: str) -> list[str]:
@@ -178,7 +170,3 @@ def listed(names: Iterable[str], width: int) -> str:
         shown.append(name)
     more = len(names) - len(shown)
     return ", ".join([*shown, f"+{more} more"] if more else shown)
-
-
-def base_name(path: str) -> str:
-    return path.rpartition("/")[2].rpartition("\\")[2]

@@ -11,11 +11,9 @@ from better_compact.core.cache import CacheUse, cache_expiry
 from better_compact.core.history import RECORD_OPENING
 from better_compact.core.plan import Plan
 from better_compact.core.policy import PRESETS, HostState, Policy, Reason
-from better_compact.engine.planning import with_parts
 from better_compact.engine.session import Outcome, Session
 from better_compact.engine.status import Status
 from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput
-from better_compact.formats.base import Conversation
 from better_compact.formats.models import usual_cache_ttl
 from better_compact.hosts.bridge.protocol import LONGEST_LINE, Request
 from better_compact.hosts.claude_code import meter
@@ -37,8 +35,7 @@ _WHY = {
 }
 
 _NEAR_ENOUGH = 1.1
-_NAMED_SHARE = 0.25
-"""Of the conversation, at most."""
+
 
 PROTOCOL = 1
 
@@ -54,8 +51,6 @@ def compact(call: HookCall) -> dict[str, Any]:
     answers = request.maybe("answers", dict) or {}
     relay, options, policy = Relay(answers), session.options, session.policy(state)
     reason = _reason(trigger, view, policy)
-    view = keeping_what_was_named(view, policy, reason)
-    session.conversation = view.conversation
     if pruning_is_enough(session, state, view, reason):
         options = replace(options, may_fold=False)
     session.configure(call.source.load(), lent=relay)
@@ -129,20 +124,6 @@ def pruning_is_enough(session: Session, state: HostState, view: View, reason: Re
     after_folding, after_pruning = (view.calibration.real(_rows_under(view, each).tokens) for each in (folded, pruned))
     reachable = max(folded.report.target, after_folding)
     return after_pruning <= min(reachable * _NEAR_ENOUGH, folded.report.trigger, view.tokens - 1)
-
-
-def keeping_what_was_named(view: View, policy: Policy, reason: Reason) -> View:
-    """The ladder takes the tool traffic that instructions name last, but would still take it. The newest is pinned."""
-    goal, history = policy.goal(reason, view.tokens), view.conversation.history
-    room, named = min(goal.recent_tools / 2, history.tokens * _NAMED_SHARE), set[str]()
-    for item in reversed(history.items) if goal.keep_words else ():
-        if item.result and item.tokens <= room and any(map(item.content.lower().__contains__, goal.keep_words)):
-            named.add(item.part.call_id)
-            room -= item.tokens
-    if not named:
-        return view
-    format = with_parts(FORMAT, lambda part: replace(part, pinned=True) if part.call_id in named else part)
-    return replace(view, conversation=Conversation(format, view.conversation.messages))
 
 
 # Whether to compact between turns: at the preset's trigger, or once the prompt cache has expired.
