@@ -1,0 +1,63 @@
+"""Writes a session's cuts and requests into the store's ledger."""
+
+import time
+from contextlib import suppress
+
+from better_compact.core.ledger import Account, Balance, Cut, Request
+from better_compact.core.policy import Policy
+from better_compact.engine.status import Report
+from better_compact.errors import StoreError
+from better_compact.formats.prices import list_prices
+from better_compact.store import Ledger
+
+
+class Bookkeeper:
+    """An entry that cannot be written is lost: no request or compaction fails over it."""
+
+    def __init__(self, ledger: Ledger, session: str) -> None:
+        self._ledger, self._session = ledger, session
+        self._spent = 0.0
+        self._rewrite: Cut | None = None
+
+    def account(self) -> Account:
+        return Account(tuple(self._ledger.cuts(self._session)), self._ledger.balance(self._session) or Balance())
+
+    def note(self, report: Report, policy: Policy, cache_expiry: float | None, *, sending: bool) -> None:
+        """A live session's request, or a cut between two."""
+        if not (report.compacted or (sending and report.transcript)):
+            return
+        host = policy.host
+        with suppress(StoreError):
+            balance = self._ledger.balance(self._session) or Balance()
+            if report.compacted:
+                self._ledger.add(self._session, cut := self._cut(report, policy))
+                had_plan = report.tokens_before != report.raw_tokens
+                balance = (balance if had_plan else balance.level()).after_cut(cut)
+            if sending:
+                is_cold = cache_expiry is not None and host.now > cache_expiry
+                prices = list_prices(host.model, host.cache_ttl or policy.options.cache_ttl)
+                balance = balance.after_request(Request(host.now, report.tokens_after, is_cold, prices))
+            self._ledger.put_balance(self._session, balance)
+
+    def expect_rewrite(self, report: Report, policy: Policy) -> None:
+        """A rewrite may be tried several times, or be refused. It is a cut only once `note_rewrite` says so."""
+        self._rewrite = self._cut(report, policy) if report.compacted else None
+
+    def note_rewrite(self) -> None:
+        cut, self._rewrite = self._rewrite, None
+        if cut:
+            with suppress(StoreError):
+                self._ledger.add(self._session, cut)
+
+    def _cut(self, report: Report, policy: Policy) -> Cut:
+        host, spent = policy.host, max(report.summary_spending.cost - self._spent, 0)
+        self._spent = report.summary_spending.cost
+        return Cut(
+            at=host.now or time.time(),
+            reason=report.reason or "",
+            before=report.tokens_before,
+            after=report.tokens_after,
+            fixed=policy.calibration.real(host.overhead),
+            limit=host.threshold or host.window,
+            spent=spent,
+        )
