@@ -37,7 +37,9 @@ def test_nothing_is_claimed_for_tokens_past_the_limit_at_which_the_host_would_ha
 
 
 def test_saving_stops_at_the_hosts_own_summary():
-    assert settle([CUT], requests(30_000, 60_000, 22_000, 23_000)).saved == settle([CUT], requests(30_000, 60_000)).saved
+    assert (
+        settle([CUT], requests(30_000, 60_000, 22_000, 23_000)).saved == settle([CUT], requests(30_000, 60_000)).saved
+    )
 
 
 def test_cut_that_was_undone_saves_nothing():

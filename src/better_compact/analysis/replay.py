@@ -1,66 +1,60 @@
-"""Takes a recorded session's requests through a `Session`, holding the agent's actions fixed."""
+"""Takes a recording's requests through a `Session`, holding the agent's actions fixed, and prices what is sent."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from better_compact.analysis.recording import Recording, Request
 from better_compact.core.history import History, Item, Verb
+from better_compact.core.ledger import SUMMARY_TOKENS
 from better_compact.core.plan import Plan
-from better_compact.core.policy import Calibration, HostState, Options, Reason
+from better_compact.core.policy import Options, Reason
 from better_compact.core.text import strings_in
 from better_compact.engine.session import Session
-from better_compact.errors import BetterCompactError, DoesNotFit
-from better_compact.files.base import SessionFile
-from better_compact.files.compaction import USUAL_WINDOW
-from better_compact.files.reading import read_session, reading_errors
-from better_compact.files.restoring import uncompacted
-from better_compact.formats.base import Conversation
-from better_compact.store.folder import FolderStore
+from better_compact.errors import DoesNotFit
 from better_compact.store.scratch import ScratchStore
 
+REREAD_TOKENS = 1_500
 _SHORTEST_ANCHOR = 20
 _LINE_PREFIX = re.compile(r"^(?: *\d+[→\t:]|\+)", re.MULTILINE)
-_REMOVED_BY_PATCH = re.compile(r"^-(.*)", re.MULTILINE)
-_OUTPUT = ""
-
-_ASSUMED_CACHE_TTL = 300
+_SHRUNK = 0.7
+"""A request that holds less than this of the one before follows a compaction."""
 
 
 # Edits whose replaced text had left the view. The agent would have had to read the file again.
 
 
+class View(NamedTuple):
+    """What a cut left of the items before `stop`."""
+
+    stop: int = 0
+    whole: frozenset[int] = frozenset()
+    text: str = ""
+    """All else that is shown: stubs and their calls, records, and the files as they stand."""
+
+
 class Anchors:
-    """Each edit's longest replaced line, and the earlier places that showed it."""
+    """Each edit's longest replaced line, and the earlier items that showed it."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self.lines = {index: line for index, item in enumerate(items) if (line := _anchor_of(item))}
         wanted = set(self.lines.values())
-        self._places: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
+        self._places: defaultdict[str, list[int]] = defaultdict(list)
         for index, item in enumerate(items if wanted else ()):
-            texts = {key: "\n".join(strings_in(value)) for key, value in item.part.arguments.items()}
-            for key, text in {**texts, _OUTPUT: item.body.text}.items():
-                for line in wanted.intersection(map(str.strip, _LINE_PREFIX.sub("", text).split("\n"))):
-                    self._places[line].append((index, key))
+            text = "\n".join([*strings_in(item.part.arguments), item.body.text])
+            for line in wanted.intersection(map(str.strip, _LINE_PREFIX.sub("", text).split("\n"))):
+                self._places[line].append(index)
 
-    def missed(self, plan: Plan, edits: range) -> int:
-        """How many of the edits among these items needed a line that `plan` had archived."""
-        changes = {edit.item: edit for edit in plan.edits}
-        folded = {index for fold in plan.folds for index in fold.items}
-
-        def shows(line: str, index: int, key: str) -> bool:
-            if (change := changes.get(index)) is None:
-                return index not in folded
-            return change.text is not None and (line in change.text if key == _OUTPUT else key not in change.omitted)
-
+    def missed(self, view: View, start: int, stop: int) -> int:
+        """How many of the edits in this step needed a line that they had seen, and could no longer."""
         count = 0
-        for edit in filter(self.lines.__contains__, edits):
-            line = self.lines[edit]
-            earlier = [(index, key) for index, key in self._places[line] if index < edit]
-            count += bool(earlier) and not any(shows(line, index, key) for index, key in earlier)
+        for line in filter(None, map(self.lines.get, range(start, stop))):
+            places = self._places[line]
+            earlier = (index for index in reversed(places) if index < start)
+            is_shown = any(index >= view.stop or index in view.whole for index in earlier) or line in view.text
+            count += bool(places) and places[0] < start and not is_shown
         return count
 
 
@@ -72,80 +66,20 @@ def _anchor_of(item: Item) -> str:
         lines = "\n".join(edit.old or "" for edit in item.action.edits).split("\n")
     else:
         text = "\n".join(strings_in(arguments))
-        lines = _REMOVED_BY_PATCH.findall(text) if "*** Update File:" in text else []
+        lines = re.findall(r"(?m)^-(.*)", text) if "*** Update File:" in text else []
     longest = max(map(str.strip, lines), key=len, default="")
     return longest if len(longest) >= _SHORTEST_ANCHOR else ""
 
 
-# A session file as the series of requests that it amounts to.
-
-
-class Request(NamedTuple):
-    items: int
-    """It held the items before this index."""
-    messages: int
-    at: float
-    """Seconds since the first. The clock stands still where the file has no times, and never runs back."""
-
-
-@dataclass(frozen=True)
-class Recording:
-    file: SessionFile
-    conversation: Conversation
-    calibration: Calibration
-
-    @classmethod
-    def read(cls, store: FolderStore, path: Path) -> Self:
-        """The session as it stood before our own compactions, where those can be undone."""
-        file = read_session(path)
-        with reading_errors(path):
-            try:
-                lines = uncompacted(store, file)
-            except BetterCompactError:
-                lines = None
-            file = file if lines is None else file.with_lines(lines)
-            calibration = file.calibration(Conversation(file.format, file.messages))
-            return cls(file, Conversation(file.format, file.recorded()), calibration)
-
-    def state(self, *, window: int | None = None, cache_ttl: float | None = None) -> HostState:
-        """As the session ran, unless a window or a lifetime is given."""
-        return HostState(
-            window=window or self.file.window or USUAL_WINDOW,
-            model=self.file.model,
-            cache_ttl=cache_ttl or self.file.cache_ttl or _ASSUMED_CACHE_TTL,
-            overhead=self.file.overhead,
-            calibration=self.calibration,
-        )
-
-    @property
-    def history(self) -> History:
-        return self.conversation.history
-
-    @cached_property
-    def requests(self) -> list[Request]:
-        """One before each reply."""
-        requests: list[Request] = []
-        clock, last = 0.0, None
-        for step in self.history.steps:
-            message = self.history.items[step].place.message
-            if (time := self.file.time_of(self.conversation.messages[message])) is not None:
-                clock, last = clock + (0 if last is None else max(time - last, 0)), time
-            requests.append(Request(step, message, clock))
-        return requests
-
-    @cached_property
-    def anchors(self) -> Anchors:
-        return Anchors(self.history.items)
-
-
-# Takes a recording's requests through the ladder, holding the agent's actions fixed.
+# A series of requests, and what each costs. Sizes are in the provider's tokens.
 
 
 class Sent(NamedTuple):
     tokens: int
-    cached: int
-    """Those read from the provider's cache. The rest are written to it."""
+    cost: float
+    """Of its input, with the host's summary before it and any re-read after it. In the recording's `prices`."""
     expired: bool
+    rereads: int
 
 
 class Cut(NamedTuple):
@@ -156,24 +90,89 @@ class Cut(NamedTuple):
     stages: dict[str, int]
 
 
+@dataclass
+class Series:
+    recording: Recording
+    anchors: Anchors
+    sent: list[Sent] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)
+    plan: Plan | None = None
+    """The last one."""
+    _view: View = View()  # noqa: RUF009
+    _start: int = 0
+    """What to add to the size of the raw items to get that of a request."""
+    _is_broken: bool = False
+    _at: float = 0
+
+    def __post_init__(self) -> None:
+        self._start = self.recording.fixed
+
+    def size(self, request: Request) -> int:
+        return self._start + self.recording.totals[request.items]
+
+    def restart(self, request: Request, tokens: int, view: View) -> None:
+        self._start, self._view, self._is_broken = tokens - self.recording.totals[request.items], view, True
+
+    def send(self, request: Request, extra: float = 0) -> None:
+        recording, tokens = self.recording, self.size(request)
+        price, expired = recording.prices.at(tokens), bool(self.sent) and request.at - self._at > recording.ttl
+        # Providers keep the messages before a cut only up to a breakpoint, so none of them counts as cached.
+        cached = 0 if expired or not self.sent else recording.fixed if self._is_broken else self.sent[-1].tokens
+        cost = extra + cached * price.read + (tokens - cached) * price.write
+        step = recording.history.steps.get(request.items)
+        if missed := self.anchors.missed(self._view, step[0], step[-1] + 1) if step else 0:
+            cost += tokens * price.read + REREAD_TOKENS * price.write
+        self.sent.append(Sent(tokens, cost, expired, missed))
+        self._is_broken, self._at = False, request.at
+
+
+def uncut(recording: Recording, anchors: Anchors) -> Series:
+    """The whole history every time, even past the window."""
+    series = Series(recording, anchors)
+    for request in recording.requests:
+        series.send(request)
+    return series
+
+
+def as_it_ran(recording: Recording, anchors: Anchors) -> Series:
+    """What a preset is compared with: the same sizes and cache, and the compactions that really took place.
+
+    A file with no usage shows none, so there the host is taken to have summarized whenever its window was full.
+    """
+    series, reported = Series(recording, anchors), 0
+    for request in recording.requests:
+        reply, summary, extra = request.reply, request.summary, 0.0
+        is_full = not recording.replies and series.size(request) > recording.state.window
+        if series.sent and (summary or is_full):
+            written = round(summary.tokens * recording.scale) if summary and summary.tokens else SUMMARY_TOKENS
+            price = recording.prices.at(before := series.sent[-1].tokens)
+            extra = before * price.read + written * price.output
+            series.restart(request, reply.tokens if reply else recording.fixed + written, View(request.items))
+        elif reply and reply.tokens < reported * _SHRUNK:
+            series.restart(request, reply.tokens, View())
+        series.send(request, extra)
+        reported = reply.tokens if reply else reported
+    return series
+
+
 class Replay:
-    """Sizes are in the provider's tokens. With options that are not `automatic`, nothing is ever cut."""
+    """What one `Session` would have sent. It is told the size of each request, as a provider would tell it."""
 
-    def __init__(self, recording: Recording, state: HostState, options: Options) -> None:
-        self.sent: list[Sent] = []
-        self.cuts: list[Cut] = []
-        self.plan: Plan | None = None
-        self.rereads = 0
-        self._recording, self._state = recording, state
+    def __init__(self, recording: Recording, anchors: Anchors, options: Options) -> None:
+        self.series = Series(recording, anchors)
+        self._recording = recording
         self._session = Session(ScratchStore(), "replay", recording.file.format, options=options)
-        self._planned_at = 0
 
-    def run(self, on_request: Callable[[], object] = lambda: None) -> Self:
+    @property
+    def history(self) -> History:
+        """The one that the last plan is for."""
+        return self._session.conversation.history
+
+    def run(self, on_request: Callable[[], object] = lambda: None) -> Series:
         for request in self._recording.requests:
-            self._send(request)
+            self._send(request, Reason.MANUAL if request.summary and request.summary.was_asked else None)
             on_request()
-        self._count_rereads(len(self._recording.history.items))
-        return self
+        return self.series
 
     def compact_now(self) -> None:
         """Add the request that would follow the recording, after a compaction that the person asked for."""
@@ -181,26 +180,37 @@ class Replay:
         at = recording.requests[-1].at if recording.requests else 0
         self._send(Request(len(recording.history.items), len(recording.conversation.messages), at), Reason.MANUAL)
 
-    def _send(self, request: Request, reason: Reason | None = None) -> None:
-        session, state = self._session, replace(self._state, now=request.at)
-        session.conversation.follow(self._recording.conversation, request.messages)
-        expiry = session.cache_expiry(state)
+    def _send(self, request: Request, reason: Reason | None) -> None:
+        session, series, recording = self._session, self.series, self._recording
+        usage = series.sent[-1].tokens if series.sent and recording.replies else None
+        state = replace(recording.state, now=request.at, usage=usage)
+        session.conversation.follow(recording.conversation, request.messages)
         try:
             report = session.prepare(state, reason).report
         except DoesNotFit:
             report = session.look(state).report
-        if report.reason:
-            self._count_rereads(request.items)
-            self.plan = session.plan
-            cut = Cut(len(self.sent), Reason(report.reason), report.tokens_before, report.tokens_after, report.stages)
-            self.cuts.append(cut)
-        expired = expiry is not None and request.at > expiry
-        # A cut may leave some messages cached too. Counting none errs against us.
-        fixed = self._recording.calibration.real(state.overhead)
-        cached = 0 if expired or not self.sent else fixed if report.reason else self.sent[-1].tokens
-        self.sent.append(Sent(report.tokens_after, cached, expired))
+        if report.reason and (plan := session.plan):
+            before, series.plan = series.size(request), plan
+            series.restart(request, *self._under(plan, request))
+            series.cuts.append(
+                Cut(len(series.sent), Reason(report.reason), before, series.size(request), report.stages)
+            )
+        series.send(request)
 
-    def _count_rereads(self, stop: int) -> None:
-        if self.plan:
-            self.rereads += self._recording.anchors.missed(self.plan, range(self._planned_at, stop))
-        self._planned_at = stop
+    def _under(self, plan: Plan, request: Request) -> tuple[int, View]:
+        recording, items = self._recording, self._session.conversation.history.items
+        changed = {*(edit.item for edit in plan.edits), *(index for fold in plan.folds for index in fold.items)}
+        whole = frozenset(range(request.items)) - changed
+        ours = plan.note_tokens + sum(edit.tokens for edit in plan.edits)
+        tokens = recording.fixed + sum(map(recording.sizes.__getitem__, whole)) + round(ours * recording.scale)
+        return tokens, View(request.items, whole, "\n".join(_texts(plan, items)))
+
+
+def _texts(plan: Plan, items: Sequence[Item]) -> Iterable[str]:
+    yield plan.notice
+    yield from (fold.text for fold in plan.folds)
+    for edit in (edit for edit in plan.edits if edit.text is not None):
+        yield edit.text or ""
+        yield from strings_in(
+            [value for key, value in items[edit.item].part.arguments.items() if key not in edit.omitted]
+        )

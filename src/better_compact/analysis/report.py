@@ -1,66 +1,97 @@
-"""One self-contained HTML page about a session's compaction. It has no script, and loads nothing."""
+"""One self-contained HTML page about a session. It has no script, and loads nothing."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from math import floor, log10
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from better_compact.analysis.replay import Recording, Replay, Sent
-from better_compact.analysis.savings import CAVEAT, assumptions_of, input_bill
-from better_compact.core.history import ASSISTANT_KINDS, Attachment, History, Item
-from better_compact.core.ladder.ranks import RECORD_LINE
-from better_compact.core.ladder.stubs import STUB_LINE
+from better_compact.analysis.context import Context, archived_in
+from better_compact.analysis.recording import Recording
+from better_compact.analysis.replay import Anchors, Replay, as_it_ran, uncut
+from better_compact.analysis.savings import CAVEAT, Comparison, input_cost
+from better_compact.core.glance import money, saving
+from better_compact.core.history import Attachment, History, Item, Kind
+from better_compact.core.ledger import Cut
 from better_compact.core.plan import Plan, Stage
-from better_compact.core.policy import HostState, Options, Policy, Preset
+from better_compact.core.policy import Options, Preset
 from better_compact.core.text import one_line
 from better_compact.engine.recall import attachments_in
 from better_compact.errors import BetterCompactError
 from better_compact.store.folder import FolderStore
 
 _PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-
-WIDTH, HEIGHT = 880, 280
-
 _LISTED = re.compile(r"^(bc:\d{18}) (.*)", re.MULTILINE)
 _LABEL_WIDTH = 110
+_SPEAKERS = {Kind.PROMPT: "you", Kind.SPEECH: "agent"}
 
 
-def report_page(store: FolderStore, recording: Recording, state: HostState, preset: Preset) -> bytes:
-    policy = Policy(Options(preset=preset), state)
-    whole, ours = (Replay(recording, state, options).run() for options in (Options(automatic=False), policy.options))
-    bills = [input_bill(replay.sent, state.model, state.cache_ttl or 0) for replay in (whole, ours)]
-    never_cut = not ours.cuts
+def report_page(store: FolderStore, now: Context, preset: Preset) -> bytes:
+    recording, anchors = now.recording, Anchors(now.recording.history.items)
+    baseline, replay = as_it_ran(recording, anchors), Replay(recording, anchors, Options(preset=preset))
+    ours, every = replay.run(), range(len(recording.requests))
+    comparison = Comparison.of(recording, input_cost(baseline, every), input_cost(ours, every), every)
+    rereads, never_cut = sum(sent.rereads for sent in ours.sent), not ours.cuts
     if never_cut:
-        ours.compact_now()
+        replay.compact_now()
+    # A file with no usage does not say what was sent.
+    real = [(at, request.reply.tokens) for at, request in enumerate(recording.requests) if request.reply]
+    whole = real or list(enumerate(sent.tokens for sent in uncut(recording, anchors).sent))
     freed = sum((Counter(cut.stages) for cut in ours.cuts), Counter[str]())
+    shown = list(entries_of(now.history, now.plan, store))
+    is_cut = any(entry.originals for entry in shown)
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    templates.filters["number"] = "{:,}".format
+    templates.filters |= {"number": "{:,}".format, "money": money, "when": _when}
     page = templates.get_template("report.html").render(
-        name=recording.file.path.name,
-        assumptions=assumptions_of(state),
+        name=now.file.path.name,
+        now=now,
+        bill=now.paid.bill,
+        saving=saving(now.paid.account.balance),
+        real_cuts=list(_placed(now.paid.account.cuts, recording)),
+        recording=recording,
         caveat=CAVEAT,
-        policy=policy,
+        preset=preset.name,
         whole=whole,
+        baseline=baseline,
         ours=ours,
-        bills=bills,
+        comparison=comparison,
+        rereads=rereads,
         never_cut=never_cut,
-        chart=Chart(len(ours.sent), max((sent.tokens for sent in whole.sent), default=0)),
-        width=WIDTH,
-        height=HEIGHT,
+        chart=Chart(len(ours.sent), max([0, *(size for _, size in whole), *(sent.tokens for sent in ours.sent)])),
         freed={stage.value: freed[stage] for stage in Stage if freed[stage]},
-        stubs=stubs_of(recording.history, ours.plan, store),
+        shown=shown,
+        stubs=[] if is_cut else [each for each in entries_of(replay.history, ours.plan, store) if each.originals],
         picture_types=_PICTURE_TYPES,
     )
     return page.encode("utf-8", "backslashreplace")
 
 
-# Where things go in the chart of context size by request.
+def _placed(cuts: Iterable[Cut], recording: Recording) -> Iterator[tuple[int, Cut]]:
+    """Each with the first request that followed it, or else the last."""
+    requests, at = recording.requests, 0
+    for cut in cuts:
+        # A host may stamp a reply just before it asks us for the request.
+        while at < len(requests) - 1 and requests[at].at < cut.at and not _follows(recording, at, cut):
+            at += 1
+        yield at, cut
+
+
+def _follows(recording: Recording, at: int, cut: Cut) -> bool:
+    reply = recording.requests[at].reply
+    return recording.requests[at + 1].at > cut.at and reply is not None and reply.tokens < (cut.before + cut.after) / 2
+
+
+def _when(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(min(max(seconds, 0), 1e11)):%Y-%m-%d %H:%M}"
+
+
+# Where things go in the chart of context size by request, in percent, so that its text keeps its size.
 
 
 @dataclass(frozen=True)
@@ -69,13 +100,13 @@ class Chart:
     most_tokens: int
 
     def x(self, request: int) -> float:
-        return round(WIDTH * request / max(self.requests - 1, 1), 1)
+        return round(100 * request / max(self.requests - 1, 1), 2)
 
     def y(self, tokens: float) -> float:
-        return round(HEIGHT * (1 - tokens / (1.08 * max(self.most_tokens, 1))), 1)
+        return round(100 * (1 - tokens / (1.08 * max(self.most_tokens, 1))), 2)
 
-    def points(self, series: Sequence[Sent]) -> str:
-        return " ".join(f"{self.x(request)},{self.y(sent.tokens)}" for request, sent in enumerate(series))
+    def points(self, sizes: Iterable[tuple[int, int]]) -> str:
+        return " ".join(f"{self.x(request)},{self.y(tokens)}" for request, tokens in sizes)
 
     @property
     def token_ticks(self) -> range:
@@ -83,7 +114,7 @@ class Chart:
 
     @property
     def request_ticks(self) -> range:
-        step = _round_step(self.requests / 10)
+        step = _round_step(self.requests / 6)
         return range(step, self.requests + 1, step)
 
 
@@ -92,7 +123,7 @@ def _round_step(least: float) -> int:
     return next(power * digit for digit in (1, 2, 5, 10) if power * digit >= least)
 
 
-# Stubs and records, each with what it stands for.
+# A context in order, with what each stub and record stands for.
 
 
 class Original(NamedTuple):
@@ -102,42 +133,44 @@ class Original(NamedTuple):
     attachments: tuple[Attachment, ...] = ()
 
 
-class Stub(NamedTuple):
+class Entry(NamedTuple):
     label: str
     shown: str
     """What the model sees. Empty for what was removed outright."""
     originals: list[Original]
+    """Empty for what stands as it was."""
+    is_conversation: bool = False
 
 
-def archived_in(item: Item) -> list[str]:
-    """The refs of the stubs that an earlier compaction left in the item."""
-    text = "" if item.body.kind in ASSISTANT_KINDS else item.body.text
-    return STUB_LINE.findall(text) + RECORD_LINE.findall(text)
+def entries_of(history: History, plan: Plan | None, store: FolderStore) -> Iterator[Entry]:
+    """With the stubs of `plan`, and those that the history already holds."""
+    items, removed = history.items, list[Original]()
+    edits = {edit.item: edit for edit in plan.edits} if plan else {}
+    folds = {fold.items[-1 if fold.rolling else 0]: fold for fold in plan.folds} if plan else {}
+    folded = {index for fold in folds.values() for index in fold.items}
 
+    def archived(item: Item) -> list[Original]:
+        return [original for ref in archived_in(item) for original in _from_archive(store, ref, _label(item))]
 
-def stubs_of(history: History, plan: Plan | None, store: FolderStore) -> list[Stub]:
-    """Those of `plan`, and those that the history already holds, in the order of the conversation."""
-    items, stubs = history.items, {}
+    def originals_of(item: Item) -> list[Original]:
+        return archived(item) or [Original(_label(item), item.ref, item.content, item.body.attachments)]
+
     for index, item in enumerate(items):
-        if originals := [original for ref in archived_in(item) for original in _from_archive(store, ref, _label(item))]:
-            stubs[index] = Stub(_label(item), item.body.text, originals)
-
-    def originals_of(index: int) -> list[Original]:
-        item = items[index]
-        earlier = stubs.pop(index, None)
-        return earlier.originals if earlier else [Original(_label(item), item.ref, item.content, item.body.attachments)]
-
-    removed: list[Original] = []
-    for edit in plan.edits if plan else ():
-        if edit.text is not None:
-            stubs[edit.item] = Stub(_label(items[edit.item]), edit.text, originals_of(edit.item))
-        elif items[edit.item].content:
-            removed += originals_of(edit.item)
-    for fold in plan.folds if plan else ():
-        originals = [original for index in fold.items if items[index].content for original in originals_of(index)]
-        stubs[fold.items[0]] = Stub(fold.text.partition("\n")[0], fold.text, originals)
-    last = [Stub("Removed reasoning and reminders", "", removed)] if removed else []
-    return [stubs[index] for index in sorted(stubs)] + last
+        if plan and index == plan.tail:
+            yield Entry("Better Compact's notice", plan.notice, [])
+        if fold := folds.get(index):
+            originals = [original for at in fold.items if items[at].content for original in originals_of(items[at])]
+            yield Entry(fold.text.partition("\n")[0], fold.text, originals)
+        elif index in folded or not item.content:
+            continue
+        elif (edit := edits.get(index)) is None:
+            yield Entry(_label(item), item.content, archived(item), item.kind in _SPEAKERS)
+        elif edit.text is None:
+            removed += originals_of(item)
+        else:
+            yield Entry(_label(item), edit.text, originals_of(item))
+    if removed:
+        yield Entry("Removed reasoning and reminders", "", removed)
 
 
 def _from_archive(store: FolderStore, ref: str, label: str) -> Iterator[Original]:
@@ -157,5 +190,6 @@ def _from_archive(store: FolderStore, ref: str, label: str) -> Iterator[Original
 
 
 def _label(item: Item) -> str:
-    what = f"{item.part.name} {item.action.subject}" if item.result else f"{item.kind}: {item.part.text[:500]}"
+    said = f"{_SPEAKERS.get(item.kind, item.kind)}: {item.part.text[:500]}"
+    what = f"{item.part.name} {item.action.subject}" if item.kind is Kind.CALL else said
     return one_line(what, _LABEL_WIDTH)

@@ -1,0 +1,155 @@
+"""A session's context as it stands: what the model last saw, and what has been added since."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from better_compact.analysis.catalog import Catalog, Found
+from better_compact.analysis.paid import Paid, Till, paid_for
+from better_compact.analysis.recording import Recording
+from better_compact.analysis.usage import Reply
+from better_compact.core.history import ASSISTANT_KINDS, NOTICE_OPENING, History, Item
+from better_compact.core.ladder.folding import RECORD_LINE
+from better_compact.core.ladder.stubs import STUB_LINE
+from better_compact.core.plan import Plan, sizes_under
+from better_compact.core.policy import Calibration
+from better_compact.engine.session import Session
+from better_compact.engine.status import Breakdown, break_down
+from better_compact.errors import BetterCompactError
+from better_compact.files.base import SessionFile
+from better_compact.files.compaction import USUAL_WINDOW
+from better_compact.files.reading import reading_errors
+from better_compact.store import LastRequest, Store
+
+_LISTED_REF = re.compile(r"^bc:\d{18}", re.MULTILINE)
+_MOST_SHIFT = 8
+_SHRUNK = 0.8
+
+
+@dataclass(frozen=True)
+class Context:
+    file: SessionFile
+    recording: Recording
+    paid: Paid
+    history: History
+    plan: Plan | None
+    """The one that a live session replays over `history`."""
+    is_proxied: bool
+    """Whether the proxy holds a plan for the session, though that may not be placed in its file."""
+    calibration: Calibration
+    window: int
+    last_used: float | None
+    cache_ttl: float | None
+    has_changed: bool
+    """Whether the file was compacted or restored after its last request, so that the cache no longer fits it."""
+
+    @cached_property
+    def breakdown(self) -> Breakdown:
+        return break_down(self.history, self.plan, overhead=self.file.overhead, calibration=self.calibration)
+
+    @property
+    def stages(self) -> dict[str, int]:
+        """What the plan's last cut freed."""
+        return {name: round(freed * self.calibration.scale) for name, freed in self.plan.stages} if self.plan else {}
+
+
+def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl: float | None = None) -> Context:
+    store, file = catalog.store, found.open()
+    recording = Recording(store, found, file, window=window, ttl=ttl)
+    paid, session = paid_for(catalog, found, file, recording.usage, Till()), Session(store, file.session, file.format)
+    with reading_errors(file.path):
+        session.update(file.messages, owned=True)
+        history, calibration = session.conversation.history, file.calibration(session.conversation)
+        step = next(reversed(history.steps), None)
+        message = None if step is None else file.messages[history.items[step].place.message]
+        replied, reply = (file.time_of(message), recording.usage.reply_of(message)) if message else (None, None)
+    # Claude Code's plugin stores a plan to tell of it. Once the file is restored that fits again, and is not in force.
+    plan, last = session.stored_plan() if not found.reader or found.reader.replays_plans else None, session.last_request
+    proxied = list(_behind_the_proxy(store, catalog.store_sessions(file.session)[1:]))
+    if plan is None:
+        placed = ((moved, request) for each, request in proxied if (moved := _placed(store, each, history)))
+        plan, last = next(placed, (None, last))
+
+    cut_at, has_changed = max((cut.at for cut in store.ledger.cuts(file.session)), default=0), False
+    if plan and reply and step is not None and reply.at >= cut_at and step >= plan.tail:
+        calibration = _matching(reply, file.overhead + plan.note_tokens + sum(sizes_under(history, plan)[:step]), last)
+    elif plan:
+        # Usage in the file is of what was sent under the plan, which only the live session has allowed for.
+        calibration = last.calibration if last else calibration
+    elif any(item.part.text.startswith(NOTICE_OPENING) for item in history.items):
+        has_changed = cut_at > (replied or 0)
+    elif reply and step is not None and not proxied and store.sessions.get(file.session):
+        # After a restore, the last usage is that of the compacted context.
+        as_recorded = Calibration(recording.scale, max(recording.fixed - file.overhead * recording.scale, 0))
+        sent = as_recorded.real(file.overhead + sum(item.tokens for item in history.items[:step]))
+        has_changed = reply.tokens < sent * _SHRUNK
+        calibration = as_recorded if has_changed else calibration
+    return Context(
+        file=file,
+        recording=recording,
+        paid=paid,
+        history=history,
+        plan=plan,
+        is_proxied=bool(proxied),
+        calibration=calibration,
+        window=window or (plan.window if plan else file.window) or USUAL_WINDOW,
+        last_used=max(filter(None, [replied, last.at if last else None]), default=None),
+        cache_ttl=ttl or _lifetime(recording, file),
+        has_changed=has_changed,
+    )
+
+
+def archived_in(item: Item) -> list[str]:
+    """The refs of the stubs that an earlier compaction left in the item."""
+    text = "" if item.body.kind in ASSISTANT_KINDS else item.body.text
+    return STUB_LINE.findall(text) + RECORD_LINE.findall(text)
+
+
+def _lifetime(recording: Recording, file: SessionFile) -> float | None:
+    """That of the latest write, which is what the cache has now."""
+    latest = next((reply for reply in reversed(recording.replies) if reply.written), None)
+    return latest.ttl if latest and latest.written_long else file.cache_ttl
+
+
+def _matching(reply: Reply, estimate: int, last: LastRequest | None) -> Calibration:
+    scale = min(last.calibration.scale if last else 1, reply.tokens / max(estimate, 1))
+    return Calibration(scale, reply.tokens - scale * estimate)
+
+
+# The proxy plans for requests, which open with instructions that the session's file holds elsewhere, or not at all.
+
+
+def _behind_the_proxy(store: Store, branches: list[str]) -> Iterator[tuple[Plan, LastRequest]]:
+    """Latest first. Only a session that has seen requests replays its plan."""
+    asked = [(request, name) for name in branches if (request := store.sessions.last_request(name))]
+    for request, name in sorted(asked, key=lambda pair: -pair[0].at):
+        record = store.sessions.get(name)
+        if record and record.active and (plan := store.sessions.plan(record.active)):
+            yield plan, request
+
+
+def _placed(store: Store, plan: Plan, history: History) -> Plan | None:
+    """The plan with its items renumbered as the file has them. None if most are not found there."""
+    refs = {edit.item: frozenset([edit.ref]) for edit in plan.edits}
+    for fold in plan.folds:
+        with suppress(BetterCompactError):
+            refs |= dict.fromkeys(fold.items, frozenset(_LISTED_REF.findall(store.archive.text(fold.ref))))
+    items = history.items
+
+    def matches(shift: int) -> int:
+        found = ((items[at + shift], wanted) for at, wanted in refs.items() if 0 <= at + shift < len(items))
+        return sum(item.ref in wanted or item.body.ref in wanted for item, wanted in found)
+
+    shift = max(sorted(range(-_MOST_SHIFT, _MOST_SHIFT + 1), key=abs), key=matches)
+    unrolled = len(refs) - sum(len(fold.items) for fold in plan.folds if fold.rolling)
+    if not refs or matches(shift) * 2 <= unrolled or min(refs) + shift < 0 or plan.stop + shift > len(items):
+        return None
+    return replace(
+        plan,
+        stop=plan.stop + shift,
+        tail=plan.tail + shift,
+        edits=tuple(edit._replace(item=edit.item + shift) for edit in plan.edits),
+        folds=tuple(fold._replace(items=tuple(at + shift for at in fold.items)) for fold in plan.folds),
+    )

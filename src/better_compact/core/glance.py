@@ -1,0 +1,72 @@
+"""The words in which every host shows a session at a glance, and its ledger. Times are seconds since the epoch."""
+
+from math import ceil
+from typing import TYPE_CHECKING
+
+from better_compact.core.ledger import Account, Balance
+
+if TYPE_CHECKING:
+    from better_compact.core.policy import Tier
+
+_CUTS_SHOWN = 5
+_UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
+
+
+def status_line(
+    tokens: int,
+    window: int | None,
+    cache_left: float | None,
+    price: "Tier | None",
+    balance: Balance | None,
+) -> str:
+    """As "context 84k/200k · cache 42 min · next $0.04 · saved $1.20". What is not known is left out.
+
+    `balance` is None for a session with no cuts. The next message's cost is that of sending the context again.
+    """
+    facts = [f"context {_short(tokens)}/{_short(window)}" if window else f"context {_short(tokens)}"]
+    is_cold = cache_left is not None and cache_left <= 0
+    if cache_left is not None:
+        facts.append("cache cold" if is_cold else f"cache {ceil(cache_left / 60)} min")
+    if price:
+        cached = 0 if is_cold else min(balance.fixed, tokens) if balance and balance.is_rewriting else tokens
+        facts.append(f"next {money(cached * price.read + (tokens - cached) * price.write)}")
+    if balance:
+        facts.append(f"saved {money(balance.saved)}" if price else f"saved {_short(balance.unsent)} tokens")
+    return " · ".join(facts)
+
+
+def ledger_lines(account: Account, now: float) -> list[str]:
+    cuts = account.cuts
+    if not cuts:
+        return ["No cuts yet."]
+    earlier = [f"- {len(cuts) - _CUTS_SHOWN:,} earlier"] if len(cuts) > _CUTS_SHOWN else []
+    latest = (
+        f"- {age(now - cut.at)} ago ({cut.reason}): {cut.before:,} to {cut.after:,} tokens"
+        for cut in cuts[-_CUTS_SHOWN:]
+    )
+    return [f"Cuts: {len(cuts):,}. {saving(account.balance)}", *earlier, *latest]
+
+
+def saving(balance: Balance) -> str:
+    if balance.saved > 0:
+        return f"Saved so far: about {money(balance.saved)}, net of what the cuts cost."
+    if balance.saved < 0:
+        return f"So far they have cost about {money(-balance.saved)} more than they saved."
+    if balance.unsent:
+        return f"So far {abs(balance.unsent):,} {'fewer' if balance.unsent > 0 else 'more'} tokens were sent."
+    return "No request has followed them yet."
+
+
+def money(dollars: float) -> str:
+    return f"{'-' if round(dollars, 2) < 0 else ''}${abs(dollars):,.2f}"
+
+
+def age(seconds: float) -> str:
+    sizes = (f"{seconds // length:.0f} {unit}" for unit, length in _UNITS if seconds >= length)
+    return next(sizes, f"{max(seconds, 0):.0f} s")
+
+
+def _short(tokens: int) -> str:
+    if abs(tokens) >= 999_500:
+        return f"{round(tokens / 1e6, 1):g}M"
+    return f"{tokens / 1e3:.0f}k" if abs(tokens) >= 1_000 else str(tokens)
