@@ -1,5 +1,6 @@
 """The words in which every host shows a session at a glance, and its ledger. Times are seconds since the epoch."""
 
+import re
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -55,6 +56,11 @@ def saving(balance: Balance) -> str:
     if balance.unsent:
         return f"So far {abs(balance.unsent):,} {'fewer' if balance.unsent > 0 else 'more'} tokens were sent."
     return "No request has followed them yet."
+
+
+def memo_of(session: str) -> str:
+    """Where, in the store's folder, a status line keeps what it has worked out."""
+    return f"statusline/{re.sub(r'[^A-Za-z0-9-]', '_', session)[:100]}.json"
 
 
 def money(dollars: float) -> str:

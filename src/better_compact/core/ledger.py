@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 SUMMARY_TOKENS = 5_000
 """What a host's own summary is taken to hold."""
+_RESTORED_SHARE = 0.9
 
 
 class Cut(NamedTuple):
@@ -75,7 +76,7 @@ class Balance(NamedTuple):
         return Balance(saved, self.unsent + their_tokens - tokens, alone - tokens, self.fixed, self.limit)
 
     def level(self) -> "Balance":
-        """After the host's own summary, or a rewind to before our cuts: both sides carry the same again."""
+        """After the host's own summary, a restore, or a rewind to before our cuts: both sides carry the same again."""
         return Balance(self.saved, self.unsent)
 
 
@@ -97,7 +98,8 @@ def settle(cuts: Iterable[Cut], requests: Iterable[Request], balance: Balance = 
             # A context as large as before was restored, or the host never took the cut.
             if request.tokens < cut.before or (waiting and waiting[-1].at <= request.at):
                 balance = balance.after_cut(cut)
-        if request.tokens < sent // 2 and not balance.is_rewriting:
+        was_restored = request.tokens - sent > balance.spared * _RESTORED_SHARE > 0
+        if (was_restored or request.tokens < sent // 2) and not balance.is_rewriting:
             balance = balance.level()
         balance, sent = balance.after_request(request), request.tokens
     return balance

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from better_compact.core.glance import memo_of
 from better_compact.core.ledger import Balance, Cut
 from better_compact.store import Ledger, key_of
 from better_compact.store.disk import make_private_folder, open_private, store_errors
@@ -58,6 +59,10 @@ class FolderLedger(Ledger):
         self._home = home
         self.folder = home / "sessions"
 
+    def path_of(self, session: str) -> Path:
+        """The file of its cuts, which only ever grows."""
+        return self.folder / f"{key_of(session)}.cuts"
+
     def cuts(self, session: str) -> list[Cut]:
         cuts = []
         for line in self._read(session, "cuts").splitlines():
@@ -78,6 +83,12 @@ class FolderLedger(Ledger):
     def put_balance(self, session: str, balance: Balance) -> None:
         # Overwritten in place: this happens on every request, and a rename can cost a flush.
         self._write(session, "balance", encode_balance(balance).ljust(_BALANCE_BYTES))
+
+    def erase(self, session: str) -> None:
+        own = self.path_of(session)
+        with store_errors(self._home):
+            for path in (own, own.with_suffix(".balance"), self._home / memo_of(session)):
+                path.unlink(missing_ok=True)
 
     def _read(self, session: str, suffix: str) -> bytes:
         try:
@@ -111,3 +122,7 @@ class ScratchLedger(Ledger):
 
     def put_balance(self, session: str, balance: Balance) -> None:
         self._balances[session] = balance
+
+    def erase(self, session: str) -> None:
+        self._cuts.pop(session, None)
+        self._balances.pop(session, None)
