@@ -27,11 +27,13 @@ def test_it_shows_how_long_the_cache_has_left(tmp_path, ago, expected):
 
 def test_it_shows_the_plan_that_a_live_session_replays(tmp_path):
     file = record(tmp_path / "session.json", SESSION)
-    report = Compactor(window=20_000).prepare(json.loads(file.read_text())["messages"], str(file)).report
+    report = (
+        Compactor(window=20_000, preset="light").prepare(json.loads(file.read_text())["messages"], str(file)).report
+    )
     output = run("context", file)
     assert f"about {report.tokens_after:,} of 20,000 tokens" in output
     assert "active:" in output
-    assert "old tool traffic" in output
+    assert all(stage in output for stage in report.stages)
 
 
 def test_it_counts_the_stubs_of_a_compacted_file(tmp_path):

@@ -1,7 +1,8 @@
 import pytest
 
 from better_compact.core.ledger import SUMMARY_TOKENS, Balance, Cut, Request, settle
-from better_compact.core.policy import PRESETS, HostState, Options, Prices, Reason, Tier
+from better_compact.core.policy import PRESETS, HostState, Options, Reason
+from better_compact.core.rates import Prices, Tier
 from better_compact.engine.session import Session
 from better_compact.formats.anthropic import FORMAT
 from better_compact.store import key_of
@@ -29,8 +30,8 @@ def test_cut_on_a_cold_cache_pays_at_once_less_the_side_models_bill():
 
 
 def test_nothing_is_claimed_for_tokens_past_the_limit_at_which_the_host_would_have_summarized():
-    summarized = settle([CUT], requests(30_000, 95_000))
-    later = settle([CUT], requests(30_000, 95_000, 96_000))
+    summarized = settle([CUT], requests(30_000, 60_000, 95_000))
+    later = settle([CUT], requests(30_000, 60_000, 95_000, 96_000))
 
     assert summarized.spared == 20_000 + SUMMARY_TOKENS - 95_000
     assert later.saved - summarized.saved == summarized.spared
@@ -40,6 +41,10 @@ def test_saving_stops_at_the_hosts_own_summary():
     assert (
         settle([CUT], requests(30_000, 60_000, 22_000, 23_000)).saved == settle([CUT], requests(30_000, 60_000)).saved
     )
+
+
+def test_saving_stops_at_a_restore():
+    assert settle([CUT], requests(30_000, 101_000, 102_000)).saved == settle([CUT], requests(30_000)).saved
 
 
 def test_cut_that_was_undone_saves_nothing():

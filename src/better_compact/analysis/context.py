@@ -11,12 +11,12 @@ from better_compact.analysis.paid import Paid, Till, paid_for
 from better_compact.analysis.recording import Recording
 from better_compact.analysis.usage import Reply
 from better_compact.core.history import ASSISTANT_KINDS, NOTICE_OPENING, History, Item
-from better_compact.core.ladder.folding import RECORD_LINE
+from better_compact.core.ladder.ranks import RECORD_LINE
 from better_compact.core.ladder.stubs import STUB_LINE
 from better_compact.core.plan import Plan, sizes_under
 from better_compact.core.policy import Calibration
 from better_compact.engine.session import Session
-from better_compact.engine.status import Breakdown, break_down
+from better_compact.engine.status import Breakdown, break_down, shares_of
 from better_compact.errors import BetterCompactError
 from better_compact.files.base import SessionFile
 from better_compact.files.compaction import USUAL_WINDOW
@@ -52,7 +52,8 @@ class Context:
     @property
     def stages(self) -> dict[str, int]:
         """What the plan's last cut freed."""
-        return {name: round(freed * self.calibration.scale) for name, freed in self.plan.stages} if self.plan else {}
+        plan, scale = self.plan, self.calibration.scale
+        return shares_of(round((plan.tokens_before - plan.tokens_after) * scale), plan.stages) if plan else {}
 
 
 def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl: float | None = None) -> Context:

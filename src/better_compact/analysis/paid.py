@@ -11,7 +11,7 @@ from better_compact.analysis.catalog import Catalog, Found
 from better_compact.analysis.usage import LONG_TTL, SHORT_TTL, Reply, Summary, Usage
 from better_compact.core.history import Kind
 from better_compact.core.ledger import Account, Balance, Request, settle
-from better_compact.core.policy import Prices, Tier
+from better_compact.core.rates import Prices
 from better_compact.core.text import one_line
 from better_compact.errors import InvalidInput
 from better_compact.files.base import SessionFile
@@ -64,11 +64,6 @@ class Bill:
 # The price of one request.
 
 
-def usual_prices(cache_ttl: float) -> Prices:
-    """In proportion to one another, for a model whose own are not known."""
-    return Prices((Tier(0, input=1, read=0.1, write=2 if cache_ttl >= LONG_TTL else 1.25, output=5),))
-
-
 class Charge(NamedTuple):
     read: float
     missed: float
@@ -81,7 +76,7 @@ def charge_for(reply: Reply) -> Charge | None:
     short, long = (list_prices(reply.model, ttl) for ttl in (SHORT_TTL, LONG_TTL))
     if short and long:
         return _charge(reply, short, long)
-    shares = _charge(reply, usual_prices(SHORT_TTL), usual_prices(LONG_TTL))
+    shares = _charge(reply, Prices.usual(SHORT_TTL), Prices.usual(LONG_TTL))
     return Charge(*(reply.cost * share / sum(shares) for share in shares)) if reply.cost else None
 
 

@@ -10,10 +10,11 @@ from statistics import median
 from typing import NamedTuple
 
 from better_compact.analysis.catalog import Found
-from better_compact.analysis.paid import usage_in, usual_prices
+from better_compact.analysis.paid import usage_in
 from better_compact.analysis.usage import LONG_TTL, SHORT_TTL, Reply, Summary
 from better_compact.core.history import History, Kind
-from better_compact.core.policy import HostState, Prices
+from better_compact.core.policy import HostState
+from better_compact.core.rates import Prices
 from better_compact.core.tokens import block_tokens
 from better_compact.errors import BetterCompactError
 from better_compact.files.base import SessionFile
@@ -86,7 +87,7 @@ class Recording:
     @cached_property
     def prices(self) -> Prices:
         """Only in proportion to one another, unless `is_priced`."""
-        return list_prices(self.state.model, self.ttl) or usual_prices(self.ttl)
+        return list_prices(self.state.model, self.ttl) or Prices.usual(self.ttl)
 
     @property
     def is_priced(self) -> bool:

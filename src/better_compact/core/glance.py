@@ -2,12 +2,9 @@
 
 import re
 from math import ceil
-from typing import TYPE_CHECKING
 
 from better_compact.core.ledger import Account, Balance
-
-if TYPE_CHECKING:
-    from better_compact.core.policy import Tier
+from better_compact.core.rates import Tier
 
 _CUTS_SHOWN = 5
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
@@ -17,7 +14,7 @@ def status_line(
     tokens: int,
     window: int | None,
     cache_left: float | None,
-    price: "Tier | None",
+    price: Tier | None,
     balance: Balance | None,
 ) -> str:
     """As "context 84k/200k · cache 42 min · next $0.04 · saved $1.20". What is not known is left out.

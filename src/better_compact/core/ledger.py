@@ -5,10 +5,9 @@ summary, and from then on it may well carry less than we do.
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from better_compact.core.policy import Prices
+from better_compact.core.rates import Prices
 
 SUMMARY_TOKENS = 5_000
 """What a host's own summary is taken to hold."""
@@ -34,7 +33,7 @@ class Request(NamedTuple):
     at: float
     tokens: int
     is_cold: bool
-    prices: "Prices | None"
+    prices: Prices | None
 
 
 class Balance(NamedTuple):

@@ -22,7 +22,9 @@ class Bookkeeper:
     def account(self) -> Account:
         return Account(tuple(self._ledger.cuts(self._session)), self._ledger.balance(self._session) or Balance())
 
-    def note(self, report: Report, policy: Policy, cache_expiry: float | None, *, sending: bool) -> None:
+    def note(
+        self, report: Report, policy: Policy, cache_ttl: float | None, cache_expiry: float | None, *, sending: bool
+    ) -> None:
         """A live session's request, or a cut between two."""
         if not (report.compacted or (sending and report.transcript)):
             return
@@ -35,7 +37,7 @@ class Bookkeeper:
                 balance = (balance if had_plan else balance.level()).after_cut(cut)
             if sending:
                 is_cold = cache_expiry is not None and host.now > cache_expiry
-                prices = list_prices(host.model, host.cache_ttl or policy.options.cache_ttl)
+                prices = list_prices(host.model, cache_ttl)
                 balance = balance.after_request(Request(host.now, report.tokens_after, is_cold, prices))
             self._ledger.put_balance(self._session, balance)
 
