@@ -13,7 +13,7 @@ HOSTS = {
     "codex": "better_compact.hosts.codex",
 }
 
-_MODULES = {"HOST": "host", "FORMAT": "format", "FILE_TYPE": "files", "command": "cli"}
+_MODULES = {"HOST": "host", "USAGE": "usage", "FORMAT": "format", "FILE_TYPE": "files", "command": "cli"}
 """What a host may offer, and in which module of its folder. Only `HOST` is required."""
 
 

@@ -112,7 +112,8 @@ def test_erasing_a_session_leaves_no_trace_of_its_output_and_spares_others(tmp_p
     assert any(SECRET.encode() in data for data in before.values())
     run("gc", "--erase", file, "--yes")
     assert not any(SECRET.encode() in data for data in snapshot(home).values())
-    assert len(list(home.glob("backups/*"))) == len(list(home.glob("sessions/*"))) == 1
+    assert len(list(home.glob("backups/*"))) == len(list(home.glob("sessions/*.json"))) == 1
+    assert len(list(home.glob("sessions/*.cuts"))) == 1
     assert recalls(other.read_text())
 
 

@@ -6,7 +6,8 @@ what foresight would. It is worked out from the history alone, so it holds acros
 
 from better_compact.core.history import NOTICE_TOPIC, History, Kind
 from better_compact.core.plan import Plan
-from better_compact.core.policy import Policy, Prices
+from better_compact.core.policy import Policy
+from better_compact.core.rates import Prices
 
 _WORK = (Kind.CALL, Kind.RESULT, Kind.REASONING, Kind.EVENT)
 

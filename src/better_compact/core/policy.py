@@ -156,28 +156,6 @@ def _bounded(scale: float) -> float:
     return min(max(scale, _LEAST_SCALE), _MOST_SCALE)
 
 
-class Tier(NamedTuple):
-    """US dollars a token, for requests of more than `above` tokens. Such a request pays these on every token."""
-
-    above: int
-    input: float
-    read: float
-    write: float
-    output: float
-
-
-class Prices(NamedTuple):
-    tiers: tuple[Tier, ...]
-
-    def at(self, tokens: int) -> Tier:
-        return next((tier for tier in reversed(self.tiers) if tokens > tier.above), self.tiers[0])
-
-    @classmethod
-    def usual(cls, cache_ttl: float | None) -> Self:
-        """In proportion to one another, for a model whose own are not known."""
-        return cls((Tier(0, input=1, read=0.1, write=2 if (cache_ttl or 0) >= 3_600 else 1.25, output=5),))
-
-
 class Reason(StrEnum):
     """Why a new plan was made."""
 

@@ -18,6 +18,7 @@ from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
+from better_compact.engine.ledger import Bookkeeper
 from better_compact.engine.own_output import Originals, knowing_own_notes
 from better_compact.engine.planning import Planning
 from better_compact.engine.status import Report, Status
@@ -80,6 +81,7 @@ class Session:
         self.unsent: Reason | None = None
         """Why a plan was made that no request has carried yet."""
         self._plans = StoredPlans(store, id, format.name, project, source)
+        self._books = Bookkeeper(store.ledger, id)
         self._jobs: SummaryJobs | None = None
         self._summarizing: tuple[Plan | None, Summarizer | None] = None, None
         self._configured: object = None
@@ -195,7 +197,9 @@ class Session:
             plan = proposal.plan if proposal else None
             return Outcome(self.conversation, plan, planning.report(None, plan, reason))
         plan = self.commit(planning, proposal, planning.summary_room(proposal.plan, reason, None), wait, cancellation)
-        return Outcome(self.conversation, plan, planning.report(None, plan, reason, *self.warnings.take()))
+        report = planning.report(None, plan, reason, *self.warnings.take())
+        self._books.expect_rewrite(report, planning.policy)
+        return Outcome(self.conversation, plan, report)
 
     def planning(self, host: HostState, options: Options | None = None) -> Planning:
         """For a rewrite that takes several tries. It ends with `commit`."""
@@ -219,6 +223,7 @@ class Session:
     def note_file(self, path: str, plan: Plan | None = None) -> None:
         """Record that a file holds this session's refs, and under which plan it was rewritten."""
         self._plans.update(lambda record: record.held_by(path) if path else record, plan)
+        self._books.note_rewrite()
 
     def adopt(self) -> None:
         """Bring into the session's scope what its history holds refs to. Each way to a request or a cut does so."""
@@ -294,7 +299,8 @@ class Session:
             "cache lifetime": lifetime and not (host.cache_ttl or host.cache_expiry or self.options.cache_ttl),
         }
         assumed = tuple(name for name, is_unknown in unknown.items() if is_unknown)
-        return Status(policy, self.conversation.history, plan, report, lifetime, assumed, planning.record.pins, left)
+        pins, account = planning.record.pins, self._books.account()
+        return Status(policy, self.conversation.history, plan, report, lifetime, assumed, pins, left, account)
 
     def cancel_summaries(self) -> None:
         """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""
@@ -360,6 +366,7 @@ class Session:
                 request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, timing.staying)
                 self.store.sessions.put_last_request(self.id, request)
         report = planning.report(previous, plan, reason, *self.warnings.take(), *too_large)
+        self._books.note(report, policy, self.cache_ttl(host), self._expiry(host, last), sending=sending)
         return Outcome(self.conversation, plan, self._logged(report))
 
     def _too_large(self, tokens: int, window: int, failure: Exception | None) -> list[str]:

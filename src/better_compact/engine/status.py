@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from better_compact.core.history import History, Item, Kind
+from better_compact.core.ledger import Account
 from better_compact.core.plan import Plan, size_under, sizes_under
 from better_compact.core.policy import Calibration, Policy
 from better_compact.core.text import one_line
@@ -155,6 +156,8 @@ class Status:
     pins: tuple[str, ...]
     cache_left: float | None
     """Seconds, below 0 once it has expired. None where that is not known."""
+    account: Account = Account()  # noqa: RUF009
+    """The cuts that were really made, and what they have saved."""
 
     @cached_property
     def breakdown(self) -> Breakdown:

@@ -5,7 +5,8 @@ from functools import cached_property
 from better_compact.core.ladder import Proposal
 from better_compact.core.payback import Carried
 from better_compact.core.plan import Plan
-from better_compact.core.policy import Prices, Reason
+from better_compact.core.policy import Reason
+from better_compact.core.rates import Prices
 from better_compact.engine.planning import Planning
 from better_compact.formats.prices import list_prices
 

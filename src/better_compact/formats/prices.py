@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from better_compact.core.policy import Prices, Tier
+from better_compact.core.rates import Prices, Tier
 from better_compact.formats.models import model_info
 
 _HOUR = 3_600

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from better_compact.core.history import Attachment, Item
+from better_compact.core.ledger import Balance, Cut
 from better_compact.core.plan import Plan
 from better_compact.core.policy import Calibration
 from better_compact.core.text import to_bytes
@@ -251,6 +252,28 @@ class Bookmarks(ABC):
     def erase(self, session: str) -> None: ...
 
 
+class Ledger(ABC):
+    """The cuts that were really made in each session, and its running balance. Their codecs are in `store.ledger`."""
+
+    @abstractmethod
+    def cuts(self, session: str) -> list[Cut]:
+        """In the order they were added, without any that is damaged or of a later version."""
+
+    @abstractmethod
+    def add(self, session: str, cut: Cut) -> None: ...
+
+    @abstractmethod
+    def balance(self, session: str) -> Balance | None:
+        """None where there is none, or it cannot be decoded."""
+
+    @abstractmethod
+    def put_balance(self, session: str, balance: Balance) -> None:
+        """Called on every request under a plan, and need not be durable."""
+
+    @abstractmethod
+    def erase(self, session: str) -> None: ...
+
+
 class Store:
     """Its parts raise StoreError where they cannot be read or written."""
 
@@ -258,6 +281,7 @@ class Store:
     sessions: Records
     summaries: Summaries
     bookmarks: Bookmarks
+    ledger: Ledger
     log: Path | None = None
     """The file for the tracebacks of failures. With none, they go to the `better_compact` logger."""
 
@@ -273,6 +297,7 @@ class Store:
         self.archive.erase(key_of(session))
         self.summaries.erase(key_of(session))
         self.bookmarks.erase(session)
+        self.ledger.erase(session)
         self.sessions.erase(session)
 
 

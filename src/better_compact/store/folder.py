@@ -29,6 +29,7 @@ from better_compact.store import (
 )
 from better_compact.store.archive import FolderArchive
 from better_compact.store.disk import locked, make_private_folder, open_private, replace_file, store_errors
+from better_compact.store.ledger import FolderLedger
 
 T = TypeVar("T")
 
@@ -51,6 +52,7 @@ class FolderStore(Store):
         self.sessions = FolderRecords(self.home)
         self.summaries = FolderSummaries(self.home)
         self.bookmarks = FolderBookmarks(self.home)
+        self.ledger = FolderLedger(self.home)
 
     def discard(self, session: str) -> None:
         with store_errors(self.home):

@@ -6,11 +6,13 @@ from better_compact.core.history import Attachment, Item
 from better_compact.core.plan import Plan
 from better_compact.errors import UnknownRef
 from better_compact.store import Archive, Clock, Hits, LastRequest, Query, Records, SessionRecord, Store, Summaries
+from better_compact.store.ledger import ScratchLedger
 
 
 class ScratchStore(Store):
     def __init__(self) -> None:
         self.archive, self.sessions, self.summaries = _NoArchive(), _Records(), _NoSummaries()
+        self.ledger = ScratchLedger()
 
 
 class _NoArchive(Archive):

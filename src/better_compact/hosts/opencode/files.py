@@ -147,37 +147,37 @@ def sessions_in(database: Path, project: Path) -> list[Path]:
     """Newest first, without subagents. Empty where the database is absent or unreadable."""
     query = """SELECT id FROM session WHERE parent_id IS NULL AND directory IN (?, ?)
                AND EXISTS (SELECT 1 FROM message WHERE session_id = session.id) ORDER BY time_updated DESC"""
-    with suppress(InvalidInput), _opened(database) as connection:
+    with suppress(InvalidInput), opened(database) as connection:
         return [database / id for (id,) in connection.execute(query, (str(project), str(project.resolve())))]
     return []
 
 
 def last_written(path: Path) -> float:
-    with _opened(path.parent) as connection:
+    with opened(path.parent) as connection:
         row = connection.execute("SELECT time_updated FROM session WHERE id = ?", (path.name,)).fetchone()
     return row[0] / 1000 if row else 0.0
 
 
 def _read_stored(path: Path) -> StoredSession:
     key = (path.name,)
-    with _opened(path.parent) as connection:
+    with opened(path.parent) as connection:
         # One transaction, since OpenCode may be writing.
         connection.execute("BEGIN")
-        session = connection.execute("SELECT directory, revert FROM session WHERE id = ?", key).fetchone()
+        session = connection.execute("SELECT directory, revert, title FROM session WHERE id = ?", key).fetchone()
         if session is None:
             raise InvalidInput(f"{path.parent} holds no session {path.name}.")
         rows = connection.execute("SELECT id, data FROM message WHERE session_id = ? ORDER BY time_created, id", key)
         messages: dict[str, Any] = {id: {"info": json.loads(data) | {"id": id}, "parts": []} for id, data in rows}
         for id, data in connection.execute("SELECT message_id, data FROM part WHERE session_id = ? ORDER BY id", key):
             messages[id]["parts"].append(json.loads(data))
-    info = {"id": path.name, "directory": session[0], "revert": json.loads(session[1] or "null")}
+    info = {"id": path.name, "directory": session[0], "title": session[2], "revert": json.loads(session[1] or "null")}
     source = Source(path, [])
     source.document = {"info": info, "messages": list(messages.values())}
     return StoredSession(source)
 
 
 @contextmanager
-def _opened(database: Path) -> Iterator[sqlite3.Connection]:
+def opened(database: Path) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True)) as connection:
             yield connection
