@@ -7,6 +7,8 @@ import subprocess
 
 from better_compact.core.history import NOTICE_OPENING
 from better_compact.core.text import REF
+from better_compact.hosts.claude_code import record
+from better_compact.store.folder import FolderStore
 from support.model_server import Reply, ToolCall, in_order
 
 PICTURE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -72,15 +74,36 @@ def next_request(host, prompt="What now?", *flags):
 
 
 def notices(request):
-    return [each for each in request.user_texts if each.startswith(NOTICE_OPENING)]
+    return re.findall(rf"{re.escape(NOTICE_OPENING)}.*", "\n".join(request.user_texts))
 
 
 def is_pruned(request):
-    return len(notices(request)) == 1 and any(result.text.startswith(STUB) for result in request.results)
+    return len(notices(request)) == 1 and bool(refs_in(request))
 
 
 def refs_in(request):
-    return [ref for result in request.results if result.text.startswith(STUB) for ref in REF.findall(result.text)]
+    """Those of stubs and records, and not the notice's own."""
+    return [ref for line in request.text.splitlines() if NOTICE_OPENING not in line for ref in REF.findall(line)]
+
+
+def archived(request, home):
+    """By ref, all that is any number of recalls away from the request."""
+    archive, found, waiting = FolderStore(home).archive, {}, REF.findall(request.text)
+    for ref in waiting:
+        if ref not in found:
+            found[ref] = archive.text(ref)
+            waiting += REF.findall(found[ref])
+    return found
+
+
+def ref_of_fact(request, home, fact):
+    return next(ref for ref, text in archived(request, home).items() if fact in text)
+
+
+def quoted(request, label):
+    """What the record in the request gives as the user's, the assistant's and so on."""
+    pieces = [piece for text in request.user_texts for piece in record.read(text) or ()]
+    return [piece.text for piece in pieces if piece.label == label]
 
 
 def asides(server):

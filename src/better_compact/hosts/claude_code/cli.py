@@ -19,8 +19,8 @@ from better_compact.store.folder import FolderStore
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """All that follows --run is Claude Code's, --resume and --help too."""
-        own = args.index("--run") + 1 if "--run" in args else len(args)
+        """All that follows --run is Claude Code's, --resume and --help too. So is all that follows --."""
+        own = next((at + (word == "--run") for at, word in enumerate(args) if word in ("--run", "--")), len(args))
         ctx.meta[__name__] = args[own + 1 :] if args[own : own + 1] == ["--"] else args[own:]
         return super().parse_args(ctx, args[:own])
 
@@ -62,9 +62,11 @@ def command(
 ) -> None:
     """Compact a closed Claude Code session: the one with this ID, else this folder's newest.
 
-    Every message stays unless you say --aggressive. `restore ID` undoes it.
+    Every message stays unless you say --aggressive. `restore ID` undoes it. Flags after -- go to Claude Code when
+    --resume reopens the session.
     """
     options = FileOptions(aggressive=aggressive, from_backup=from_backup, keep_tokens=keep_tokens, dry_run=dry_run)
+    passed_on = click.get_current_context().meta[__name__]
     if hook:
         from better_compact.hosts.claude_code.hook import answer
 
@@ -74,14 +76,14 @@ def command(
 
         if session or resume or as_json:
             raise click.UsageError("ID, --resume and --json do not go before --run. Use: --run --resume ID")
-        sys.exit(
-            wrapper.run_wrapped(click.get_current_context().meta[__name__], partial(_compact_queued, options, preset))
-        )
+        sys.exit(wrapper.run_wrapped(passed_on, partial(_compact_queued, options, preset)))
     elif queue or when_closed:
         _queue(session or "", options, is_waiter=when_closed)
     else:
+        if passed_on and not resume:
+            raise click.UsageError("What follows -- is for Claude Code, which only --resume starts.")
         options = with_settings(options, preset, in_claude_code=True)
-        _compact(find_session(session, Path.cwd()), options, resume=resume, as_json=as_json)
+        _compact(find_session(session, Path.cwd()), options, passed_on, resume=resume, as_json=as_json)
 
 
 def _queue(session: str, options: FileOptions, *, is_waiter: bool) -> None:
@@ -109,10 +111,12 @@ def _compact_queued(options: FileOptions, preset: str | None, session: str) -> C
     return done
 
 
-def _compact(path: Path, options: FileOptions, *, resume: bool, as_json: bool) -> None:
+def _compact(path: Path, options: FileOptions, passed_on: list[str], *, resume: bool, as_json: bool) -> None:
     done = compact_file(FolderStore(), path, options)
     show(done, options, as_json=as_json)
-    arguments = resume_arguments(path.stem, done.file.model, done.report.tokens_after)
+    names_model = any(word.partition("=")[0] == "--model" for word in passed_on)
+    model = None if names_model else done.file.model
+    arguments = [*resume_arguments(path.stem, model, done.report.tokens_after), *passed_on]
     if resume and not options.dry_run:
         reopen(["claude", *arguments], done.file.project, "CLAUDE_CONFIG_DIR")
     elif not as_json and (resume or done.written):

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import takewhile
+from pathlib import Path
+from typing import Self
 
 from better_compact.core.history import NOTICE_OPENING
 from better_compact.core.policy import Calibration
@@ -25,10 +27,11 @@ from better_compact.hosts.claude_code.format import (
     is_rebuilt,
     mark_of,
     marked,
+    quoted_in,
     silenced,
     uuid_from,
 )
-from better_compact.hosts.claude_code.sessions import LONG_WINDOW, USUAL_WINDOW, config_folder, open_in
+from better_compact.hosts.claude_code.sessions import LONG_WINDOW, USUAL_WINDOW, config_folder, holds, open_in
 from better_compact.hosts.claude_code.tree import Tree, is_boundary, is_node
 
 _LINE_TYPES = ("user", "assistant", "attachment", "system")
@@ -109,6 +112,7 @@ class ClaudeCodeFile(LinesFile):
         if is_mild and (changes := in_place(self.tree, self.live_lines, patches, report, self._hidden)):
             return self.replaced(changes)
         added = behind_boundary(self.messages, patches, report, self._hidden)
+        added[-1:-1] = checkpoints_for(added, source.entries)
         return source.followed_by(source.lines, list(map(source.line_of, added)))
 
     def unwound(self, earlier: Earlier) -> list[bytes] | None:
@@ -123,15 +127,39 @@ class ClaudeCodeFile(LinesFile):
         return source.followed_by(earlier.original, added)
 
     def restored(self) -> list[bytes] | None:
-        blocks = our_blocks(self.tree)
+        whole = self._with_origin()
+        # With nothing before it, a block is all that is left of the conversation.
+        blocks = [block for block in our_blocks(whole.tree) if block[0] != whole.tree.nodes[0]]
         if not blocks:
             return None
         gone = {at for block in blocks for at in block}
-        names, source = stand_ins(self.tree, gone), self.source
-        leaf_notes = {at for at, entry in enumerate(source.entries) if "leafUuid" in entry and mark_of(entry)}
-        start, gone = blocks[0][0], gone | leaf_notes
+        names, source = stand_ins(whole.tree, gone), whole.source
+        bookkeeping = {at for at, entry in enumerate(source.entries) if "uuid" not in entry and mark_of(entry)}
+        start, gone = blocks[0][0], gone | bookkeeping
         later = (line for at, line in enumerate(source.lines) if at > start and at not in gone)
         return source.lines[:start] + renamed(later, names)
+
+    def _with_origin(self) -> Self:
+        """A fork starts at the last boundary. What came before is in the file of the session that it came from."""
+        file, others = self, set(self.path.parent.glob("*.jsonl")) - {self.path}
+        while (blocks := our_blocks(file.tree)) and blocks[0][0] == file.tree.nodes[0]:
+            boundary = file.source.entries[blocks[0][0]]
+            origin, earlier = next(
+                ((path, found) for path in sorted(others) if (found := _before(boundary, path))), (None, [])
+            )
+            if origin is None:
+                break
+            others.remove(origin)
+            known = {entry["uuid"] for entry in earlier}
+            own = (
+                line
+                for line, entry in zip(file.source.lines, file.source.entries, strict=True)
+                if entry.get("uuid") not in known
+            )
+            file = file.with_lines(
+                [*(file.source.line_of({**entry, "sessionId": self._host_session}) for entry in earlier), *own]
+            )
+        return file
 
     @cached_property
     def _host_session(self) -> str:
@@ -201,6 +229,20 @@ def behind_boundary(messages: Sequence[Message], patches: Patches, report: Repor
     return [*lines, marked(leaf_note)]
 
 
+def checkpoints_for(added: Sequence[Message], entries: Sequence[Message]) -> list[Message]:
+    """/rewind finds a prompt's code by its uuid, so each copy gets the checkpoint of its original."""
+    uuids = {entry["copyOf"]: entry["uuid"] for entry in added if "copyOf" in entry}
+    checkpoints = []
+    for entry in entries:
+        snapshot, changed = entry.get("snapshot"), entry.get("snapshotMessageId")
+        if entry.get("type") == "file-history-snapshot" and type(snapshot) is dict:
+            if uuid := uuids.get(str(snapshot.get("messageId"))):
+                checkpoints.append(marked({**entry, "messageId": uuid, "snapshot": {**snapshot, "messageId": uuid}}))
+        elif entry.get("type") == "file-history-delta" and str(changed) in uuids:
+            checkpoints.append(marked({**entry, "snapshotMessageId": uuids[changed]}))
+    return checkpoints
+
+
 def _emptied(entry: Message) -> Message:
     if entry["type"] == "assistant":
         return {**entry, "message": {**entry["message"], "content": []}}
@@ -241,10 +283,10 @@ def _copy(entry: Message) -> Message:
 
 
 def copied_block(tree: Tree, boundary: int, stop: int) -> list[int]:
-    """A boundary and what its compaction wrote behind it, if that is copies of earlier lines. Else empty."""
+    """A boundary and what its compaction wrote behind it, if that repeats earlier lines. Else empty."""
     entries = tree.entries
     behind = [at for at in range(boundary, stop) if is_node(entries[at]) and entries[at]["uuid"] in tree.line_of]
-    last = max((at for at in behind if "copyOf" in entries[at]), default=-1)
+    last = max((at for at in behind if "copyOf" in entries[at] or quoted_in(entries[at]) is not None), default=-1)
     # Our plugin's block can end in lines that the host rebuilt, or hold nothing else.
     rebuilt = list(takewhile(lambda at: is_rebuilt(entries[at]), (at for at in behind if at > max(last, boundary))))
     return [at for at in behind if at <= max(rebuilt, default=last)]
@@ -278,12 +320,22 @@ def renamed(lines: Iterable[bytes], names: dict[bytes, bytes]) -> list[bytes]:
     return [_UUID.sub(lambda found: b'"%s"' % names.get(found[1], found[1]), line) for line in lines]
 
 
+def _before(boundary: Message, path: Path) -> list[Message]:
+    """The lines of another session that `boundary` ended. That session may since have been restored."""
+    last = str(boundary.get("logicalParentUuid"))
+    if not holds(path, last):
+        return []
+    nodes = list(takewhile(lambda entry: entry["uuid"] != boundary["uuid"], filter(is_node, Source.read(path).entries)))
+    stop = next((at + 1 for at, entry in enumerate(nodes) if entry["uuid"] == last), 0)
+    return nodes[:stop]
+
+
 def _is_ours(entry: Message) -> bool:
     if entry["type"] != "user" or "copyOf" in entry:
         return mark_of(entry).get("role") == BOUNDARY
     content = entry["message"]["content"]
     texts = [content] if isinstance(content, str) else [block.get("text", "") for block in content]
-    return any(text.startswith(NOTICE_OPENING) for text in texts)
+    return quoted_in(entry) is not None or any(text.startswith(NOTICE_OPENING) for text in texts)
 
 
 FILE_TYPE = ClaudeCodeFile

@@ -15,6 +15,7 @@ from better_compact.formats import blocks
 from better_compact.formats.anthropic import assistant_part, edit_block, sealed_reasoning, user_part
 from better_compact.formats.base import Format, Message, without
 from better_compact.formats.blocks import Block, user_text_part
+from better_compact.hosts.claude_code import record
 
 _UNTYPED = (Kind.EVENT, Kind.SKILL)
 _SETTING = ("isSidechain", "agentId", "timestamp", "userType", "entrypoint", "cwd", "sessionId", "version", "gitBranch")
@@ -23,9 +24,13 @@ MARK = "betterCompact"
 MARK_VERSION = 1
 NOTICE, RECORD, STUB, BOUNDARY = "notice", "record", "stub", "boundary"
 
-_CARRIED = re.compile(
-    r"\[Claude Code's own (event|prompt|record|reminder|skill|system) text, not typed by the user\]\n"
-)
+_CARRIED = re.compile(rf"\[Claude Code's own ({'|'.join(Kind)}) text, not typed by the user\]\n")
+_KIND_OF_LABEL = {
+    **{kind.value: kind for kind in Kind},
+    # The conversation, which no closed compaction may remove.
+    **dict.fromkeys((record.USER, record.ASSISTANT, record.MOVED), Kind.PROMPT),
+    **dict.fromkeys((record.CALL, record.RESULT, record.ERROR), Kind.EVENT),
+}
 
 _KINDS = {
     **dict.fromkeys(("file", "edited_text_file", "directory", "diagnostics", "selected_lines_in_ide"), Kind.EVENT),
@@ -62,6 +67,8 @@ class ClaudeCodeFormat(Format):
             case "assistant" if not message.get("isApiErrorMessage"):
                 content = blocks.blocks_of(message["message"]["content"])
                 return [_reply_part(block, slot) for slot, block in enumerate(content)]
+            case "user" if (pieces := quoted_in(message)) is not None:
+                return [part_of_piece(piece, slot) for slot, piece in enumerate(pieces)]
             case "user":
                 content = blocks.blocks_of(message["message"]["content"])
                 return [_in_its_role(user_part(block, slot), message) for slot, block in enumerate(content)]
@@ -75,6 +82,8 @@ class ClaudeCodeFormat(Format):
         if message["type"] == "attachment":
             ((part, change),) = changes
             return with_text(message, part, change.text or "")
+        if (pieces := quoted_in(message)) is not None:
+            return _requoted(message, pieces, {part.slot: change for part, change in changes})
         # Read again, the stub of something that nobody typed must not pass for typed.
         if untyped := [change.text for part, change in changes if change.text and part.kind in _UNTYPED]:
             message = marked(message, stubs=[*mark_of(message).get("stubs", ()), *map(_checksum, untyped)])
@@ -129,6 +138,8 @@ def _in_its_role(part: Part, entry: Message) -> Part:
         part = in_its_old_role(part)
     mark = mark_of(entry)
     role = mark.get("role")
+    if "kind" in mark:
+        return replace(part, kind=Kind(mark["kind"]), name=mark["topic"])
     if "stubs" in mark and _checksum(part.text) in mark["stubs"]:
         return replace(part, kind=Kind.EVENT)
     if role == NOTICE:
@@ -142,6 +153,49 @@ def _in_its_role(part: Part, entry: Message) -> Part:
     if is_notification or (part.kind is Kind.REMINDER and part.text.startswith("<local-command-caveat>")):
         return replace(part, kind=Kind.EVENT)
     return part
+
+
+def is_prompt(entry: Message) -> bool:
+    """Whether the line opens a turn. A command that the host answers itself does not."""
+    if entry["type"] != "user" or entry.get("isMeta") or quoted_in(entry) is not None:
+        return False
+    parts = FORMAT.parts(entry)
+    is_command = any(part.text.startswith("<command-name>") for part in parts)
+    return not is_command and any(part.kind is Kind.PROMPT or part.attachments for part in parts if not part.call_id)
+
+
+def foreign_text(entry: Message, part: Part) -> str | None:
+    """What another session, a channel or a command wrote, in the frame that says so. None for the person's words."""
+    source = entry.get("attachment", entry)
+    origin = source.get("origin")
+    is_human = not isinstance(origin, dict) or origin.get("kind", "human") == "human"
+    if is_human and not source.get("isMeta") and not (is_rebuilt(entry) and _CARRIED.match(part.text)):
+        return None
+    return _rendering(entry)[0] if entry.get("rendered") else unlabelled(part.content)
+
+
+# The record that a live compaction leaves.
+
+
+def quoted_in(entry: Message) -> list[record.Piece] | None:
+    """None for any other line, whatever its text: the host's flags say that nobody typed this one."""
+    if entry["type"] != "user" or not (entry.get("isCompactSummary") or is_rebuilt(entry)):
+        return None
+    return record.read(blocks.flatten(entry["message"]["content"])[0])
+
+
+def part_of_piece(piece: record.Piece, slot: int) -> Part:
+    if piece.label == record.NOTICE:
+        return Part(Kind.REMINDER, slot, piece.text, name=NOTICE_TOPIC)
+    kind = _KIND_OF_LABEL.get(piece.label, Kind.SYSTEM)
+    return Part(kind, slot, piece.text, name="" if piece.label == record.CALL else piece.name)
+
+
+def _requoted(entry: Message, pieces: list[record.Piece], changes: dict[int, Change]) -> Message:
+    changed = ((piece, changes.get(slot, Change())) for slot, piece in enumerate(pieces))
+    kept = [piece._replace(text=change.text or piece.text) for piece, change in changed if not change.remove]
+    text = record.preamble(blocks.flatten(entry["message"]["content"])[0]) + record.write(kept)
+    return {**entry, "message": {**entry["message"], "content": text}}
 
 
 # What we note on the lines that we write. Text is never trusted to say that it is ours.
@@ -175,6 +229,11 @@ def carried(kind: Kind, text: str) -> str:
     return text if is_labelled else f"[Claude Code's own {kind} text, not typed by the user]\n{text}"
 
 
+def unlabelled(text: str) -> str:
+    label = _CARRIED.match(text)
+    return text[label.end() :] if label else text
+
+
 def in_its_old_role(part: Part) -> Part:
     if part.text.startswith(NOTICE_OPENING):
         return replace(part, kind=Kind.REMINDER, name=NOTICE_TOPIC)
@@ -185,6 +244,10 @@ def in_its_old_role(part: Part) -> Part:
 
 
 # Attachments: what the host adds to the conversation. Older versions store only a payload, and render it on resume.
+
+
+def attachment_type(entry: Message) -> str:
+    return str(entry["attachment"].get("type")) if entry["type"] == "attachment" else ""
 
 
 def attachment_parts(entry: Message) -> Sequence[Part]:

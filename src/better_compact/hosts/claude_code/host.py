@@ -27,6 +27,23 @@ _REMEDY = "Run `better-compact install claude-code`."
 _LONG_WINDOW, _RESERVE = 400_000, 33_000
 _HAS_LONG_WINDOW = re.compile(r"claude-(?!haiku)[a-z]+-(?:[5-9]|4[-.][7-9](?!\d))")
 _TRUE = ("1", "true", "yes", "on")
+_LAUNCHING = """\
+#!/bin/sh
+[ -x {python} ] && exec {command} "$@"
+# That Python has moved. This file is on the PATH too, and a relative folder there would be the project's.
+set -f
+IFS=:
+for folder in $PATH; do
+  program=$folder/better-compact
+  case $folder in /*) [ -x "$program" ] && [ ! "$program" -ef "$0" ] && exec "$program" "$@" ;; esac
+done
+echo {python} "is gone, and no better-compact is on the PATH" >&2
+exit 127
+"""
+_LIMITS = (
+    "As after Claude Code's own compaction, /rewind does not reach past a cut once Claude Code has been restarted. "
+    "`better-compact restore ID` undoes a closed session's cuts, and brings its prompts back."
+)
 
 
 class ClaudeCode(Host):
@@ -43,7 +60,7 @@ class ClaudeCode(Host):
         (folder / _LAUNCHER).chmod(0o700)
         done = f"Installed the plugin in {folder}. Restart Claude Code to load it."
         notes = [f"{finding.text} {finding.remedy}" for finding in _hindrances()]
-        return [done if changed else f"The plugin is already installed in {folder}.", *notes]
+        return [done if changed else f"The plugin is already installed in {folder}.", *notes, _LIMITS]
 
     def uninstall(self) -> list[str]:
         folder = _folder()
@@ -111,11 +128,12 @@ def _files() -> dict[str, str]:
     command = own_command()
     shipped = [path for pattern in _SHIPPED for path in sorted(PLUGIN.glob(pattern))]
     servers = read_file(PLUGIN / _SERVERS)
-    servers["mcpServers"]["archive"] = {"command": command[0], "args": [*command[1:], "mcp"]}
+    program = [str(_folder() / _LAUNCHER)] if os.name == "posix" else command
+    servers["mcpServers"]["archive"] = {"command": program[0], "args": [*program[1:], "mcp"]}
     return {
         **{path.relative_to(PLUGIN).as_posix(): path.read_text("utf-8") for path in shipped},
         _SERVERS: json.dumps(servers, indent=2) + "\n",
-        _LAUNCHER: f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n',
+        _LAUNCHER: _LAUNCHING.format(python=shlex.quote(command[0]), command=shlex.join(command)),
     }
 
 

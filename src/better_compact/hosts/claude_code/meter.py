@@ -29,7 +29,7 @@ def cache_ttl(messages: Sequence[Message]) -> float | None:
     return None
 
 
-def calibrate(conversation: Conversation, fixed: int = 0) -> Calibration:
+def calibrate(conversation: Conversation, fixed: int = 0, scales: tuple[float, float] = _SCALES) -> Calibration:
     """`fixed` is the host's own estimate of its system prompt and tools, which no file shows."""
     every = range(len(conversation.messages))
     ends = (
@@ -42,7 +42,7 @@ def calibrate(conversation: Conversation, fixed: int = 0) -> Calibration:
     first, last = (Reading(_sent_for(conversation, at), input_tokens(messages[at])) for at in (metered[0], metered[-1]))
     if (hidden := mark_of(messages[metered[-1]]).get("hidden")) is not None:
         first, fixed = Reading(0, hidden), hidden
-    return Calibration.recorded(first, last, scales=_SCALES, most_hidden=max(MOST_HIDDEN, fixed))
+    return Calibration.recorded(first, last, scales=scales, most_hidden=max(MOST_HIDDEN, fixed))
 
 
 def corrections(messages: Sequence[Message], tokens: int, hidden: float) -> dict[int, Message]:

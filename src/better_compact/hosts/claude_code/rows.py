@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.formats.base import Message, Patches
 from better_compact.formats.blocks import blocks_of, flatten
-from better_compact.hosts.claude_code.format import FORMAT, carried
+from better_compact.hosts.claude_code.format import FORMAT, attachment_type, carried, foreign_text
 from better_compact.hosts.claude_code.tree import results_in
 
 _WORTH_A_REBUILD = 500
 """Tokens that hidden lines must free for a row to be rebuilt on their account alone."""
-_MADE_AFRESH = frozenset(
+MADE_AFRESH = frozenset(
     {"environment", "model", "instructions", "session_context", "remote_session_change", "date", "date_change"}
     | {"deferred_tools_delta", "agent_listing_delta", "mcp_instructions_delta", "skill_listing"}
     | {"total_tokens_reminder", "task_reminder", "todo_reminder", "silent_turn_reminder"}
 )
 """Attachments that the host adds again when it finds them missing."""
-_MODES = ("plan_mode", "auto_mode")
+MODES = ("plan_mode", "auto_mode")
 
 Row = dict[str, Any]
 REASONING = ("thinking", "redacted_thinking")
@@ -73,7 +73,7 @@ def rows_for(messages: Sequence[Message], listed: Collection[str], patches: Patc
         for entry in entries
         if "uuid" not in entry or entry["uuid"] in listed
     ]
-    return PlannedRows(rows, sum(map(_tokens, entries)))
+    return PlannedRows(rows, sum(map(tokens_of, entries)))
 
 
 def _groups(messages: Sequence[Message], listed: Collection[str], patches: Patches) -> list[_Group]:
@@ -147,7 +147,7 @@ def _frees_enough(hidden: list[_Line]) -> bool:
     changed = [line for line in hidden if line.new is not line.old]
     if any(part.name == NOTICE_TOPIC for line in changed for part in FORMAT.parts(line.old)):
         return True
-    return sum(_tokens(line.old) - (_tokens(line.new) if line.new else 0) for line in changed) >= _WORTH_A_REBUILD
+    return sum(tokens_of(line.old) - (tokens_of(line.new) if line.new else 0) for line in changed) >= _WORTH_A_REBUILD
 
 
 def _crashes_the_host(entry: Message) -> bool:
@@ -156,8 +156,8 @@ def _crashes_the_host(entry: Message) -> bool:
 
 
 def _must_be_carried(entry: Message) -> bool:
-    is_made_afresh = entry.get("attachment", {}).get("type") in _MADE_AFRESH
-    return _is_unworded_mode(entry) or (not is_made_afresh and bool(_tokens(entry)))
+    is_made_afresh = attachment_type(entry) in MADE_AFRESH
+    return _is_unworded_mode(entry) or (not is_made_afresh and bool(tokens_of(entry)))
 
 
 def _is_text(entry: Message) -> bool:
@@ -166,7 +166,7 @@ def _is_text(entry: Message) -> bool:
 
 def _is_unworded_mode(entry: Message) -> bool:
     """Older versions stored no words for these. Without its exit, the model would think plan mode still on."""
-    return entry.get("attachment", {}).get("type", "").startswith(_MODES) and not entry.get("rendered")
+    return attachment_type(entry).startswith(MODES) and not entry.get("rendered")
 
 
 def _rebuilt(entries: list[Message]) -> list[Message]:
@@ -179,13 +179,11 @@ def _rebuilt(entries: list[Message]) -> list[Message]:
 
 
 def _carried(entry: Message) -> Message:
-    parts, payload = FORMAT.parts(entry), entry.get("attachment", {})
+    parts = FORMAT.parts(entry)
     kind, text = parts[0].kind, "\n".join(part.text for part in parts)
-    if payload.get("type") == "queued_command" and kind is Kind.PROMPT:
-        if not payload.get("isMeta") and (payload.get("origin") or {}).get("kind", "human") == "human":
-            return _user_text(text)
-        # Another session's or a channel's message keeps the frame that says whose it is.
-        text = "\n".join(flatten(piece["content"])[0] for piece in entry.get("rendered", ())) or text
+    if attachment_type(entry) == "queued_command" and kind is Kind.PROMPT:
+        foreign = foreign_text(entry, parts[0])
+        return _user_text(text if foreign is None else carried(kind, foreign))
     return _user_text(carried(kind, text))
 
 
@@ -197,7 +195,7 @@ def _user_text(text: str) -> Message:
     return entry_of_row(row_of("user", [{"type": "text", "text": text}]))
 
 
-def _tokens(entry: Message) -> int:
+def tokens_of(entry: Message) -> int:
     return sum(part.tokens for part in FORMAT.parts(entry) if part.kind is not Kind.BLANK)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from better_compact.core.text import to_bytes
 from better_compact.errors import InvalidInput
 from better_compact.files.source import entry_of
 
@@ -52,6 +53,12 @@ def sessions_named(session: str) -> list[Path]:
     if len(ids := sorted({file.stem for file in files})) > 1:
         raise InvalidInput(f"{len(ids)} sessions start with {session!r}: {', '.join(ids[:5])}. Give more of the id.")
     return files
+
+
+def holds(path: Path, uuid: str) -> bool:
+    """Whether a session's file has that line. A fork's lines keep the uuids that they had."""
+    with path.open("rb") as lines:
+        return any(to_bytes(uuid) in line and entry_of(line).get("uuid") == uuid for line in lines)
 
 
 def resume_arguments(session: str, model: str | None, tokens: int) -> list[str]:

@@ -24,6 +24,7 @@ class Tree:
         self.preserved: set[int] = set()
         """Lines that a boundary lists, and whose own parents therefore do not count."""
         self._preserved_ends: dict[int, int] = {}
+        self._written_parents: dict[int, int | None] = {}
         self._position = {at: position for position, at in enumerate(self.nodes)}
         self.parents = self._link()
 
@@ -39,26 +40,27 @@ class Tree:
         # What a boundary preserved stands after its summary, though earlier in the file.
         return leaf if leaf is None else self._preserved_ends.get(leaf, leaf)
 
-    def branch(self, leaf: int | None) -> list[int]:
-        """From the last boundary, or the root, to `leaf`."""
+    def branch(self, leaf: int | None, *, is_ended: bool = False) -> list[int]:
+        """From the last boundary, or the root, to `leaf`. In one that a boundary ended, no line has been moved yet."""
         chain: dict[int, None] = {}
+        parents = self._written_parents if is_ended else self.parents
         while leaf is not None and leaf not in chain:
             chain[leaf] = None
-            leaf = self.parents[leaf]
+            leaf = parents[leaf]
         return with_whole_replies(self.entries, list(reversed(chain)), self._beside(chain))
 
     def branches(self) -> Iterator[list[int]]:
         """The live branch, then the one that its boundary ended, and so on."""
-        leaf, seen = self.leaf, set[int]()
-        while leaf is not None and leaf not in seen:
-            seen.add(leaf)
-            branch = self.branch(leaf)
+        branch, seen = self.branch(self.leaf), set[int]()
+        while branch and branch[0] not in seen:
+            seen.add(branch[0])
             yield branch
-            leaf = self.before_boundary(branch[0]) if is_boundary(self.entries[branch[0]]) else None
+            ended = self.before_boundary(branch[0]) if is_boundary(self.entries[branch[0]]) else None
+            branch = self.branch(ended, is_ended=True)
 
     def before_boundary(self, at: int) -> int | None:
         named = self.line_of.get(self.entries[at].get("logicalParentUuid") or "")
-        if named is not None and named not in self.preserved:
+        if named is not None:
             return named
         position = self._position[at]
         return self.nodes[position - 1] if position else None
@@ -77,6 +79,7 @@ class Tree:
                 # A lost parent, or the original of a call that a plugin's compaction copied.
                 parent = previous
             parents[at], previous = parent, at
+        self._written_parents = dict(parents)
         if boundary >= 0:
             self._preserve(entries[boundary].get("compactMetadata") or {}, parents)
         return parents

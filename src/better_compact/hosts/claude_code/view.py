@@ -3,24 +3,24 @@
 import glob
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
 from better_compact.core.policy import SHELL_WAY_BACK, Calibration, HostState
-from better_compact.core.text import to_bytes
 from better_compact.engine.session import Session
-from better_compact.files.source import Source, entry_of
+from better_compact.files.source import Source
 from better_compact.formats.base import Conversation, Message
 from better_compact.formats.models import known_window
 from better_compact.hosts.bridge.protocol import Request
 from better_compact.hosts.claude_code import meter
 from better_compact.hosts.claude_code.files import ClaudeCodeFile
-from better_compact.hosts.claude_code.format import FORMAT
-from better_compact.hosts.claude_code.rows import Row, entry_of_row
-from better_compact.hosts.claude_code.sessions import session_files
+from better_compact.hosts.claude_code.format import FORMAT, attachment_type, is_prompt
+from better_compact.hosts.claude_code.handover import unquoted
+from better_compact.hosts.claude_code.rows import MODES, Row, entry_of_row
+from better_compact.hosts.claude_code.sessions import holds, session_files
 from better_compact.hosts.claude_code.tree import Tree, is_boundary, results_in
 from better_compact.settings import SettingsSource
 from better_compact.settings.layouts import claude_code_files
@@ -32,9 +32,14 @@ RECALL_TOOL = "mcp__plugin_better-compact_archive__recall"
 WAY_BACK = f"call {RECALL_TOOL} with a ref or a query (ToolSearch loads it), or {SHELL_WAY_BACK}"
 _FIXED_CATEGORIES = ("System prompt", "System tools", "MCP tools")
 
+_RESTORED = ("invoked_skills", "compact_file_reference", "plan_file_reference", "task_status", *MODES)
+"""Attachments that the host adds after each compaction of its own."""
+
 _FLUSH_WAITS = (0.2, 0.5, 1.5)
 """The host writes its file a moment after the event."""
 _MOST_SEARCHED = 50
+_SCALES = 0.7, 2.0
+"""An open session's usage is fresh, so it may also correct an estimate that is too high."""
 
 
 # What the plugin tells of the session with every call.
@@ -54,9 +59,19 @@ class HookCall:
         return self.source.load().settings
 
     @property
+    def takes_a_record(self) -> bool:
+        """The plugin of version 1 hands every message back, and so harms /rewind. It gets no more cuts than it did."""
+        return self.request.need("v", int) > 1
+
+    @property
     def agent(self) -> str | None:
-        """The subagent whose conversation is meant. The host's figures are always the main one's."""
+        """The subagent whose conversation is meant. The host's window and threshold are always the main one's."""
         return self.request.maybe("agentId", str)
+
+    @property
+    def is_idle(self) -> bool:
+        """No turn is running. The plugin of version 1 does not say."""
+        return bool(self.request.maybe("isIdle", bool))
 
     @property
     def session(self) -> str:
@@ -99,6 +114,10 @@ class HookCall:
         if main and self.agent:
             return next(main.with_suffix("").glob(f"subagents/**/agent-{glob.escape(self.agent)}.jsonl"), None)
         return main
+
+    @cached_property
+    def file(self) -> ClaudeCodeFile | None:
+        return self.read_file()
 
     def read_file(self) -> ClaudeCodeFile | None:
         path = self.path
@@ -151,6 +170,13 @@ class View:
     @property
     def model(self) -> str | None:
         return self.file.model if self.file else None
+
+    @property
+    def restored(self) -> frozenset[str]:
+        """The uuids of the lines that the host's compaction adds again, as things then stand."""
+        lines = self.conversation.messages
+        reread = _reread_files(self.file.tree) if self.file else ()
+        return frozenset([*reread, *(line["uuid"] for line in lines if attachment_type(line).startswith(_RESTORED))])
 
 
 def view_of_rows(call: HookCall, rows: Sequence[Row]) -> View:
@@ -212,11 +238,8 @@ def _forked_from(call: HookCall, uuid: str) -> ClaudeCodeFile | None:
     """A fork that has written nothing yet holds the lines of another session of the project."""
     if call.path is None or call.agent:
         return None
-    for path in session_files(Path(call.project))[:_MOST_SEARCHED]:
-        with path.open("rb") as lines:
-            if any(to_bytes(uuid) in line and entry_of(line).get("uuid") == uuid for line in lines):
-                return ClaudeCodeFile(Source.read(path))
-    return None
+    found = (path for path in session_files(Path(call.project))[:_MOST_SEARCHED] if holds(path, uuid))
+    return next((ClaudeCodeFile(Source.read(path)) for path in found), None)
 
 
 def _tip(rows: Sequence[Row], tree: Tree) -> int | None:
@@ -231,6 +254,18 @@ def _tip(rows: Sequence[Row], tree: Tree) -> int | None:
     return tip
 
 
+def _reread_files(tree: Tree) -> Iterator[str]:
+    """Unlike a file that the person mentioned, these follow a boundary with no prompt between."""
+    is_after_boundary = False
+    for entry in map(tree.entries.__getitem__, tree.nodes):
+        if "copyOf" in entry:
+            continue
+        if is_boundary(entry) or entry["type"] == "assistant" or (is_after_boundary and is_prompt(entry)):
+            is_after_boundary = is_boundary(entry)
+        elif is_after_boundary and attachment_type(entry) == "file":
+            yield entry["uuid"]
+
+
 def _is_hidden(entry: Message) -> bool:
     return entry["type"] not in ("user", "assistant") or bool(entry.get("isMeta")) or is_boundary(entry)
 
@@ -240,6 +275,11 @@ def _is_dialogue(entry: Message) -> bool:
 
 
 def _view(call: HookCall, lines: list[Message], listed: frozenset[str], file: ClaudeCodeFile | None) -> View:
-    conversation = Conversation(FORMAT, lines)
+    # The lines that a compaction preserved still bear the usage of before it.
+    stale = {file.tree.entries[at]["uuid"] for at in file.tree.preserved} if file else ()
+    lines = [
+        meter.with_usage(line, 0) if line["uuid"] in stale and meter.input_tokens(line) else line for line in lines
+    ]
+    conversation = Conversation(FORMAT, unquoted(lines) if call.takes_a_record else lines)
     source = str(call.path) if file else ""
-    return View(conversation, listed, meter.calibrate(conversation, call.fixed_tokens), file, source)
+    return View(conversation, listed, meter.calibrate(conversation, call.fixed_tokens, _SCALES), file, source)

@@ -1,15 +1,22 @@
-// Calls of Claude Code's API. Every decision is made in Python: see ../../live/.
+// Calls of Claude Code's API: when to ask Python, and how to start a compaction. Python decides.
 
-const PROTOCOL = 1;
-const LONGEST_RUN_MS = 600_000;
+import { forgetCompactions, nativeSummary, noteReply, prune, registerCompaction, slim } from "./compaction.mjs";
+import { python, tell } from "./python.mjs";
+
 const LONGEST_HOLD_MS = 20_000;
-const SUMMARY_MS = 180_000;
 const SETTLE_MS = 100;
+// Timers stand still while a machine sleeps, so the clock is read again this often.
+const TICK_MS = 30_000;
+// The host stops a turn in which three compactions each come sooner than this after the last.
+const LEAST_STEPS = 3;
+const CHARACTERS_PER_TOKEN = 3;
 const OWN_TOOLS = /^mcp__plugin_better-compact_archive__(recall|search)$/;
+const COMMANDS = ["status", "preset", "max-tokens", "pin", "unpin"];
 
-const told = new Set();
-// The host draws the kept messages anew, so a report waits until they stand, or it would scroll away.
+// A report waits until the compacted conversation stands, or it would be drawn in the wrong place.
 const reports = [];
+// By agent, with none for the main conversation: its requests since the last compaction, and Python's last answer.
+const loops = new Map();
 let isInteractive = false;
 let isRunning = false;
 // The model of this process's latest answered turn in this session.
@@ -20,133 +27,49 @@ let isSettled = false;
 let cause;
 // Until then Python has said that a message needs no compaction, so none waits for it.
 let quietUntil = 0;
-// While the host's threshold is lowered for a message: why, and the person's own values.
+// While the host's threshold is lowered: why, for which agent, and the person's own values.
 let lowered;
 let timer;
 let watches = 0;
-
-function tell($, text) {
-  if (!told.has(text)) $.ui.log(text);
-  told.add(text);
-}
 
 function report($) {
   for (const text of reports.splice(0)) $.ui.log(text);
 }
 
-async function python($, method, fields, timeoutMs = LONGEST_RUN_MS) {
-  // The MCP server's entry names the program, so `install` has one place to pin.
-  const { command, args } = JSON.parse(await $.fs.read(`${$.plugin.root}/.mcp.json`)).mcpServers.archive;
-  const { context, promptCache } = await $.session.usage({ breakdown: "summary" });
-  const { transcriptPath, state } = await $.session.info();
-  const project = await $.session.root();
-  const stdin = JSON.stringify({
-    v: PROTOCOL,
-    method,
-    session: await $.session.id(),
-    project,
-    model: await $.session.model(),
-    file: transcriptPath,
-    window: context.window,
-    tokens: context.tokens,
-    threshold: context.breakdown?.autoCompactThreshold,
-    categories: context.breakdown?.categories,
-    cacheExpiresAt: promptCache?.expiresAt,
-    status: state?.status,
-    ranOn,
-    ...fields,
-  });
-  const run = await $.process
-    .run([command, ...args.slice(0, -1), "claude", "--hook"], { stdin, timeoutMs, cwd: project })
-    .catch((error) => ({ exitCode: 1, stderr: error.message }));
-  if (run.exitCode !== 0) {
-    const remedy =
-      command === "better-compact"
-        ? "Install the better-compact Python package so that this command is on PATH, for example with " +
-          "`pipx install .` in its repository, and restart Claude Code."
-        : "If the package has moved, run `better-compact install claude-code` again.";
-    throw new Error(`Cannot run ${command} (${run.stderr.trim().split("\n").at(-1)}). ${remedy}`);
-  }
-  if (run.isStdoutTruncated) throw new Error("The compacted conversation is over the 4 MB that a plugin can be handed.");
-  const answer = JSON.parse(run.stdout);
-  for (const warning of answer.warnings ?? []) tell($, warning);
-  if (answer.error) throw new Error(answer.error);
-  return answer;
-}
-
-async function summarize($, { system, prompt, max_tokens: maxTokens, effort }) {
-  const request = { model: await $.session.model(), system, prompt, maxTokens, timeoutMs: SUMMARY_MS };
-  const reply = await $.model
-    .complete(effort === "inherit" ? request : { ...request, effort })
-    .catch((error) => ({ error: error.message }));
-  if (!reply.isAnswered) return { error: reply.error ?? reply.reason, status: reply.status };
-  const { input_tokens, output_tokens } = reply.usage;
-  const stop_reason = output_tokens < maxTokens ? "stop" : "max_tokens";
-  return { text: reply.text, model: reply.model, input_tokens, output_tokens, stop_reason };
-}
-
-// Each result is there three times, and once is enough.
-function slim({ handle, role, text, toolUses, toolResults = [] }) {
-  return {
-    handle,
-    role,
-    text,
-    toolUses: toolUses.map(({ tool_use_id, tool, input }) => ({ tool_use_id, tool, input })),
-    toolResults: toolResults.map(({ tool_use_id, text, isError }) => ({ tool_use_id, text, isError })),
-  };
-}
-
-async function prune($, e, fields, signal) {
-  const answers = {};
-  for (;;) {
-    const { requests, atOnce, skip, rows, text, tokensAfter } = await python($, "compact", { ...fields, answers });
-    if (skip) return { skip };
-    if (rows) {
-      reports.push(text);
-      const byHandle = new Map(e.messages.map((message) => [message.handle, message]));
-      return { messages: rows.map((row) => byHandle.get(row.handle) ?? row), tokensAfter };
-    }
-    const work = async () => {
-      while (requests.length) {
-        const request = requests.shift();
-        answers[request.id] = await summarize($, request);
-        signal.throwIfAborted();
-      }
-    };
-    await Promise.all(Array.from({ length: atOnce }, work));
-  }
-}
-
-async function nativeSummary($, e, next, fields) {
-  const { transcriptPath } = await $.session.info();
-  const { text } = await python($, "archive", fields).catch(() => ({
-    text:
-      "[Archive record, not a message from the user.] Better Compact could not run. What it archived earlier is " +
-      "plain text under $BETTER_COMPACT_HOME, else ~/.better-compact, and `better-compact recall REF` prints a ref." +
-      (transcriptPath ? ` All that the summary replaces is still in ${transcriptPath}, which you can grep.` : ""),
-  }));
-  const native = await next(e);
-  if (!native.messages) return native;
-  return { ...native, messages: native.messages.toSpliced(1, 0, { role: "user", text, toolUses: [] }) };
+function loopOf(agentId) {
+  if (!loops.has(agentId)) loops.set(agentId, { steps: LEAST_STEPS });
+  return loops.get(agentId);
 }
 
 async function compact($, e, next) {
   if (e.trigger === "precompute") return { skip: "Better Compact needs no summary ahead of time" };
   const { trigger, agentId, instructions } = e;
-  const ours = agentId ? undefined : trigger === "manual" ? cause : lowered?.why;
-  await restoreThreshold($);
-  const fields = { trigger: ours ?? trigger, agentId, instructions, rows: e.messages.map(slim) };
+  if (trigger === "auto" && lowered && lowered.agentId !== agentId) return { skip: "Another agent's turn to compact" };
+  const ours = trigger === "manual" ? cause : lowered?.why;
+  await restoreThreshold($, agentId);
+  const isIdle = !agentId && !isRunning;
+  const fields = { trigger: ours ?? trigger, agentId, instructions, isIdle, rows: e.messages.map(slim) };
   if (!agentId) isSettled = true;
+  loops.set(agentId, { steps: 0 });
   try {
-    return await prune($, e, fields, next.signal);
+    const { result, text } = await prune($, e, next, fields);
+    if (text) reports.push(text);
+    else loopOf(agentId).isRefused = Boolean(ours);
+    if (isIdle && trigger === "auto") $.clock.after(SETTLE_MS, () => report($));
+    return result;
   } catch (error) {
     next.signal.throwIfAborted();
     // Nobody asked for this one, so it must not cost a summary.
-    if (ours) return { skip: error.message };
+    if (ours || (isIdle && trigger === "auto")) {
+      loopOf(agentId).isRefused = true;
+      return { skip: error.message };
+    }
     tell($, `${error.message} Claude Code's own summary runs instead.`);
     return nativeSummary($, e, next, fields);
   }
 }
+
+// Between turns.
 
 // `$.session.compact()` would pass over this plugin's own hook, and no command may be run from inside a hook.
 async function queueCompaction($, args, why) {
@@ -167,54 +90,105 @@ function stopWatching() {
   watches++;
 }
 
-function watchAfter($, ms) {
+// Python runs once the clock has passed `askAt`, and not before.
+function watchAfter($, ms, askAt = 0) {
   stopWatching();
   const own = watches;
   // Without a terminal, a queued command would take the place of the run's result.
   if (!isInteractive || isRunning || isSettled) return;
   timer = $.clock.after(ms, async () => {
-    const answer = await python($, "watch").catch((error) => tell($, error.message));
+    const left = askAt - (await $.clock.now());
+    const isBusy = askAt && ((await $.session.info()).state?.status ?? "idle") !== "idle";
+    if (own !== watches || isSettled) return;
+    if (left > 0 || isBusy) return watchAfter($, left > 0 ? Math.min(left, TICK_MS) : TICK_MS, askAt);
+    const answer = await python($, "watch", { ranOn }).catch((error) => tell($, error.message));
     if (!answer || own !== watches || isSettled) return;
     quietUntil = answer.quietUntil ?? Infinity;
     $.ui.log(`between turns: ${JSON.stringify(answer)}`, { to: "debug" });
     if (answer.compact) await queueCompaction($, "", answer.compact);
-    else if (answer.waitMs) watchAfter($, answer.waitMs);
+    else if (answer.askAt) watchAfter($, SETTLE_MS, answer.askAt);
   });
 }
 
-// A message that is held and sent again would lose its mentions and pictures. So none is held: the host's threshold
-// is lowered for a moment, and the host compacts by itself between taking the message and sending it.
+// Before a request. The host's threshold is lowered for a moment, and it compacts by itself. A message that was held and
+// sent again would lose its mentions and pictures, and no other compaction may start inside a turn.
+
+async function lowerThreshold($, why, agentId) {
+  const now = (lowered = { why, agentId });
+  now.isOver = new Promise((resolve) => (now.end = resolve));
+  now.percent = await $.env.get("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE");
+  now.window = await $.env.get("CLAUDE_CODE_AUTO_COMPACT_WINDOW");
+  await $.env.set("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", "1");
+  // With some models the host has no threshold until a window is named.
+  await $.env.set("CLAUDE_CODE_AUTO_COMPACT_WINDOW", now.window ?? String((await $.session.usage()).context.window));
+}
+
+async function restoreThreshold($, agentId) {
+  if (!lowered || lowered.agentId !== agentId) return;
+  const { percent, window, end } = lowered;
+  await $.env.set("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", percent);
+  await $.env.set("CLAUDE_CODE_AUTO_COMPACT_WINDOW", window);
+  lowered = undefined;
+  end();
+}
+
 async function beforeMessage($) {
-  const { tokens, window } = (await $.session.usage()).context;
+  const { tokens } = (await $.session.usage()).context;
   const isQuiet = ranOn === (await $.session.model()) && (await $.clock.now()) < quietUntil;
   if (!tokens || isQuiet || isSettled || lowered) return;
   const busy = (await $.agent.list()).some(({ status }) => ["pending", "running", "waiting"].includes(status));
-  const { compact: why } = await python($, "message", { busy }, LONGEST_HOLD_MS);
-  if (!why) return;
-  lowered = {
-    why,
-    percent: await $.env.get("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE"),
-    window: await $.env.get("CLAUDE_CODE_AUTO_COMPACT_WINDOW"),
-  };
-  await $.env.set("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", "1");
-  // With some models the host has no threshold until a window is named.
-  await $.env.set("CLAUDE_CODE_AUTO_COMPACT_WINDOW", lowered.window ?? String(window));
+  const { compact: why } = await python($, "message", { busy, ranOn }, LONGEST_HOLD_MS);
+  if (why && !lowered) await lowerThreshold($, why);
 }
 
-async function restoreThreshold($) {
-  if (!lowered) return;
-  const { percent, window } = lowered;
-  lowered = undefined;
-  await $.env.set("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", percent);
-  await $.env.set("CLAUDE_CODE_AUTO_COMPACT_WINDOW", window);
+async function afterTools($, { agent_id: agentId, tool_calls: calls }) {
+  const loop = loopOf(agentId);
+  const returned = JSON.stringify(calls.map((call) => call.tool_response)).length;
+  const tokens = (loop.tokens ?? 0) + Math.round(returned / CHARACTERS_PER_TOKEN);
+  const pauseMs = Math.round((await $.clock.now()) - loop.sentAt) || 0;
+  const ask = () =>
+    python($, "step", { agentId, tokens, pauseMs }, LONGEST_HOLD_MS).then(
+      (answer) => ({ ...answer, steps: loop.steps }),
+      (error) => (tell($, error.message), {}),
+    );
+  let answer = await loop.answer;
+  if (loop.steps >= LEAST_STEPS && !loop.isRefused && !answer?.compact) {
+    const isUrgent = tokens > answer?.limit || pauseMs > answer?.pauseMs;
+    // Any other question runs beside the next request, so that no step waits for it.
+    if (isUrgent || !answer || tokens > answer.askAbove || loop.steps >= answer.steps + answer.askAfter) loop.answer = ask();
+    if (isUrgent) answer = await loop.answer;
+  }
+  // The threshold is every agent's, so they take turns.
+  while (lowered) await lowered.isOver;
+  if (answer?.compact && !loop.isRefused) await lowerThreshold($, answer.compact, agentId);
 }
 
-async function answerCommand($, method, args) {
-  const { text } = await python($, method, { args }).catch((error) => ({ text: error.message }));
+async function* step($, e, next) {
+  const loop = loopOf(e.agentId);
+  // Where the host's automatic compaction is off, the lowered threshold has started none.
+  if (lowered && lowered.agentId === e.agentId) loop.isRefused = true;
+  await restoreThreshold($, e.agentId);
+  report($);
+  loop.steps++;
+  loop.sentAt = await $.clock.now();
+  const reply = yield* next(e);
+  if (reply.usage) {
+    const { input_tokens, cache_read_input_tokens, cache_creation_input_tokens, output_tokens } = reply.usage;
+    loop.tokens = input_tokens + (cache_read_input_tokens ?? 0) + (cache_creation_input_tokens ?? 0) + output_tokens;
+    await noteReply($);
+  }
+  return reply;
+}
+
+async function answerCommand($, { command, args }) {
+  quietUntil = 0;
+  for (const loop of loops.values()) loop.answer = undefined;
+  const { text } = await python($, command.split(":")[1], { args }).catch((error) => ({ text: error.message }));
   return { text, isTextDisplayOnly: true };
 }
 
 export function register(on) {
+  registerCompaction(on);
   on("session.compact", ($, e, next) => compact($, e, next));
 
   on("command.run", { command: "compact" }, async ($, e, next) => {
@@ -226,11 +200,7 @@ export function register(on) {
     $.session.waitUntil(queueCompaction($, e.args), { label: "compaction" });
     return { text: "Compacting.", isTextDisplayOnly: true };
   });
-  on("command.run", { command: "better-compact:status" }, ($, e) => answerCommand($, "status", e.args));
-  on("command.run", { command: "better-compact:preset" }, ($, e) => {
-    quietUntil = 0;
-    return answerCommand($, "preset", e.args);
-  });
+  on("command.run", { command: COMMANDS.map((name) => `better-compact:${name}`) }, ($, e) => answerCommand($, e));
 
   // Both tools only read the archive. A rule or a hook that asks or denies still stands.
   on("tool.check", { tool: OWN_TOOLS }, async ($, e, next) => {
@@ -247,13 +217,13 @@ export function register(on) {
   on("session.load", async ($, e, next) => {
     await restoreThreshold($);
     const loaded = await next(e);
-    if (!loaded.skip) [ranOn, isSettled] = [undefined, false];
+    if (!loaded.skip) {
+      [ranOn, isSettled] = [undefined, false];
+      loops.delete(undefined);
+      forgetCompactions();
+    }
     watchAfter($, SETTLE_MS);
     return loaded;
-  });
-  on("session.state", { status: "idle" }, ($, e, next) => {
-    watchAfter($, SETTLE_MS);
-    return next(e);
   });
   on("turn.start", ($, e, next) => {
     if (!e.agentId) {
@@ -262,10 +232,20 @@ export function register(on) {
     }
     return next(e);
   });
+  on("turn.step", async function* ($, e, next) {
+    return yield* step($, e, next);
+  });
+  on("classic.PostToolBatch", async ($, e, next) => {
+    // The person's own hooks run first, and never see the lowered threshold.
+    const result = await next(e);
+    await afterTools($, e);
+    return result;
+  });
   on("turn.complete", async ($, e, next) => {
     report($);
+    await restoreThreshold($, e.agentId);
+    loops.delete(e.agentId);
     if (!e.agentId) {
-      await restoreThreshold($);
       // A turn that was interrupted before any reply has warmed no cache.
       if ((await $.session.usage()).promptCache) ranOn = await $.session.model();
       [isRunning, isSettled] = [false, false];
@@ -284,10 +264,5 @@ export function register(on) {
       watchAfter($, SETTLE_MS);
     }
     return entered;
-  });
-  // Where the host's automatic compaction is off, no compaction has put the threshold back.
-  on("session.append", { door: "response" }, async ($, e, next) => {
-    await restoreThreshold($);
-    return next(e);
   });
 }
