@@ -138,11 +138,14 @@ def test_a_stale_note_in_the_registry_does_not_count(path, config, stale):
 def test_resume_opens_it_in_its_own_folder(path, project, tmp_path, throwaway_home):
     (stand_in := tmp_path / "claude").write_text('#!/bin/sh\necho "opened $* in $(pwd -P)"\nexit 7\n')
     stand_in.chmod(0o700)
-    command = [sys.executable, "-m", "better_compact", "claude", SESSION, "--resume"]
+    command = [sys.executable, "-m", "better_compact", "claude", SESSION, "--resume", "--", "--model", "opus", "--run"]
     env = {"HOME": str(throwaway_home), "PATH": str(tmp_path)}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert result.returncode == 7 and result.stdout.endswith(f"opened --resume {SESSION} in {project}\n")
+    assert result.returncode == 7 and result.stdout.endswith(
+        f"opened --resume {SESSION} --model opus --run in {project}\n"
+    )
     assert "Before" in result.stdout
+    assert "only --resume starts" in cli("claude", "--", "--verbose", fails=True).output
 
 
 def test_resume_without_the_program_says_what_to_type(path, monkeypatch):

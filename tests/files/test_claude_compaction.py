@@ -317,7 +317,7 @@ def test_the_store_knows_each_file_and_keeps_one_private_backup(path, tmp_path):
     store = FolderStore()
     record = store.sessions.get(SESSION)
     assert (record.source, record.copies) == (str(path), (str(copy),))
-    assert len(list(Backups(store.home).folder_of(SESSION).iterdir())) == 1
+    assert len(list(Backups(store.home).folder_of(SESSION).glob("*.zst"))) == 1
     assert all(not each.stat().st_mode & 0o077 for each in [store.home, *store.home.rglob("*")])
 
 

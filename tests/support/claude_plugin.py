@@ -10,6 +10,7 @@ from better_compact.core.text import REF
 from better_compact.hosts.claude_code import record
 from better_compact.store.folder import FolderStore
 from support.model_server import Reply, ToolCall, in_order
+from support.sandbox import wait_until
 
 PICTURE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 STUB = "[archived"
@@ -36,6 +37,12 @@ class Running:
             if event["type"] == "result" and (event["result"] or words.startswith("/")):
                 return self._server.agent_requests[-1]
         raise AssertionError("Claude Code has exited")
+
+    def set_mode(self, mode):
+        request = {"subtype": "set_permission_mode", "mode": mode}
+        self._process.stdin.write(
+            json.dumps({"type": "control_request", "request_id": mode, "request": request}) + "\n"
+        )
 
     def close(self):
         self._process.communicate(timeout=60)
@@ -151,3 +158,28 @@ def shell(command):
 
 def calling(name, **arguments):
     return Reply(calls=[ToolCall(name, arguments)])
+
+
+def writing(path, content):
+    return calling("Write", file_path=str(path), content=content)
+
+
+def rewind_list(terminal):
+    """Each entry of /rewind, with what it says of the code."""
+    terminal.submit("/rewind")
+
+    def entries():
+        listed = terminal.capture().rpartition("the point before…")[2].rpartition("(current)")[0]
+        lines = [line for line in (each.strip(" ❯") for each in listed.splitlines()) if line]
+        # What it says of the code is drawn a moment later.
+        is_whole = len(lines) % 2 == 0 and all(re.search(r"No code|\+\d|-\d", line) for line in lines[1::2])
+        return list(zip(lines[::2], lines[1::2], strict=True)) if is_whole else []
+
+    return wait_until(entries, 60, terminal.capture)
+
+
+def leave(terminal):
+    terminal.press("Escape")
+    wait_until(lambda: "the point before…" not in terminal.capture())
+    terminal.submit("/exit")
+    wait_until(lambda: terminal.has_exited, 60, terminal.capture)

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable
 from typing import IO, Any
 
-from better_compact.errors import BetterCompactError, InvalidInput
+from better_compact.errors import InvalidInput, Warnings
 from better_compact.hosts.bridge.protocol import LONGEST_LINE, Request
 from better_compact.hosts.claude_code import commands, compaction, timing
 from better_compact.hosts.claude_code.view import HookCall
+from better_compact.store import log_in
 from better_compact.store.folder import FolderStore
 
 PROTOCOL = 2
@@ -31,10 +32,8 @@ def answer(given: IO[bytes]) -> str:
         call = HookCall(Request(_fields(given.read(LONGEST_LINE + 1))), FolderStore())
         result = _METHODS[call.request.need("method", str)](call)
         result["warnings"] = list(dict.fromkeys([*call.source.load().problems, *result.get("warnings", ())]))
-    except BetterCompactError as error:
-        result = {"error": str(error)}
     except Exception as error:
-        result = {"error": f"{error!r:.300}. Please report this."}
+        result = {"error": Warnings(log_in()).explain(error)}
     return json.dumps(result)
 
 
