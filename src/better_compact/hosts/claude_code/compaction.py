@@ -7,30 +7,26 @@ from typing import Any, NamedTuple
 
 from better_compact.core.history import RECORD_OPENING
 from better_compact.core.policy import HostState, Policy, Reason
-from better_compact.engine.planning import with_parts
 from better_compact.engine.session import Outcome, Session
 from better_compact.errors import DoesNotFit
-from better_compact.formats.base import Conversation
-from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.handover import ALREADY_IN_VIEW, hand_over
 from better_compact.hosts.claude_code.rows import rows_for
 from better_compact.hosts.claude_code.view import WAY_BACK, HookCall, View, view_of_rows
 from better_compact.summaries.exchange import Relay
 
-UNASKED = {"trigger": Reason.TRIGGER, "cold": Reason.COLD_CACHE}
+UNASKED = {"trigger": Reason.TRIGGER, "cold": Reason.COLD_CACHE, "pays": Reason.PAYS}
 """The compactions that the plugin starts itself, by the names that it passes on."""
 _MOST_ANSWERS = 200
 _ROUND_BYTES = 3 << 20
 """The host reads at most 4 MB of what a program prints."""
 _WHY = {
+    Reason.PAYS: " since carrying old work had cost as much as a cut",
     Reason.TRIGGER: " at the trigger",
     Reason.COLD_CACHE: " since the prompt cache had expired",
     Reason.OVERFLOW: " since the request was too long",
 }
 
 _NEAR_ENOUGH = 1.1
-_NAMED_SHARE = 0.25
-"""Of the conversation, at most."""
 
 
 class Compacted(NamedTuple):
@@ -47,11 +43,10 @@ def compact(call: HookCall) -> dict[str, Any]:
     answers = request.maybe("answers", dict) or {}
     relay, options, policy = Relay(answers), session.options, session.policy(state)
     reason = _reason(call, view, policy)
-    view = _keeping_what_was_named(view, policy, reason)
-    session.conversation = view.conversation
-    if _pruning_is_enough(call, session, state, view, reason):
+    if not policy.drops_all_work and _pruning_is_enough(call, session, state, view, reason):
         options = replace(options, may_fold=False)
-    session.configure(call.source.load(), lent=relay)
+    # Under `auto` a summary would cost more than the cut saves, so only a side model that the person named writes one.
+    session.configure(call.source.load(), lent=None if policy.drops_all_work else relay)
 
     outcome = session.rewrite(state, reason, options=options)
     answer, estimate = compacted(call, view, outcome)
@@ -72,11 +67,12 @@ def compact(call: HookCall) -> dict[str, Any]:
     session.note_file(view.source, outcome.plan)
     report = outcome.report
     spent = f" Summaries: {report.summary_spending}." if report.summary_spending.calls else ""
+    sizes = f"from {report.tokens_before:,} to {report.tokens_after:,} tokens"
     whose = "a subagent's context " if call.agent else ""
     return {
         **answer,
         "tokensAfter": round(estimate * view.calibration.scale),
-        "text": f"Pruned {whose}from {before:,} to {after:,} tokens{_why(call, reason)}, and archived the rest.{spent}",
+        "text": f"Pruned {whose}{sizes}{_why(call, reason)}, and archived the rest.{spent}",
         "warnings": report.warnings,
     }
 
@@ -126,11 +122,11 @@ def _why(call: HookCall, reason: Reason) -> str:
     return "" if call.agent else " since the prompt cache was about to expire" if call.is_idle else _WHY[reason]
 
 
-# Two allowances for a target that the host's own prompt and the tail fill.
-
-
 def _pruning_is_enough(call: HookCall, session: Session, state: HostState, view: View, reason: Reason) -> bool:
-    """Else the ladder would fold every step, and have a summary written, to free next to nothing."""
+    """For a target that the host's own prompt and the tail fill.
+
+    Else the ladder would fold every step, and have a summary written, to free next to nothing.
+    """
     folded = session.rewrite(state, reason, dry_run=True)
     if not (folded.plan and folded.plan.folds):
         return False
@@ -140,17 +136,3 @@ def _pruning_is_enough(call: HookCall, session: Session, state: HostState, view:
     )
     reachable = max(folded.report.target, after_folding)
     return after_pruning <= min(reachable * _NEAR_ENOUGH, folded.report.trigger, view.tokens - 1)
-
-
-def _keeping_what_was_named(view: View, policy: Policy, reason: Reason) -> View:
-    """The ladder takes the tool traffic that instructions name last, but would still take it. The newest is pinned."""
-    goal, history = policy.goal(reason, view.tokens), view.conversation.history
-    room, named = min(goal.recent_tools / 2, history.tokens * _NAMED_SHARE), set[str]()
-    for item in reversed(history.items) if goal.keep_words else ():
-        if item.result and item.tokens <= room and any(map(item.content.lower().__contains__, goal.keep_words)):
-            named.add(item.part.call_id)
-            room -= item.tokens
-    if not named:
-        return view
-    format = with_parts(FORMAT, lambda part: replace(part, pinned=True) if part.call_id in named else part)
-    return replace(view, conversation=Conversation(format, view.conversation.messages))

@@ -61,6 +61,10 @@ class ClaudeCodeFile(LinesFile):
     def live_lines(self) -> list[int]:
         return self.tree.branch(self.tree.leaf)
 
+    @property
+    def preserved(self) -> set[str]:
+        return {self.tree.entries[at]["uuid"] for at in self.tree.preserved}
+
     def recorded(self) -> list[Message]:
         entries, lines = self.source.entries, dict[int, None]()
         for branch in reversed(list(self.tree.branches())):
@@ -95,7 +99,7 @@ class ClaudeCodeFile(LinesFile):
         return meter.cache_ttl(self.messages) or super().cache_ttl
 
     def calibration(self, conversation: Conversation) -> Calibration:
-        calibration = meter.calibrate(conversation)
+        calibration = meter.calibrate(conversation, self.preserved)
         self._hidden = calibration.hidden
         return calibration
 

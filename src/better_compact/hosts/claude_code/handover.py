@@ -28,6 +28,9 @@ from better_compact.hosts.claude_code.rows import MADE_AFRESH, Row, rows_for, to
 ALREADY_IN_VIEW = "(Better Compact has kept this text in the conversation.)"
 """Stands in for a skill or a CLAUDE.md that the host restores a second time."""
 
+PINNED = "[Better Compact] The user pinned "
+"""Opens the note that shows the model a pinned ref until the next cut."""
+
 _MOVED = "The user's message here has a picture, and follows this record."
 
 
@@ -114,7 +117,8 @@ def _pieces(line: Message, results: Mapping[str, Part]) -> Iterator[Piece]:
 
 
 def _is_spent(text: str) -> bool:
-    return text.startswith("<local-command-caveat>") or text == ALREADY_IN_VIEW
+    """The notice holds what is pinned from now on."""
+    return text.startswith("<local-command-caveat>") or text == ALREADY_IN_VIEW or PINNED in text[:300]
 
 
 # Turns an earlier record back into lines. They are for planning, and are never written.
@@ -130,8 +134,7 @@ def unquoted(lines: Sequence[Message]) -> list[Message]:
             gap = None if line["type"] in ("user", "assistant") else gap
             continue
         call = ""
-        # The notice stood before the raw tail, and tells where the last cut was.
-        for number, piece in enumerate(sorted(pieces, key=lambda piece: piece.label == record.NOTICE)):
+        for number, piece in enumerate(pieces):
             uuid = uuid_from(f"{line['uuid']} {number}")
             if piece.label == record.MOVED:
                 gap = len(made)

@@ -23,6 +23,9 @@ _METHODS: dict[str, Callable[[HookCall], dict[str, Any]]] = {
     "step": timing.due_during_turn,
     "status": commands.status,
     "preset": commands.preset,
+    "max-tokens": commands.max_tokens,
+    "pin": commands.pin,
+    "unpin": commands.unpin,
 }
 
 

@@ -1,6 +1,6 @@
 """The host believes the last usage that a file records, whatever the file now holds."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from better_compact.core.history import Kind
@@ -29,16 +29,22 @@ def cache_ttl(messages: Sequence[Message]) -> float | None:
     return None
 
 
-def calibrate(conversation: Conversation, fixed: int = 0, scales: tuple[float, float] = _SCALES) -> Calibration:
-    """`fixed` is the host's own estimate of its system prompt and tools, which no file shows."""
-    every = range(len(conversation.messages))
-    ends = (
-        next((at for at in order if input_tokens(conversation.messages[at])), None) for order in (every, every[::-1])
-    )
-    metered = [at for at in ends if at is not None]
+def calibrate(
+    conversation: Conversation, stale: Collection[str], fixed: int = 0, scales: tuple[float, float] = _SCALES
+) -> Calibration:
+    """`stale` names the lines that a compaction preserved, with the usage of before it.
+
+    `fixed` is the host's own estimate of its system prompt and tools, which no file shows.
+    """
+    messages = conversation.messages
+
+    def is_metered(at: int) -> bool:
+        return bool(input_tokens(messages[at])) and (messages[at]["uuid"] not in stale or MARK in messages[at])
+
+    every = range(len(messages))
+    metered = [at for order in (every, every[::-1]) for at in islice(filter(is_metered, order), 1)]
     if not metered:
         return Calibration(hidden=fixed)
-    messages = conversation.messages
     first, last = (Reading(_sent_for(conversation, at), input_tokens(messages[at])) for at in (metered[0], metered[-1]))
     if (hidden := mark_of(messages[metered[-1]]).get("hidden")) is not None:
         first, fixed = Reading(0, hidden), hidden

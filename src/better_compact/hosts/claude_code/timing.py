@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from better_compact.core.cache import GRACE, CacheUse, cache_expiry
+from better_compact.core.policy import Reason
 from better_compact.formats.models import usual_cache_ttl
 from better_compact.hosts.claude_code import meter
 from better_compact.hosts.claude_code.compaction import UNASKED, compacted
 from better_compact.hosts.claude_code.view import HookCall, view_of_file
 
-_GROWTH_BETWEEN_ASKS = 1.1
-_STEPS_BETWEEN_ASKS = 8
+_SHORTEST_TTL = 300
+_GROWTH_BETWEEN_ASKS, _TOKENS_BETWEEN_ASKS, _STEPS_BETWEEN_ASKS = 0.1, 10_000, 10
 
 
 def due_between_turns(call: HookCall) -> dict[str, Any]:
@@ -20,53 +21,54 @@ def due_between_turns(call: HookCall) -> dict[str, Any]:
     """
     if not _has_run(call):
         return {"quietUntil": 0}
-    if not _is_above_target(call):
+    if not _may_be_due(call):
         return {}
-    if _pays_at_the_trigger(call):
-        return {"compact": "trigger"}
-    expiry = _expiry(call)
-    if expiry is None:
-        return {}
-    check = call.open().while_idle(
-        replace(call.state(), cache_expiry=expiry), busy=call.request.maybe("status", str) not in (None, "idle")
-    )
+    why = _due(call, is_cold=False)
+    if why == "trigger":
+        return {"compact": why}
+    # A cut that merely pays waits for the next message: the person is reading, and may never send one.
+    quiet = {"quietUntil": 0} if why else {}
+    if (expiry := _expiry(call)) is None:
+        return quiet
+    is_busy = call.request.maybe("status", str) not in (None, "idle")
+    check = call.open().while_idle(replace(call.state(), cache_expiry=expiry), busy=is_busy)
     if check.compact:
-        return {"compact": "cold"} if _pays(call, "cold") else {}
-    wait = math.ceil((check.wait or 0) * 1000)
-    return {
-        "quietUntil": expiry * 1000,
-        **({"askAt": (expiry + GRACE) * 1000} if call.takes_a_record else {"waitMs": wait}),
-    }
+        return {"compact": why} if (why := _due(call, is_cold=True)) else {}
+    again = (
+        {"askAt": (expiry + GRACE) * 1000} if call.takes_a_record else {"waitMs": math.ceil((check.wait or 0) * 1000)}
+    )
+    return {"quietUntil": expiry * 1000, **again, **quiet}
 
 
 def due_before_message(call: HookCall) -> dict[str, Any]:
     """Nothing while subagents work, since the threshold that is lowered for the message is theirs too."""
-    busy = bool(call.request.maybe("busy", bool))
-    if not _is_above_target(call):
+    if call.request.maybe("busy", bool) or not _may_be_due(call):
         return {}
-    state = replace(call.state(), cache_expiry=_expiry(call) or math.inf)
-    if not busy and call.open().is_cold(state) and _pays(call, "cold"):
-        return {"compact": "cold"}
-    return {"compact": "trigger"} if not busy and _pays_at_the_trigger(call) else {}
+    is_cold = call.open().is_cold(replace(call.state(), cache_expiry=_expiry(call) or math.inf))
+    return {"compact": why} if (why := _due(call, is_cold=is_cold)) else {}
 
 
 def due_during_turn(call: HookCall) -> dict[str, Any]:
     """Before a request of the main conversation or a subagent's.
 
-    The plugin waits for the next answer above `limit` tokens, or after a pause of `pauseMs`.
+    Above `limit` tokens, or after a pause of `pauseMs`, the next request waits for a new answer. Above `askAbove`
+    tokens, or after `askAfter` steps, it is asked for beside that request.
     """
-    file = call.file
-    view = view_of_file(call, file) if file else None
-    policy, tokens = call.open().policy(call.state(view)), call.tokens or 0
-    if not (file and policy.options.automatic):
+    tokens, pause = call.tokens or 0, (call.request.maybe("pauseMs", int) or 0) / 1000
+    # Only a subagent's file tells its model, and so its window.
+    view = view_of_file(call, call.file) if call.agent and call.file else None
+    policy = call.open().policy(call.state(view))
+    if not policy.options.automatic:
         return {}
-    lifetime = meter.cache_ttl(file.messages) or usual_cache_ttl(call.model) or math.inf
-    is_cold = policy.options.cuts_when_cold and (call.request.maybe("pauseMs", int) or 0) > lifetime * 1000
-    why = "cold" if is_cold and tokens > policy.target() else "trigger" if tokens > policy.trigger else None
-    if why and _pays(call, why):
-        return {"compact": why}
-    pause = {"pauseMs": lifetime * 1000} if policy.options.cuts_when_cold and lifetime < math.inf else {}
-    return {"limit": policy.trigger if tokens <= policy.trigger else tokens * _GROWTH_BETWEEN_ASKS, **pause}
+    if tokens > policy.target() or _may_be_due(call):
+        lifetime = (meter.cache_ttl(call.file.messages) if call.file else None) or _SHORTEST_TTL
+        if why := _due(call, is_cold=pause > lifetime):
+            return {"compact": why}
+    growth = max(tokens * _GROWTH_BETWEEN_ASKS, _TOKENS_BETWEEN_ASKS)
+    # The plugin's count is rough. Only far above the trigger is it sure that no cut would help.
+    limit = policy.trigger if tokens <= policy.trigger + growth else tokens + growth
+    when_it_pays = {"askAbove": tokens + growth, "askAfter": _STEPS_BETWEEN_ASKS} if policy.drops_all_work else {}
+    return {"limit": limit, "pauseMs": _SHORTEST_TTL * 1000, **when_it_pays}
 
 
 def _has_run(call: HookCall) -> bool:
@@ -74,24 +76,24 @@ def _has_run(call: HookCall) -> bool:
     return call.request.maybe("ranOn", str) == call.model
 
 
-def _is_above_target(call: HookCall) -> bool:
-    policy = call.open().policy(call.state())
-    return policy.options.automatic and (call.tokens or 0) > policy.target()
+def _may_be_due(call: HookCall) -> bool:
+    """By the host's count alone, which spares a short session the reading of its file."""
+    policy, tokens = call.open().policy(call.state()), call.tokens or 0
+    may_pay = policy.drops_all_work and tokens - call.fixed_tokens > policy.least_gain(Reason.PAYS, tokens)
+    return policy.options.automatic and (may_pay or tokens > policy.target())
 
 
-def _pays_at_the_trigger(call: HookCall) -> bool:
-    return (call.tokens or 0) > call.open().policy(call.state()).trigger and _pays(call, "trigger")
-
-
-def _pays(call: HookCall, name: str) -> bool:
-    file = call.file
-    if file is None:
-        return False
-    view, reason = view_of_file(call, file), UNASKED[name]
-    session, state = call.open(view), call.state(view)
-    outcome = session.rewrite(state, reason, dry_run=True)
-    after, policy = view.calibration.real(compacted(call, view, outcome).estimate), session.policy(state)
-    return outcome.plan is not None and after < view.tokens and policy.pays(reason, view.tokens, after)
+def _due(call: HookCall, *, is_cold: bool) -> str | None:
+    if call.file is None:
+        return None
+    view = view_of_file(call, call.file)
+    session, state = call.open(view), replace(call.state(view), cache_expiry=0 if is_cold else math.inf)
+    if (reason := session.reason_due(state)) is None:
+        return None
+    # The host may not let all of the plan be carried out.
+    after = view.calibration.real(compacted(call, view, session.rewrite(state, reason, dry_run=True)).estimate)
+    names = (name for name, each in UNASKED.items() if each is reason)
+    return next(names, None) if session.policy(state).pays(reason, view.tokens, after) else None
 
 
 def _expiry(call: HookCall) -> float | None:

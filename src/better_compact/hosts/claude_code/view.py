@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
-from better_compact.core.policy import SHELL_WAY_BACK, Calibration, HostState
+from better_compact.core.policy import PRESETS, SHELL_WAY_BACK, Calibration, HostState
 from better_compact.engine.session import Session
 from better_compact.files.source import Source
 from better_compact.formats.base import Conversation, Message
@@ -145,6 +145,8 @@ class HookCall:
 
     def open(self, view: "View | None" = None) -> Session:
         options = replace(self.settings.options, instructions=self.request.maybe("instructions", str) or "")
+        if options.preset.cuts_when_it_pays and not self.takes_a_record:
+            options = replace(options, preset=PRESETS["light"])
         session = Session(self.store, self.session, FORMAT, options=options, project=self.project)
         session.conversation = view.conversation if view else session.conversation
         return session
@@ -275,11 +277,12 @@ def _is_dialogue(entry: Message) -> bool:
 
 
 def _view(call: HookCall, lines: list[Message], listed: frozenset[str], file: ClaudeCodeFile | None) -> View:
-    # The lines that a compaction preserved still bear the usage of before it.
-    stale = {file.tree.entries[at]["uuid"] for at in file.tree.preserved} if file else ()
-    lines = [
-        meter.with_usage(line, 0) if line["uuid"] in stale and meter.input_tokens(line) else line for line in lines
-    ]
     conversation = Conversation(FORMAT, unquoted(lines) if call.takes_a_record else lines)
     source = str(call.path) if file else ""
-    return View(conversation, listed, meter.calibrate(conversation, call.fixed_tokens, _SCALES), file, source)
+    return View(
+        conversation,
+        listed,
+        meter.calibrate(conversation, file.preserved if file else (), call.fixed_tokens, _SCALES),
+        file,
+        source,
+    )

@@ -11,7 +11,7 @@ const TICK_MS = 30_000;
 const LEAST_STEPS = 3;
 const CHARACTERS_PER_TOKEN = 3;
 const OWN_TOOLS = /^mcp__plugin_better-compact_archive__(recall|search)$/;
-const COMMANDS = ["status", "preset", "max-tokens", "pin", "unpin"];
+const COMMANDS = /^better-compact:(status|preset|max-tokens|pin|unpin)$/;
 
 // A report waits until the compacted conversation stands, or it would be drawn in the wrong place.
 const reports = [];
@@ -183,7 +183,8 @@ async function* step($, e, next) {
 async function answerCommand($, { command, args }) {
   quietUntil = 0;
   for (const loop of loops.values()) loop.answer = undefined;
-  const { text } = await python($, command.split(":")[1], { args }).catch((error) => ({ text: error.message }));
+  const { text, note } = await python($, command.split(":")[1], { args }).catch((error) => ({ text: error.message }));
+  if (note) await $.session.append({ message: { type: "user", content: [{ type: "text", text: note }] } });
   return { text, isTextDisplayOnly: true };
 }
 
@@ -200,7 +201,7 @@ export function register(on) {
     $.session.waitUntil(queueCompaction($, e.args), { label: "compaction" });
     return { text: "Compacting.", isTextDisplayOnly: true };
   });
-  on("command.run", { command: COMMANDS.map((name) => `better-compact:${name}`) }, ($, e) => answerCommand($, e));
+  on("command.run", { command: COMMANDS }, ($, e) => answerCommand($, e));
 
   // Both tools only read the archive. A rule or a hook that asks or denies still stands.
   on("tool.check", { tool: OWN_TOOLS }, async ($, e, next) => {
