@@ -56,10 +56,17 @@ def compact(
 
 
 @click.command("restore")
-@click.argument("session", metavar="ID_OR_FILE")
-def restore(session: str) -> None:
+@click.argument("session", metavar="[ID_OR_FILE]", required=False)
+@click.option("--all", "every", is_flag=True, help="Restore every closed session that holds stubs, on any host.")
+def restore(session: str | None, every: bool) -> None:
     """Undo every compaction of a session. Turns that were added since are kept."""
+    if every == (session is not None):
+        raise click.UsageError("Give a session's id or file, or --all.")
     store = FolderStore()
+    if session is None:
+        from better_compact.hosts.stubbed import restore_all
+
+        sys.exit(0 if restore_all(store, lambda line: click.echo(printable(line))) else 1)
     path = _file_of(store, session)
     restored = restore_file(store, path)
     click.echo(printable(f"Restored {path}" if restored else f"{path} has no compaction to undo."))

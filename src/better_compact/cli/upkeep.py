@@ -44,7 +44,9 @@ def install(host: str) -> None:
 @click.argument("host", type=click.Choice(list(HOSTS)))
 def uninstall(host: str) -> None:
     """Remove Better Compact from HOST. Archives stay."""
-    for line in host_named(host).uninstall():
+    from better_compact.hosts.stubbed import still_stubbed
+
+    for line in [*host_named(host).uninstall(), *still_stubbed(FolderStore(), host_named(host))]:
         click.echo(printable(line))
 
 

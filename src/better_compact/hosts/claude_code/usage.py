@@ -118,6 +118,7 @@ def _summaries(entries: Iterable[Entry]) -> Iterator[Summary]:
     from better_compact.core.history import NOTICE_OPENING
     from better_compact.core.text import strings_in
     from better_compact.core.tokens import estimate_tokens
+    from better_compact.hosts.claude_code import record
 
     was_asked, seen = False, set()
     for entry in entries:
@@ -126,7 +127,7 @@ def _summaries(entries: Iterable[Entry]) -> Iterator[Summary]:
         elif entry.get("isCompactSummary") and "copyOf" not in entry and text(entry.get("uuid")) not in seen:
             seen.add(text(entry.get("uuid")))
             said = "\n".join(strings_in(entry.get("message")))
-            if "betterCompact" not in entry and NOTICE_OPENING not in said[:200]:
+            if "betterCompact" not in entry and NOTICE_OPENING not in said[:200] and record.read(said) is None:
                 yield Summary(_time_of(entry), estimate_tokens(said), was_asked)
 
 
