@@ -12,7 +12,7 @@ import sys
 from langchain.agents import create_agent
 from project_files import read_file
 
-from better_compact.frameworks.langchain import BetterCompactMiddleware
+from better_compact.langchain import BetterCompactMiddleware
 
 agent = create_agent(
     os.environ.get("MODEL", "anthropic:claude-sonnet-4-5"),

@@ -13,6 +13,8 @@ from support.sandbox import REPO
         ("anthropic_loop.py", "claude-opus-5-5"),
         ("openai_loop.py", "gpt-5.5"),
         ("langchain_agent.py", "anthropic:claude-opus-5-5"),
+        ("openai_agent.py", "gpt-5.5"),
+        ("pydantic_agent.py", "anthropic:claude-opus-5-5"),
     ],
 )
 def test_example_runs_twice_its_window_and_recalls(sandbox, server, example, model):

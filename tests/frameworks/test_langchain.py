@@ -10,7 +10,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 
 from better_compact import Compactor, InvalidInput
-from better_compact.frameworks.langchain import BetterCompactMiddleware
+from better_compact.langchain import BetterCompactMiddleware
 from support.model_server import LongTask, Reply, ToolCall, Usage, in_order, prefix_changes
 from support.proxy import reachable_from
 from support.reading_task import READING, assert_stayed_within_window, then_recall
@@ -36,7 +36,7 @@ def agent_on(server, tmp_path):
 
     def agent_on(api="anthropic", *, model_options=None, checkpointer=None, window=WINDOW, **options):
         model = MODELS[api](server.url, api_key="dummy", max_retries=0, **(model_options or {}))
-        middleware = [BetterCompactMiddleware(window=window, **options)]
+        middleware = [BetterCompactMiddleware(window=window, preset="light", **options)]
         return create_agent(model, [read_file, write_file], middleware=middleware, checkpointer=checkpointer)
 
     server.anthropic.binds_thinking = True

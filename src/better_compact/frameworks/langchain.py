@@ -1,16 +1,21 @@
 """Compaction and recall for LangChain's `create_agent`. Needs the extra: pip install 'better-compact[langchain]'."""
 
 import asyncio
-import logging
-import os
-import time
+import json
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
 from typing import Any
 
-from better_compact.core.policy import HostState
-from better_compact.engine.compactor import options_from
-from better_compact.errors import Warnings
-from better_compact.store.folder import FolderStore
+from better_compact.core.history import Kind, Part
+from better_compact.core.layout import Change, Note
+from better_compact.engine import recall
+from better_compact.formats import blocks
+from better_compact.formats.anthropic import assistant_part, sealed_reasoning, user_part
+from better_compact.formats.base import Format, Message, Patches, without
+from better_compact.formats.blocks import Block
+from better_compact.formats.openai_chat import RAW_INPUT
+from better_compact.formats.tools import looks_failed
+from better_compact.frameworks import Integration, ModelCall, branch_of
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
@@ -21,28 +26,8 @@ try:
     from langchain_core.utils.function_calling import convert_to_openai_tool
 except ImportError as error:
     raise ImportError("The middleware needs LangChain: pip install -U 'better-compact[langchain]'") from error
-import json
-
-from better_compact.core.history import Kind, Part
-from better_compact.core.layout import Change, Note
-from better_compact.core.policy import TOOL_WAY_BACK, Preset, Reason
-from better_compact.core.text import ref_of, to_bytes
-from better_compact.core.tokens import overhead_tokens
-from better_compact.engine import recall
-from better_compact.engine.session import Session, Sessions
-from better_compact.formats import blocks
-from better_compact.formats.anthropic import assistant_part, sealed_reasoning, user_part
-from better_compact.formats.base import Format, Message, Patches, without
-from better_compact.formats.blocks import Block
-from better_compact.formats.models import window_of
-from better_compact.formats.openai_chat import RAW_INPUT
-from better_compact.formats.tools import looks_failed
-from better_compact.store import BRANCH_MARK, Store
-from better_compact.summaries.exchange import Transport
-from better_compact.summaries.summarizer import Summarizer, as_summarizer
 
 _PLACE = "place"
-_log = logging.getLogger("better_compact")
 
 FIELDS = ("content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status", "additional_kwargs")
 
@@ -50,121 +35,88 @@ _CALL_BLOCKS = frozenset({"tool_use", "tool_call", "function_call", "custom_tool
 """Each repeats one of `tool_calls`."""
 
 
-class BetterCompactMiddleware(AgentMiddleware[Any, Any]):
+class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
     """Compacts what is sent to the model, and adds the `recall` tool. The agent's state keeps every message.
 
-    A failure to compact never fails the agent: it is logged once, and the last valid plan is used, or none.
+    It takes the arguments of `Compactor`.
     """
 
-    def __init__(
-        self,
-        *,
-        window: int | None = None,
-        preset: str | Preset = "auto",
-        cache_ttl: float | None = None,
-        home: str | os.PathLike[str] | None = None,
-        summarizer: Summarizer | Transport | None = None,
-    ) -> None:
-        """The options are those of `Compactor`. Without a `window`, that of each request's model is used."""
-        super().__init__()
-        self._options, self._window = options_from(window, preset, cache_ttl), window
-        self._store, self._summarizer = FolderStore(home), as_summarizer(summarizer)
-        self._sessions, self._warnings = Sessions[Session](), Warnings()
-        self.tools = [_recall_tool(self._store)]
+    @cached_property
+    def tools(self) -> Sequence[BaseTool]:  # type: ignore[override]
+        def run(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+            return self._answer(_session_of(runtime, runtime.state["messages"]), arguments)[0]
+
+        schema = recall.TOOL_PARAMETERS
+        return [
+            StructuredTool(name=recall.TOOL_NAME, description=recall.TOOL_DESCRIPTION, args_schema=schema, func=run)
+        ]
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        outgoing = self._prepared(request)
+        call = _call_of(request)
+        patches = self._patches(call)
         try:
-            response = handler(outgoing)
+            response = handler(_patched(request, patches))
         except ContextOverflowError:
-            deeper = self._prepared(request, Reason.OVERFLOW)
-            if deeper.messages == outgoing.messages:
+            if (deeper := self._deeper_patches(call, patches)) is None:
                 raise
-            response = handler(deeper)
-        return self._observed(request, response)
+            response = handler(_patched(request, deeper))
+        self._observe(call.session, FORMAT, _input_tokens(response))
+        return response
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        outgoing = await asyncio.to_thread(self._prepared, request)
+        call = _call_of(request)
+        patches = await asyncio.to_thread(self._patches, call)
         try:
-            response = await handler(outgoing)
+            response = await handler(_patched(request, patches))
         except ContextOverflowError:
-            deeper = await asyncio.to_thread(self._prepared, request, Reason.OVERFLOW)
-            if deeper.messages == outgoing.messages:
+            if (deeper := await asyncio.to_thread(self._deeper_patches, call, patches)) is None:
                 raise
-            response = await handler(deeper)
-        return self._observed(request, response)
-
-    def _prepared(self, request: ModelRequest[Any], reason: Reason | None = None) -> ModelRequest[Any]:
-        outgoing, told = request, tuple[str, ...]()
-        with self._warnings.surviving():
-            session = self._session(request)
-            with session.lock:
-                session.update([_fields_of(at, message) for at, message in enumerate(request.messages)])
-                with self._warnings.surviving():
-                    told = session.prepare(self._state(request), reason).report.warnings
-                outgoing = request.override(messages=_patched(request.messages, session.patches()))
-        for warning in (*told, *self._warnings.take()):
-            _log.warning(warning)
-        return outgoing
-
-    def _observed(self, request: ModelRequest[Any], response: ModelResponse[Any]) -> ModelResponse[Any]:
-        with self._warnings.surviving():
-            counts = (getattr(message, "usage_metadata", None) for message in response.result)
-            self._session(request).observe(next((each["input_tokens"] for each in counts if each), None))
+            response = await handler(_patched(request, deeper))
+        self._observe(call.session, FORMAT, _input_tokens(response))
         return response
 
-    def _state(self, request: ModelRequest[Any]) -> HostState:
-        names = (getattr(request.model, key, None) for key in ("model_name", "model", "model_id"))
-        model = next((name for name in names if isinstance(name, str)), None)
-        profile = getattr(request.model, "profile", None) or {}
-        tools = [convert_to_openai_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools]
-        return HostState(
-            window=self._window or profile.get("max_input_tokens") or window_of(model),
-            model=model,
-            now=time.time(),
-            overhead=overhead_tokens(request.system_prompt, tools),
-            way_back=TOOL_WAY_BACK,
-        )
 
-    def _session(self, request: ModelRequest[Any]) -> Session:
-        id = _session_of(request.runtime, request.state.get("messages") or request.messages)
-        shared: dict[str, Any] = {"options": self._options, "summarizer": self._summarizer, "warnings": self._warnings}
-        return self._sessions.get(id, lambda: Session(self._store, id, FORMAT, **shared))
+def _call_of(request: ModelRequest[Any]) -> ModelCall:
+    names = (getattr(request.model, key, None) for key in ("model_name", "model", "model_id"))
+    tools = [convert_to_openai_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools]
+    return ModelCall(
+        session=_session_of(request.runtime, request.state.get("messages") or request.messages),
+        format=FORMAT,
+        messages=[_fields_of(at, message) for at, message in enumerate(request.messages)],
+        model=next((name for name in names if isinstance(name, str)), None),
+        window=(getattr(request.model, "profile", None) or {}).get("max_input_tokens"),
+        overhead=(request.system_prompt, tools),
+    )
 
 
 def _session_of(runtime: Any, messages: Sequence[AnyMessage]) -> str:
-    """A subagent shares its parent's thread, and an agent with no checkpointer has none. Each has a first message."""
+    """An agent with no checkpointer has no thread, but its first message has an id."""
     thread = getattr(getattr(runtime, "execution_info", None), "thread_id", None) or "langchain"
-    opening = "".join(message.id or message.text for message in messages[:1])
-    return f"{thread}{BRANCH_MARK}{ref_of(to_bytes(opening)).removeprefix('bc:')}"
+    return branch_of(thread, "".join(message.id or message.text for message in messages[:1]))
+
+
+def _input_tokens(response: ModelResponse[Any]) -> int | None:
+    counts = (getattr(message, "usage_metadata", None) for message in response.result)
+    return next((each["input_tokens"] for each in counts if each), None)
 
 
 def _fields_of(place: int, message: AnyMessage) -> Message:
     return {_PLACE: place, "role": message.type, **{key: value for key, value in message if key in FIELDS}}
 
 
-def _patched(messages: Sequence[AnyMessage], patches: Patches) -> list[AnyMessage]:
+def _patched(request: ModelRequest[Any], patches: Patches) -> ModelRequest[Any]:
     def revived(fields: Message) -> AnyMessage:
         if _PLACE not in fields:
             return HumanMessage(fields["content"])
         changed: Message = {key: fields[key] for key in ("content", "tool_calls") if key in fields}
-        return messages[fields[_PLACE]].model_copy(update=changed)
+        return request.messages[fields[_PLACE]].model_copy(update=changed)
 
-    return [new for at, old in enumerate(messages) for new in (map(revived, patches[at]) if at in patches else [old])]
-
-
-def _recall_tool(store: Store) -> BaseTool:
-    def run(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
-        session = _session_of(runtime, runtime.state["messages"])
-        return recall.answer_tool_call(store, arguments, session=session)[0]
-
-    return StructuredTool(
-        name=recall.TOOL_NAME, description=recall.TOOL_DESCRIPTION, args_schema=recall.TOOL_PARAMETERS, func=run
-    )
+    outgoing = (map(revived, patches[at]) if at in patches else [old] for at, old in enumerate(request.messages))
+    return request.override(messages=[message for messages in outgoing for message in messages])
 
 
 # LangChain's messages, as dictionaries of `FIELDS` with their type as `role`. They hold providers' blocks too.
