@@ -1,6 +1,7 @@
 """`better-compact codex`."""
 
 import shlex
+import sys
 from pathlib import Path
 
 import click
@@ -13,16 +14,28 @@ from better_compact.hosts.codex.sessions import find_session, wait_for_release
 from better_compact.store.folder import FolderStore
 
 
-@click.command("codex")
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """All that follows --run is Codex's."""
+        if "--run" not in args:
+            return super().parse_args(ctx, args)
+        at = args.index("--run")
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["run"] = args[at + 1 + (args[at + 1 : at + 2] == ["--"]) :]
+        return rest
+
+
+@click.command("codex", cls=_Command)
 @click.argument("session", metavar="[ID]", required=False)
 @click.option("--resume", is_flag=True, help="Reopen the session afterwards.")
 @click.option("--aggressive", is_flag=True, help="Also fold old steps into archive records.")
 @click.option(
     "--keep-tokens", type=click.IntRange(0, 10**9), metavar="N", help="Leave the last N tokens raw. Default: 25000."
 )
-@click.option("--preset", type=click.Choice(list(PRESETS)), help="How deeply to cut. Default: your setting, or light.")
+@click.option("--preset", type=click.Choice(list(PRESETS)), help="How deeply to cut. Default: your setting.")
 @click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@click.option("--run", flag_value=True, default=None, help="Run Codex through a proxy, with the arguments that follow.")
 def command(
     session: str | None,
     resume: bool,
@@ -31,11 +44,20 @@ def command(
     preset: str | None,
     dry_run: bool,
     as_json: bool,
+    run: list[str] | None,
 ) -> None:
     """Compact a closed Codex session: the one with this ID, else this folder's newest.
 
     Its file is only added to, so its forks stay valid. `restore ID` undoes it.
+    With --run, compact a live one instead.
     """
+    if run is not None:
+        from better_compact.hosts.codex import wrapper
+
+        if session or resume or aggressive or dry_run or as_json or keep_tokens is not None:
+            raise click.UsageError("Only --preset goes before --run. Put Codex's own arguments after it.")
+        flags = ["--preset", preset] if preset else []
+        sys.exit(wrapper.run(run, flags, lambda line: click.echo(printable(line), err=True)))
     path = find_session(session, Path.cwd())
     options = with_settings(FileOptions(aggressive=aggressive, keep_tokens=keep_tokens, dry_run=dry_run), preset)
     if not dry_run:
