@@ -11,6 +11,7 @@ HOSTS = {
     "omp": "better_compact.hosts.omp",
     "opencode": "better_compact.hosts.opencode",
     "codex": "better_compact.hosts.codex",
+    "hermes": "better_compact.hosts.hermes",
 }
 
 _MODULES = {"HOST": "host", "USAGE": "usage", "FORMAT": "format", "FILE_TYPE": "files", "command": "cli"}
