@@ -1,4 +1,5 @@
 import asyncio
+import copy
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 
-from better_compact import Compactor, InvalidInput
+from better_compact import BetterCompactError, Compactor, InvalidInput
 from better_compact.langchain import BetterCompactMiddleware
 from support.model_server import LongTask, Reply, ToolCall, Usage, in_order, prefix_changes
 from support.proxy import reachable_from
@@ -46,7 +47,7 @@ def agent_on(server, tmp_path):
 def worked(steps, seed=0):
     messages = [HumanMessage("Run every job.")]
     for step in range(steps):
-        call = {"name": "read_file", "args": {"path": f"{seed}-{step}.log"}, "id": f"call_{step}"}
+        call = {"name": "read_file", "args": {"path": f"{seed + step}.log"}, "id": f"call_{step}"}
         messages += [AIMessage("", tool_calls=[call]), ToolMessage(log(seed + step, 60), tool_call_id=call["id"])]
     return {"messages": messages}
 
@@ -142,17 +143,41 @@ def test_overflow_is_retried_once_with_a_deeper_cut(agent_on, server):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
-    [({"home": "/dev/null/store"}, "Cannot use the store"), ({"window": None}, "not known"), ({"window": 50}, "limit")],
+    ("options", "logged"),
+    [
+        ({"home": "/dev/null/store"}, ["Cannot use the store", "over the window", "over the window"]),
+        ({"window": None}, ["not known"]),
+        ({"window": 50}, ["too large", "too large"]),
+    ],
 )
-def test_failure_to_compact_is_logged_once_and_the_agent_goes_on(agent_on, server, caplog, options, cause):
+def test_failure_is_logged_once_and_each_request_that_is_too_large(agent_on, server, caplog, options, logged):
     agent = agent_on("chat", **options)
 
     for _ in range(2):
         agent.invoke(worked(20))
 
     assert log(0, 60) in server.requests[-1].text
-    assert [cause in record.message for record in caplog.records] == [True]
+    assert all(words in record.message for words, record in zip(logged, caplog.records, strict=True))
+    with pytest.raises(BetterCompactError):
+        agent_on("chat", strict=True, **options).invoke(worked(20))
+    assert len(server.requests) == 2
+
+
+def test_cap_reports_pins_and_erasure_go_by_the_threads_name(server):
+    reports, thread = [], {"configurable": {"thread_id": "ann"}}
+    middleware = BetterCompactMiddleware(window=1_000_000, max_tokens=12_000, on_report=reports.append)
+    model = MODELS["chat"](server.url, api_key="dummy")
+    agent = create_agent(model, middleware=[copy.deepcopy(middleware)], checkpointer=InMemorySaver())
+    middleware.pin("3.log", session="ann")
+
+    agent.invoke({"messages": [*worked(20)["messages"], HumanMessage("Go on.")]}, thread)
+
+    assert [report.compacted for report in reports] == [True]
+    assert server.requests[0].tokens < 12_000
+    assert [f"job {step} wrote batch 30" in server.requests[0].text for step in (2, 3)] == [False, True]
+    assert middleware.search("job 2 wrote", session="ann")
+    middleware.erase("ann")
+    assert middleware.search("job 2 wrote") == []
 
 
 @pytest.mark.parametrize("options", [{"window": 0}, {"window": "large"}, {"preset": "tight"}, {"cache_ttl": -1}])

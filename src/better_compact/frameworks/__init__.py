@@ -1,11 +1,13 @@
 """What the integrations with agent frameworks share. Each has a public name, such as `better_compact.langchain`."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from better_compact.core.history import Attachment
 from better_compact.core.policy import TOOL_WAY_BACK, HostState, Reason
@@ -13,11 +15,14 @@ from better_compact.core.text import ref_of, to_bytes
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
 from better_compact.engine.compactor import Compactor
-from better_compact.errors import Warnings
+from better_compact.engine.session import Session
+from better_compact.engine.status import Report
+from better_compact.errors import DoesNotFit, Warnings
 from better_compact.formats.base import Format, Message, Patches
 from better_compact.formats.models import window_of
 from better_compact.store import BRANCH_MARK
 
+T = TypeVar("T")
 _log = logging.getLogger("better_compact")
 
 
@@ -39,22 +44,20 @@ class ModelCall:
 class Integration(Compactor):
     """A `Compactor` that a framework drives. Without a `model` or a `window`, those of each request are used.
 
-    A failure to compact never fails the agent: it is logged once, and the last valid plan is used, or none.
+    Unless it is `strict`, a failure to compact is only logged, and the last valid plan is used, or none.
     """
 
     def _patches(self, call: ModelCall, reason: Reason | None = None) -> Patches:
-        """It blocks."""
         patches: Patches = {}
-        with self._logged.surviving():
+        with self._surviving():
             session = self._session(call.session, call.format)
             with session.lock:
                 session.update(call.messages)
-                with self._logged.surviving():
-                    for warning in session.prepare(self._state_of(call), reason).report.warnings:
-                        self._logged.add(warning)
+                with self._surviving():
+                    self._follow_pins(session)
+                with self._surviving():
+                    self._tell(session.prepare(self._state_of(call), reason).report)
                 patches = session.patches()
-        for warning in self._logged.take():
-            _log.warning(warning)
         return patches
 
     def _deeper_patches(self, call: ModelCall, refused: Patches) -> Patches | None:
@@ -62,9 +65,13 @@ class Integration(Compactor):
         patches = self._patches(call, Reason.OVERFLOW)
         return None if patches == refused else patches
 
+    async def _off_the_loop(self, work: Callable[..., T], *arguments: object) -> T:
+        if self._summarizer:
+            self._summarizer.caller.loop = asyncio.get_running_loop()
+        return await asyncio.to_thread(work, *arguments)
+
     def _observe(self, session: str, format: Format, input_tokens: int | None) -> None:
-        with self._logged.surviving():
-            self._session(session, format).observe(input_tokens)
+        self._session(session, format).observe(input_tokens)
 
     def _answer(self, session: str, arguments: Mapping[str, Any]) -> tuple[str, list[Attachment]]:
         """To a call of the recall tool."""
@@ -81,8 +88,36 @@ class Integration(Compactor):
             way_back=TOOL_WAY_BACK,
         )
 
+    def _follow_pins(self, session: Session) -> None:
+        """The program pins by its own name for the session, which is not the branch's."""
+        if named := self._store.sessions.get(session.id.rpartition(BRANCH_MARK)[0]):
+            for name in sorted(set(named.pins) ^ set(session.record.pins)):
+                session.pin(name, keep=name in named.pins)
+
+    def _tell(self, report: Report) -> None:
+        """Sessions share a store, so each fault is told once. That a request is too large is told each time."""
+        once = len(report.warnings) - (report.tokens_after > report.window)
+        for warning in report.warnings[:once]:
+            self._warnings.add(warning)
+        for warning in (*self._warnings.take(), *report.warnings[once:]):
+            _log.warning(warning)
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._options.strict:
+                raise
+            if isinstance(error, DoesNotFit):
+                _log.warning("%s This request goes out too large.", error)
+            else:
+                self._warnings.add_failure(error)
+        for warning in self._warnings.take():
+            _log.warning(warning)
+
     @cached_property
-    def _logged(self) -> Warnings:
+    def _warnings(self) -> Warnings:
         return Warnings()
 
 

@@ -1,6 +1,5 @@
 """Compaction and recall for LangChain's `create_agent`. Needs the extra: pip install 'better-compact[langchain]'."""
 
-import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
@@ -69,11 +68,11 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         call = _call_of(request)
-        patches = await asyncio.to_thread(self._patches, call)
+        patches = await self._off_the_loop(self._patches, call)
         try:
             response = await handler(_patched(request, patches))
         except ContextOverflowError:
-            if (deeper := await asyncio.to_thread(self._deeper_patches, call, patches)) is None:
+            if (deeper := await self._off_the_loop(self._deeper_patches, call, patches)) is None:
                 raise
             response = await handler(_patched(request, deeper))
         self._observe(call.session, FORMAT, _input_tokens(response))

@@ -118,7 +118,7 @@ class _Run:
             model=name if isinstance(name, str) else None,
             overhead=(given.instructions, [(tool.name, tool.description, tool.params_json_schema) for tool in tools]),
         )
-        patches = await asyncio.to_thread(self._runner._patches, call)
+        patches = await self._runner._off_the_loop(self._runner._patches, call)
         outgoing = ModelInputData(history.patched(patches), given.instructions)
         _REQUEST.set(_Request(self._runner, agent, call, history, patches, outgoing))
         return outgoing
@@ -127,7 +127,7 @@ class _Run:
         request = _REQUEST.get()
         refusal = refusal_in(context.normalized.status_code or 400, str(context.error).encode(errors="replace"))
         if refusal and refusal.too_long and not request.was_cut_deeper:
-            deeper = await asyncio.to_thread(self._runner._deeper_patches, request.call, request.patches)
+            deeper = await self._runner._off_the_loop(self._runner._deeper_patches, request.call, request.patches)
             if deeper is not None:
                 request.data.input, request.was_cut_deeper = request.history.patched(deeper), True
                 return RetryDecision(retry=True, delay=0, reason="The context was compacted.")

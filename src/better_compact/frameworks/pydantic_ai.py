@@ -1,6 +1,5 @@
 """Compaction and recall for Pydantic AI, at `prepare_model_request`."""
 
-import asyncio
 import base64
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -13,7 +12,7 @@ from better_compact.core.tokens import ATTACHMENT_TOKENS
 from better_compact.engine import recall
 from better_compact.formats import blocks
 from better_compact.formats.anthropic import sealed_reasoning
-from better_compact.formats.base import Format, Message, Patches, without
+from better_compact.formats.base import Format, Message, Patches
 from better_compact.formats.tools import looks_failed
 from better_compact.frameworks import Integration, ModelCall, branch_of
 
@@ -46,7 +45,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         call = _call_of(ctx, request_context)
-        patches = await asyncio.to_thread(self._patches, call)
+        patches = await self._off_the_loop(self._patches, call)
         earlier = _ATTEMPT.get(None) if request_context.attempt > 1 else None
         _ATTEMPT.set(_Attempt(call, patches, was_cut_deeper=bool(earlier and earlier.was_cut_deeper)))
         return replace(request_context, messages=_patched(request_context.messages, patches))
@@ -57,7 +56,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
         attempt = _ATTEMPT.get(None)
         if isinstance(error, ModelContextWindowExceededError) and attempt and not attempt.was_cut_deeper:
             attempt.was_cut_deeper = True
-            if await asyncio.to_thread(self._deeper_patches, attempt.call, attempt.patches) is not None:
+            if await self._off_the_loop(self._deeper_patches, attempt.call, attempt.patches) is not None:
                 raise RetryModelRequest from error
         raise error
 
@@ -205,11 +204,9 @@ def _changed(part: Any, at: int, changes: dict[Any, Change]) -> Any:
     change = changes.get(at)
     if change is None or change.remove:
         return None if change else part
-    if isinstance(part, native.ToolCallPart):
-        return replace(part, args=without(part.args_as_dict(), change.omit)) if change.omit else part
-    if change.text is None:
-        return part
-    if isinstance(part, native.FilePart | native.NativeToolCallPart | native.NativeToolReturnPart):
+    if change.text is None or isinstance(
+        part, native.FilePart | native.NativeToolCallPart | native.NativeToolReturnPart
+    ):
         return part
     return replace(part, content=change.text)
 

@@ -13,7 +13,7 @@ from better_compact.engine.session import Session, Sessions
 from better_compact.errors import DoesNotFit, InvalidInput
 from better_compact.formats import format_named
 from better_compact.formats.base import Conversation
-from better_compact.formats.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
+from better_compact.formats.models import UNKNOWN_WINDOW, known_window
 from better_compact.hosts.bridge.child import SESSIONS_HELD, Mirrors, serve
 from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.hermes.host import RECALL_TOOL, SHIM, settings_in
@@ -68,7 +68,7 @@ class Service:
                 model=model,
                 now=time.time(),
                 overhead=overhead_tokens(body.get("system"), body.get("instructions"), body.get("tools")),
-                cache_ttl=3_600 if '"ttl": "1h"' in json.dumps(body[key][-1:]) else usual_cache_ttl(model),
+                cache_ttl=3_600 if '"ttl": "1h"' in json.dumps(body[key][-1:]) else None,
                 way_back=f"call {RECALL_TOOL} with a ref or a query" if RECALL_TOOL in tools else SHELL_WAY_BACK,
             )
             reason, session.is_queued = Reason.MANUAL if session.is_queued else None, False
