@@ -7,7 +7,7 @@ from hypothesis.internal.conjecture import providers
 
 from support.hosts import ClaudeCode, Codex, Omp, OpenCode, Pi
 from support.model_server import ModelServer
-from support.sandbox import Sandbox
+from support.sandbox import NO_TELEMETRY, Sandbox
 
 # Hypothesis mixes in constants from the modules imported so far, which would tie the examples to the order of tests.
 providers.is_local_module_file = lambda path: False
@@ -42,6 +42,8 @@ def throwaway_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(filter(OUTSIDE_SETTINGS.search, os.environ)):
             patch.delenv(name)
+        for name, value in NO_TELEMETRY.items():
+            patch.setenv(name, value)
         patch.setenv("HOME", str(home))
         patch.setenv("USERPROFILE", str(home))
         patch.setenv("BETTER_COMPACT_HOME", str(home / ".better-compact"))

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 REPO = Path(__file__).resolve().parents[2]
 HOSTS_BIN = REPO / ".hosts" / "bin"
+NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "PYDANTIC_AI_NO_BANNER": "1", "DO_NOT_TRACK": "1"}
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class Sandbox:
             "SHELL": "/bin/bash",
             "LANG": "C.UTF-8",
             "TERM": "xterm-256color",
+            **NO_TELEMETRY,
         }
         return self
 

@@ -18,7 +18,7 @@ from better_compact.engine.status import Report
 from better_compact.engine.summarizing import window_of_side_model
 from better_compact.errors import InvalidInput
 from better_compact.formats import format_named, read_wire
-from better_compact.formats.base import apply_patches
+from better_compact.formats.base import Format, apply_patches
 from better_compact.formats.models import window_of
 from better_compact.store import Hit, erasing
 from better_compact.store.folder import FolderStore
@@ -155,6 +155,10 @@ class Compactor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of an agent shares its compactor, as threads do."""
+        return self
+
     def recall(self, ref: str, *, start_line: int | None = None, end_line: int | None = None) -> str:
         """The exact text behind a ref, or some of its lines. A picture's ref gives a data URL."""
         return recall.line_range(self._store.archive.text(ref), start_line, end_line)
@@ -225,7 +229,7 @@ class Compactor:
             usage=usage,
             way_back=_WAY_BACK,
         )
-        held = self._session(self._stored_id(session), format)
+        held = self._session(self._stored_id(session), format_named(format))
         with held.lock:
             held.update(messages)
             outcome = held.prepare(host, reason, wait=wait, cancellation=cancellation)
@@ -238,20 +242,20 @@ class Compactor:
         """Programs that name no session must not search each other's archives."""
         return f"default:{self._project}" if session == "default" else str(session)
 
-    def _session(self, id: str, format: str) -> Session:
+    def _session(self, id: str, format: Format) -> Session:
         def make() -> Session:
             chosen, summarizer = self._options, self._summarizer
             return Session(
                 self._store,
                 id,
-                format_named(format),
+                format,
                 options=chosen,
                 project=self._project,
                 summarizer=summarizer,
                 on_report=self._on_report,
             )
 
-        return self._sessions.get((id, format), make)
+        return self._sessions.get((id, format.name), make)
 
 
 def _reason(force: bool, overflow: bool) -> Reason | None:
