@@ -14,6 +14,7 @@ from better_compact.store.folder import FolderStore
 @click.option("--port", type=click.IntRange(0, 65_535), default=8787, help="Default: 8787. 0 picks a free one.")
 @click.option("--window", type=click.IntRange(min=1), help="The context window in tokens. Default: the model's.")
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="Default: the one in the settings.")
+@click.option("--max-tokens", type=click.IntRange(min=1), help="Keep the context under this, whatever the preset.")
 @click.option(
     "--cache-ttl",
     type=click.FloatRange(min=0),
@@ -27,21 +28,30 @@ from better_compact.store.folder import FolderStore
     help="Searches from this folder, or one inside it, cover what the proxy archives. Default: the current one.",
 )
 @click.option("--shadow", is_flag=True, help="Change no request, and report what would have been saved.")
+@click.option("--json", "json_logs", is_flag=True, help="Log one JSON object a line.")
 def proxy(
     upstream: str,
     port: int,
     window: int | None,
     preset: str | None,
+    max_tokens: int | None,
     cache_ttl: float | None,
     project: Path,
     shadow: bool,
+    json_logs: bool,
 ) -> None:
     """Compact any agent's requests on their way to the provider. Give the agent the proxy's address as its base URL."""
     from better_compact.proxy.rewriter import ProxyOptions
     from better_compact.proxy.server import serve
 
     options = ProxyOptions(
-        window=window, preset=preset, cache_ttl=cache_ttl, shadow=shadow, project=str(project.absolute())
+        window=window,
+        preset=preset,
+        max_tokens=max_tokens,
+        cache_ttl=cache_ttl,
+        shadow=shadow,
+        json_logs=json_logs,
+        project=str(project.absolute()),
     )
     serve(upstream, port, options, lambda line: click.echo(printable(line)))
 

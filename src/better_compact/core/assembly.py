@@ -2,94 +2,183 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from better_compact.core.history import ASSISTANT_KINDS, Flaws, History, Interpreter, Item, Kind, Part, Place
+from better_compact.core.rules import Rule
+
+UNSEEN_ID = "\0"
+"""The id of a call that is given only by reference. It takes a result that no other call claims."""
 
 
 class Assembler:
-    def __init__(self, interpret: Interpreter, *, joins_replies: bool, unique_call_ids: bool) -> None:
-        self._interpret = interpret
-        self._joins_replies = joins_replies
-        self._unique_call_ids = unique_call_ids
+    def __init__(self, interpret: Interpreter, rules: Rule, *, joins_replies: bool) -> None:
+        self._interpret, self._rules, self._joins_replies = interpret, rules, joins_replies
         self._items: list[Item] = []
         self._tokens = 0
-        self._digests: dict[int, str] = {}
+        self._digests: dict[tuple[int, bool], str] = {}
         self._unchanged = 0
         """How many items still stand as they did in the last history."""
         self._messages = 0
-        self._step = -1
-        self._step_message = -1
-        self._replying = False
-        self._awaiting_results = False
+        self._checkpoint = 0
+        self._reply = self._step = self._reply_message = -1
+        self._replying = self._awaiting_results = self._has_served = False
         self._open_calls: dict[str, deque[int]] = {}
         self._unanswered: dict[int, None] = {}
-        self._step_of_id: dict[str, int] = {}
+        self._reply_of_id: dict[str, int] = {}
+        self._first_of_tie: dict[str, int] = {}
+        self._held: dict[int, Part] = {}
+        """Parts that await their result, as they were before they were pinned for it."""
+        self._leading: int | None = None
         self._blanks: list[Place] = []
         self._orphans: list[int] = []
         self._displaced: list[int] = []
         self._repeated: list[int] = []
+        self._stranded: list[int] = []
+        self._late: list[tuple[int, int]] = []
 
     def add(self, parts: Sequence[Part]) -> None:
         for position, part in enumerate(parts):
             place = Place(self._messages, position)
             if part.kind is Kind.BLANK:
-                self._blanks.append(place)
+                self._blanks += [] if part.pinned else [place]
                 continue
+            if part.checkpoint:
+                self._ignore_all_so_far()
+            self._check_leading(part)
             self._tokens += part.tokens
             if part.kind in ASSISTANT_KINDS:
-                self._add_to_reply(part, place)
-            elif part.kind is Kind.RESULT and part.call_id in self._open_calls:
+                self._add_to_reply(self._rules.applied_to(part), place)
+            elif part.kind is Kind.RESULT:
                 self._answer(part, place)
             else:
-                if part.kind is Kind.RESULT:
-                    self._orphans.append(len(self._items))
-                self._replying = self._awaiting_results = False
-                self._items.append(Item(part, place, None, self._interpret))
+                self._add_alone(part, place)
         self._messages += 1
 
     def history(self) -> History:
         # Calls that end the history are still running, not unanswered.
-        running = self._step if self._replying else None
+        running = self._reply if self._replying else None
         flaws = Flaws(
             blanks=tuple(self._blanks),
             orphans=tuple(self._orphans),
-            unanswered=tuple(index for index in self._unanswered if self._items[index].step != running),
+            unanswered=tuple(index for index in self._unanswered if self._items[index].reply != running),
             displaced=tuple(self._displaced),
             repeated=tuple(self._repeated),
+            stranded=tuple(self._stranded),
+            late=tuple(self._late),
         )
         # A copy, since another thread may be hashing the last history.
         known = self._digests.copy().items()
-        self._digests = {stop: digest for stop, digest in known if stop <= self._unchanged}
+        self._digests = {key: digest for key, digest in known if key[0] <= self._unchanged}
         self._unchanged = len(self._items)
-        return History(tuple(self._items), flaws, self._tokens, self._digests)
+        return History(tuple(self._items), flaws, self._tokens, self._digests, self._checkpoint)
+
+    def _add_alone(self, part: Part, place: Place) -> None:
+        self._replying = self._awaiting_results = False
+        self._items.append(Item(part, place, None, self._interpret))
 
     def _add_to_reply(self, part: Part, place: Place) -> None:
         index = len(self._items)
-        if place.message != self._step_message and not (self._replying and self._joins_replies):
-            self._step = index
-        self._step_message = place.message
+        if place.message != self._reply_message and not (self._replying and self._joins_replies):
+            if self._has_served:
+                self._set_final_words_apart()
+            self._reply = self._step = index
+            self._has_served = False
+        self._reply_message = place.message
         self._replying = self._awaiting_results = True
-        self._items.append(Item(part, place, self._step, self._interpret))
-        if part.kind is not Kind.CALL:
+        self._has_served |= part.served
+        if part.tie:
+            self._tie(part, index)
+        if part.awaits:
+            self._held[index], part = part, replace(part, pinned=True)
+        self._items.append(Item(part, place, self._step, self._interpret, reply=self._reply))
+        if part.kind is Kind.CALL:
+            self._open(part, index)
+
+    # Calls and their results.
+
+    def _open(self, call: Part, index: int) -> None:
+        earlier = self._reply_of_id.get(call.call_id)
+        if earlier != self._reply:
+            self._open_calls.pop(call.call_id, None)
+        self._reply_of_id[call.call_id] = self._reply
+        self._open_calls.setdefault(call.call_id, deque()).append(index)
+        if call.call_id == UNSEEN_ID:
             return
-        earlier_step = self._step_of_id.get(part.call_id)
-        if earlier_step == self._step or (earlier_step is not None and self._unique_call_ids):
+        if earlier == self._reply or (earlier is not None and Rule.UNIQUE_CALL_IDS in self._rules):
             self._repeated.append(index)
-        if earlier_step != self._step:
-            self._open_calls.pop(part.call_id, None)
-        self._step_of_id[part.call_id] = self._step
-        self._open_calls.setdefault(part.call_id, deque()).append(index)
-        self._unanswered[index] = None
+        if not call.awaits and Rule.CALLS_ARE_ANSWERED in self._rules:
+            self._unanswered[index] = None
 
     def _answer(self, result: Part, place: Place) -> None:
-        waiting = self._open_calls[result.call_id]
+        call_id = result.call_id if result.call_id in self._open_calls else UNSEEN_ID
+        if not (waiting := self._open_calls.get(call_id)):
+            self._orphans.append(len(self._items))
+            self._add_alone(result, place)
+            return
         index = waiting.popleft()
         if not waiting:
-            del self._open_calls[result.call_id]
-        del self._unanswered[index]
+            del self._open_calls[call_id]
+        self._unanswered.pop(index, None)
+        self._release(index)
         call = self._items[index]
-        if call.step != self._step or not self._awaiting_results:
-            self._displaced.append(index)
         self._replying = False
+        if call.reply != self._reply or not self._awaiting_results:
+            if call.part.awaits:
+                # It is news, however old its call, and the plans made meanwhile must still fit.
+                self._late.append((index, len(self._items)))
+                self._items.append(Item(result, place, None, self._interpret))
+                return
+            if Rule.RESULTS_FOLLOW_CALLS in self._rules:
+                self._displaced.append(index)
         self._unchanged = min(self._unchanged, index)
-        self._items[index] = Item(call.part, call.place, call.step, self._interpret, result, place)
+        self._items[index] = Item(call.part, call.place, call.step, self._interpret, result, place, call.reply)
+
+    def _release(self, index: int) -> None:
+        if (part := self._held.pop(index, None)) and index >= self._checkpoint:
+            self._items[index] = replace(self._items[index], part=part)
+
+    # Tools that the provider runs.
+
+    def _tie(self, part: Part, index: int) -> None:
+        """Make one step of all replies since the first part with this tie."""
+        first = self._first_of_tie.setdefault(part.tie, index)
+        if first == index:
+            return
+        if part.served:
+            del self._first_of_tie[part.tie]
+            self._release(first)
+        if (step := self._items[first].step) is not None and step != self._step:
+            self._step = step
+            self._give_step(range(step, index), step)
+
+    def _set_final_words_apart(self) -> None:
+        """A turn can be one reply. What it says after its last tool is a step by itself, so that it can stay."""
+        reply = [at for at in range(self._reply, len(self._items)) if self._items[at].reply == self._reply]
+        parts = [self._items[at].part for at in reply]
+        start = max(position for position, part in enumerate(parts) if part.served) + 1
+        if start == len(parts) or any(part.kind is Kind.CALL for part in parts):
+            return
+        # OpenAI's message needs the reasoning that last preceded it.
+        has_reasoning = any(part.kind is Kind.REASONING and part.bound for part in parts[:start])
+        if parts[start].kind is Kind.REASONING or not has_reasoning:
+            self._give_step(reply[start:], reply[start])
+
+    def _give_step(self, indexes: Sequence[int], step: int) -> None:
+        for index in indexes:
+            if self._items[index].step not in (None, step):
+                self._items[index] = replace(self._items[index], step=step)
+
+    def _ignore_all_so_far(self) -> None:
+        for index in range(self._checkpoint, len(self._items)):
+            item = self._items[index]
+            part, result = (each and replace(each, ignored=True, pinned=True) for each in (item.part, item.result))
+            self._items[index] = replace(item, part=part or item.part, result=result)
+        self._checkpoint, self._tokens = len(self._items), 0
+
+    def _check_leading(self, part: Part) -> None:
+        """Instructions that open the history lead nothing."""
+        if self._leading is not None and part.kind not in ASSISTANT_KINDS:
+            self._stranded.append(self._leading)
+        has_begun = part.leads_reply and any(not item.part.leads_reply for item in self._items)
+        self._leading = len(self._items) if has_begun else None

@@ -1,21 +1,27 @@
 """The `messages` of Anthropic's Messages API."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.formats import blocks
+from better_compact.formats.attachments import sealed_reasoning as sealed_reasoning
 from better_compact.formats.base import Format, Message, Patches, without
 from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
 
-_SERVER_TOOL_BLOCKS = frozenset({"server_tool_use", "web_search_tool_result", "web_fetch_tool_result"})
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+_TOPICS = ("<total_tokens>", "<system-reminder>\n<total_tokens>", "The task tools haven't", "The TodoWrite tool hasn't")
+"""How the reminders start that Claude Code repeats."""
+_LOADS_TOOLS = "tool_search_tool"
 
 
 class AnthropicFormat(Format):
     name = "anthropic"
     joins_replies = True
-    unique_call_ids = True
-    repairs = True
+    rules = PAIRED_CALLS | Rule.UNIQUE_CALL_IDS
+    is_wire = True
 
     def parts(self, message: Message) -> Sequence[Part]:
         role = message["role"]
@@ -23,12 +29,18 @@ class AnthropicFormat(Format):
             raise ValueError(f"unexpected {role!r} message")
         content = blocks.blocks_of(message["content"])
         if role in ("system", "developer"):
-            return [Part(Kind.SYSTEM, 0, blocks.flatten(content)[0])]
+            return [_system_part(message, content)]
         read = assistant_part if role == "assistant" else user_part
         return [read(block, slot) for slot, block in enumerate(content)] or [Part(Kind.BLANK)]
 
     def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
-        return {**message, "content": blocks.rewrite_blocks(message["content"], changes, edit_block)}
+        if changes[0][0].leads_reply:
+            return {**message, "content": blocks.replaced_content(message["content"], changes[0][1].text or "")}
+        content = blocks.rewrite_blocks(message["content"], changes, edit_block)
+        if isinstance(content, list) and any(part.served and change.remove for part, change in changes):
+            # A citation is refused without the search result that it points into.
+            content = [without(block, ["citations"]) for block in content]
+        return {**message, "content": content}
 
     def note(self, note: Note, beside: Message) -> Message:
         return {"role": "user", "content": [{"type": "text", "text": note.text}]}
@@ -37,8 +49,44 @@ class AnthropicFormat(Format):
         result = {"type": "tool_result", "tool_use_id": answer.call_id, "content": answer.text, "is_error": True}
         return {"role": "user", "content": [result]}
 
+    def join(self, messages: Sequence[Message]) -> Message:
+        if messages[0]["role"] == "user":
+            return joined(messages)
+        # The newest alone may still be shown, and the last copy of each block says it all.
+        shown = [each for each in messages[:-1] if not _is_passing(each)] + [messages[-1]]
+        message = joined(shown)
+        message["content"] = list({blocks.unknown_text(block): block for block in message["content"]}.values())
+        if settings := {key: value for each in messages for key, value in (each.get("output_config") or {}).items()}:
+            message["output_config"] = settings
+        return without(message, ["clear_at"]) if len(shown) > 1 else message
+
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
         blocks.carry_cache_markers(messages, patches)
+
+
+def joined(messages: Sequence[Message], text_type: str = "text") -> Message:
+    """Without cache markers: `finish` carries each to its nearest block."""
+    content = [block for each in messages for block in blocks.blocks_of(each["content"] or None, text_type)]
+    fields = {key: value for each in messages for key, value in each.items()}
+    return {**fields, "content": [without(block, blocks.CACHE_MARKERS) for block in content]}
+
+
+def _is_passing(message: Message) -> bool:
+    """Whether the model sees the system message for one turn only."""
+    return message.get("clear_at") == "next_user_message"
+
+
+def _system_part(message: Message, content: list[Block]) -> Part:
+    """Reminders come every few steps, and only the newest matter. Any other system message is an instruction."""
+    text = blocks.flatten(content)[0]
+    part = Part(Kind.SYSTEM, 0, text, leads_reply=True)
+    if not text.strip() or message.get("output_config") or any(block["type"] != "text" for block in content):
+        return part
+    topic = "passing" if _is_passing(message) else next((each for each in _TOPICS if text.startswith(each)), "")
+    if not topic and (reminder := user_text_part(text, 0)).kind is Kind.REMINDER:
+        # An order can be wrapped as a reminder too, so one of no known topic yields only to its own repetition.
+        topic = reminder.name or part.ref
+    return replace(part, kind=Kind.REMINDER, name=topic, hashed_as=Kind.SYSTEM) if topic else part
 
 
 def assistant_part(block: Block, slot: int) -> Part:
@@ -46,15 +94,32 @@ def assistant_part(block: Block, slot: int) -> Part:
         case "text":
             return assistant_text_part(text_of(block), slot)
         case "thinking":
-            return Part(Kind.REASONING, slot, text_of(block, "thinking"))
+            return reasoning_part(slot, text_of(block, "thinking"), block.get("signature"))
         case "redacted_thinking":
             return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(text_of(block, "data")),))
         case "tool_use":
             arguments = block["input"]
             if not isinstance(arguments, dict):
                 raise TypeError("a call's input must be an object")
-            return Part(Kind.CALL, slot, call_id=text_of(block, "id"), name=text_of(block, "name"), arguments=arguments)
-    return Part(Kind.SPEECH, slot, blocks.unknown_text(block), pinned=block["type"] not in _SERVER_TOOL_BLOCKS)
+            call = Part(Kind.CALL, slot, call_id=text_of(block, "id"), name=text_of(block, "name"), arguments=arguments)
+            # Code that runs on the server can call the client's tools.
+            return replace(call, tie=str(block["caller"].get("tool_id", ""))) if block.get("caller") else call
+        case "compaction" if block.get("content"):
+            summary, whole = text_of(block, "content"), blocks.unknown_text(block)
+            return Part(Kind.SPEECH, slot, summary, pinned=True, checkpoint=True, hashed_text=whole)
+    kind, text = text_of(block, "type"), blocks.unknown_text(block)
+    if kind not in _SERVER_CALLS and not kind.endswith("_tool_result"):
+        return Part(Kind.SPEECH, slot, text, pinned=True)
+    is_call = kind in _SERVER_CALLS
+    tie, loads_tools = str(block.get("id" if is_call else "tool_use_id")), kind.startswith(_LOADS_TOOLS)
+    return Part(Kind.SPEECH, slot, text, pinned=loads_tools, bound=True, served=True, tie=tie, awaits=is_call)
+
+
+def reasoning_part(slot: object, text: str, seal: object, *, bound: bool = False) -> Part:
+    """Where the text is omitted, its signature or id stands for it, so that each has a ref of its own."""
+    if text or not (seal and isinstance(seal, str)):
+        return Part(Kind.REASONING, slot, text, bound=bound)
+    return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(seal),), bound=bound, hashed_text="")
 
 
 def user_part(block: Block, slot: int) -> Part:
@@ -75,11 +140,6 @@ def user_part(block: Block, slot: int) -> Part:
         # The person's spoken words, so they stay.
         return Part(Kind.SYSTEM, slot, attachments=(Attachment("audio/*", text_of(block["input_audio"], "data")),))
     return Part(Kind.SYSTEM, slot, blocks.unknown_text(block))
-
-
-def sealed_reasoning(data: str) -> Attachment:
-    """Encrypted reasoning. It is billed as the text inside, which takes about a token to six characters."""
-    return Attachment("application/x-encrypted-reasoning", data, tokens=len(data) // 6)
 
 
 def edit_block(block: Block, change: Change) -> Block:

@@ -7,11 +7,14 @@ from operator import is_not
 from typing import Any, ClassVar
 
 from better_compact.core.assembly import Assembler
-from better_compact.core.history import Action, Part
-from better_compact.core.layout import REMOVE, Answer, Change, Layout, Moved, Note, lay_out
+from better_compact.core.history import Action, Kind, Part
+from better_compact.core.layout import REMOVE, Answer, Change, Extra, Joined, Layout, Note, lay_out
+from better_compact.core.order import alternate_roles, lead_replies
 from better_compact.core.plan import Plan
+from better_compact.core.rules import Rule
 from better_compact.errors import InvalidInput
 from better_compact.formats import tools
+from better_compact.formats.models import rules_of
 
 Message = dict[str, Any]
 Patches = dict[int, list[Message]]
@@ -28,10 +31,10 @@ class Format(ABC):
     name: ClassVar[str]
     joins_replies: ClassVar[bool] = False
     """Whether neighbouring assistant messages are one model reply."""
-    unique_call_ids: ClassVar[bool] = False
-    """Whether a call id may appear only once in a request, and not just once in a reply."""
-    repairs: ClassVar[bool] = False
-    """Whether we must mend a malformed history. Hosts mend their own."""
+    rules: ClassVar[Rule] = Rule.NONE
+    """Those that its shape lets a history break. Blank blocks and results with no call are mended in any format."""
+    is_wire: ClassVar[bool] = False
+    """Whether it goes to the provider as it is. Then its messages have no ids, and no room for a mark of ours."""
 
     @abstractmethod
     def parts(self, message: Message) -> Sequence[Part]:
@@ -46,7 +49,11 @@ class Format(ABC):
         """A user-role message of ours, to stand next to `beside`."""
 
     def answer(self, answer: Answer, call: Message) -> Message:
-        """A result for an unanswered call in the message `call`. Only formats that repair need it."""
+        """A result for an unanswered call in the message `call`. For `Rule.CALLS_ARE_ANSWERED`."""
+        raise NotImplementedError
+
+    def join(self, messages: Sequence[Message]) -> Message:
+        """One message for several of the same role. For a format that `is_wire`."""
         raise NotImplementedError
 
     def interpret(self, call: Part, result: Part | None) -> Action:
@@ -69,6 +76,11 @@ class Conversation:
     def __init__(self, format: Format, messages: Sequence[Message] = ()) -> None:
         """Takes `messages` as they are, so the caller must not change them afterwards."""
         self.format = format
+        self.instructions_changed = False
+        """Set when a system message is found changed. Plans still fit, but reasoning that is bound to it is stale."""
+        self.learned_rules = Rule.NONE
+        """Those that the provider's refusals have shown, where the model's name did not. `address` applies them."""
+        self._rules = format.rules
         self.messages: list[Message] = []
         self._parts: list[Sequence[Part]] = []
         self._assembler = self._new_assembler()
@@ -93,6 +105,11 @@ class Conversation:
             _identity(fresh[at][1]) != _identity(self._parts[at]) for at in changed
         )
 
+        if rebuild:
+            self.instructions_changed |= any(
+                _instructions(fresh[at][1]) != _instructions(self._parts[at]) for at in changed
+            )
+
         del known[len(messages) :], self._parts[len(messages) :]
         assembled = 0 if rebuild else len(known)
         for at, (message, parts) in fresh.items():
@@ -105,6 +122,16 @@ class Conversation:
         self._layout = None if rebuild else self._layout
         self._take_history()
 
+    def address(self, model: str | None) -> None:
+        """Follow the rules of the model that the next request goes to."""
+        rules = (self.format.rules | rules_of(model) if model else self._rules) | self.learned_rules
+        if rules != self._rules:
+            self._rules, self._layout = rules, None
+            self._assembler = self._new_assembler()
+            for parts in self._parts:
+                self._assembler.add(parts)
+            self._take_history()
+
     def follow(self, whole: "Conversation", stop: int) -> None:
         """Grow to the first `stop` messages of `whole`, which has read them already."""
         start = len(self.messages)
@@ -116,13 +143,13 @@ class Conversation:
 
     def _take_history(self) -> None:
         flaws, self.history = self.history.flaws, self._assembler.history()
-        if flaws != self.history.flaws:
+        if flaws != self.history.flaws or (self._layout and self._layout[1].hangs_on_the_end):
             self._layout = None
 
     def patches(self, plan: Plan | None) -> Patches:
         """What to change so that the messages follow `plan` and form a valid request."""
         if self._layout is None or self._layout[0] is not plan:
-            self._layout = plan, lay_out(self.history, plan, repair=self.format.repairs)
+            self._layout = plan, self._lay_out(plan)
         elif self.reuses_patches and self._patches is not None:
             return self._patches
         layout = self._layout[1]
@@ -133,27 +160,44 @@ class Conversation:
                 patches[at] = []
             else:
                 patches[at] = [self.format.rewrite(self.messages[at], [(parts[n], c) for n, c in changes.items()])]
-        for at, notes in layout.before.items():
-            patches[at] = [self._inserted(note, at) for note in notes] + patches.get(at, [self.messages[at]])
-        for at, extras in layout.after.items():
-            patches[at] = patches.get(at, [self.messages[at]]) + [self._inserted(extra, at) for extra in extras]
+        taken = {at: patches.get(at, [self.messages[at]])[0] for at in layout.taken}
+        patches.update((at, []) for at in taken)
+        for at in layout.before.keys() | layout.after.keys():
+            before, after = (
+                [self._inserted(extra, at, taken) for extra in side.get(at, ())]
+                for side in (layout.before, layout.after)
+            )
+            if before or after:
+                patches[at] = [*before, *patches.get(at, [self.messages[at]]), *after]
         if patches:
             self.format.finish(self.messages, patches)
         self._patches = patches if self.reuses_patches else None
         return patches
 
-    def _inserted(self, extra: Note | Answer | Moved, beside: int) -> Message:
+    def _lay_out(self, plan: Plan | None) -> Layout:
+        history = self.history
+        layout = lay_out(history, plan, self._rules)
+        if plan or any(history.flaws):
+            if Rule.ROLES_ALTERNATE in self._rules:
+                alternate_roles(layout, history, can_join=self.format.is_wire)
+            if any(item.part.leads_reply for item in history.items):
+                lead_replies(layout, history)
+        return layout
+
+    def _inserted(self, extra: Extra, beside: int, taken: Mapping[int, Message]) -> Message:
         if isinstance(extra, Note):
             return self.format.note(extra, self.messages[beside])
         if isinstance(extra, Answer):
             return self.format.answer(extra, self.messages[extra.call.message])
+        if isinstance(extra, Joined):
+            pieces = (self._inserted(p, beside, taken) if isinstance(p, Note) else taken[p] for p in extra.pieces)
+            return self.format.join(list(pieces))
         at, kept = extra.place
         changes = [(part, extra.change if n == kept else REMOVE) for n, part in enumerate(self._parts[at])]
         return self.format.rewrite(self.messages[at], changes)
 
     def _new_assembler(self) -> Assembler:
-        format = self.format
-        return Assembler(format.interpret, joins_replies=format.joins_replies, unique_call_ids=format.unique_call_ids)
+        return Assembler(self.format.interpret, self._rules, joins_replies=self.format.joins_replies)
 
 
 def read_message(format: Format, at: int, message: Any, *, owned: bool) -> tuple[Message, Sequence[Part]]:
@@ -180,6 +224,10 @@ def apply_patches(messages: Sequence[Any], patches: Patches) -> list[Any]:
 
 def _identity(parts: Sequence[Part]) -> list[tuple[object, ...]]:
     return [(part.kind, part.content, part.call_id, part.failed, part.pinned) for part in parts]
+
+
+def _instructions(parts: Sequence[Part]) -> list[str]:
+    return [part.content for part in parts if part.kind is Kind.SYSTEM]
 
 
 def _plain_copy(value: Any, depth: int) -> Any:

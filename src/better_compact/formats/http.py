@@ -1,8 +1,10 @@
-"""What surrounds a history on the wire: the request's body, and the provider's usage and refusals."""
+"""What surrounds a history on the wire: the request's body, and the provider's usage."""
 
+import base64
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +13,8 @@ from msgspec import Raw
 
 from better_compact.errors import InvalidInput
 from better_compact.formats.base import Message, Patches
+from better_compact.formats.models import family_of, usual_cache_ttl
+from better_compact.formats.refusals import TooLong, refusal_in
 
 MAX_VALUES = 5_000_000
 MAX_MESSAGES = 100_000
@@ -23,15 +27,7 @@ _STATED_LIFETIME = re.compile(rb'"ttl"\s*:\s*"(\d{1,3})([mh])"')
 _MARKED_MESSAGES = 4
 
 _LONGEST_EVENT = 8_000_000
-_TOO_LONG = re.compile(
-    r"(?:prompt|input) is too long|maximum (?:number of tokens|prompt length)"
-    r"|context (?:length|window|limit|size)|context_(?:length|window)_exceeded",
-    re.IGNORECASE,
-)
-_STATED_WINDOW = re.compile(
-    r"tokens > (\d{4,9}) maximum|maximum (?:context|prompt) length is (\d{4,9})|context limit: \d+ \+ \d+ > (\d{4,9})"
-)
-_STALE_THINKING = re.compile(r"signature.{0,20}thinking|thinking.{0,80}prefix", re.IGNORECASE)
+_BEDROCK_CHUNK = b'{"bytes":"'
 _CACHED_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
@@ -41,6 +37,8 @@ _CACHED_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 class Api(NamedTuple):
     format: str
     history_key: str
+    model: str | None = None
+    """Where the path names it, and the body does not."""
 
 
 _APIS = {
@@ -48,10 +46,18 @@ _APIS = {
     "/chat/completions": Api("openai-chat", "messages"),
     "/responses": Api("openai-responses", "input"),
 }
+_BEDROCK = re.compile(r"/model/(.{1,300})/invoke(?:-with-response-stream)?$")
+_VERTEX = re.compile(r"/publishers/(anthropic|mistralai)/models/(?!count-tokens)([^/:]{1,200}):(?:r|streamR)awPredict$")
 
 
 def api_at(path: str) -> Api | None:
     """The API that a POST to this path asks for a reply from."""
+    if found := _VERTEX.search(path):
+        return Api("anthropic" if found[1] == "anthropic" else "openai-chat", "messages", found[2])
+    if found := _BEDROCK.search(path):
+        # Each maker's models have a body of their own. A profile's ARN names no maker.
+        is_claude = family_of(found[1]) == "claude" or "application-inference-profile" in found[1]
+        return Api("anthropic", "messages", found[1]) if is_claude else None
     path = "/v1/messages" if path == "/messages" else path.rstrip("/")
     return next((api for ending, api in _APIS.items() if path.endswith(ending)), None)
 
@@ -89,7 +95,13 @@ class RequestBody:
     @property
     def model(self) -> str | None:
         model = self.field("model")
-        return model[:200] if isinstance(model, str) else None
+        return model[:200] if isinstance(model, str) else self.api.model
+
+    @property
+    def reply_tokens(self) -> int:
+        """The room that it asks for the reply, or 0."""
+        asked = map(self.field, ("max_tokens", "max_completion_tokens", "max_output_tokens"))
+        return next((tokens for tokens in asked if type(tokens) is int and tokens > 0), 0)
 
     @property
     def overhead(self) -> list[Raw]:
@@ -98,7 +110,10 @@ class RequestBody:
 
     @property
     def cache_lifetime(self) -> float | None:
-        """Seconds for which the provider keeps this prompt, where the request says."""
+        """Seconds for which the provider keeps this prompt. Makers that imitate a dialect ignore its markers."""
+        family = family_of(self.model)
+        if family not in ("", "claude", "gpt"):
+            return usual_cache_ttl(self.model)
         marked = [self.fields[key] for key in ("system", "cache_control", "prompt_cache_options") if key in self.fields]
         stated = [
             int(number) * (3_600 if unit == b"h" else 60)
@@ -106,7 +121,9 @@ class RequestBody:
             for number, unit in _STATED_LIFETIME.findall(piece)
         ]
         # A tool's argument can look like a marker. Too long a lifetime costs little, and too short a one the cache.
-        return max([*stated, 300]) if self.api.format == "anthropic" else max(stated, default=None)
+        if self.api.format == "anthropic":
+            return max([*stated, 300]) if family != "gpt" else usual_cache_ttl(self.model)
+        return max(stated, default=usual_cache_ttl(self.model))
 
 
 class Splicer:
@@ -157,40 +174,22 @@ def _split_slowly(data: bytes, history_key: str) -> tuple[dict[str, Raw], list[R
 # What a provider's answer says about the size of the request.
 
 
-class Refusal(NamedTuple):
-    """One that a new plan can answer."""
-
-    too_long: bool
-    """Otherwise the model refused thinking that is bound to another prefix."""
-    window: int | None = None
-    """The model's window, where the provider named it."""
-    in_bytes: bool = False
-    """The body was too large, which says nothing about the window."""
-
-
-def refusal_in(status: int, body: bytes) -> Refusal | None:
-    text = body.decode(errors="replace").replace("\\u003e", ">")
-    if _TOO_LONG.search(text):
-        stated = _STATED_WINDOW.search(text)
-        return Refusal(too_long=True, window=int("".join(stated.groups(""))) if stated else None)
-    if status == 413:
-        return Refusal(too_long=True, in_bytes=True)
-    return Refusal(too_long=False) if _STALE_THINKING.search(text) else None
-
-
 class UsageReader:
     """Fed an answer as it passes, whole or as a stream of events. Holds one event at most."""
 
-    def __init__(self, *, is_stream: bool) -> None:
+    def __init__(self, content_type: str) -> None:
         self.input_tokens: int | None = None
         """The whole prompt, cached parts too."""
         self.too_long = False
         """OpenAI can refuse inside a stream that began well."""
-        self._is_stream = is_stream
+        # ChatGPT's backend streams without saying so.
+        self._is_stream = "json" not in content_type
+        self._is_framed = "amazon.eventstream" in content_type
+        """Bedrock wraps each event in base64, and that in a binary frame."""
         self._held = bytearray()
 
     def feed(self, chunk: bytes) -> None:
-        *ends, rest = chunk.split(b"\n") if self._is_stream else [chunk]
+        *ends, rest = chunk.split(b"}" if self._is_framed else b"\n") if self._is_stream else [chunk]
         for end in ends:
             self._held += end
             self.finish()
@@ -199,15 +198,16 @@ class UsageReader:
 
     def finish(self) -> None:
         event, self._held = self._held, bytearray()
-        if b'put_tokens"' in event or b'"prompt_tokens"' in event or b"context_length_exceeded" in event:
-            try:
+        with suppress(ValueError, TypeError, AttributeError, RecursionError):
+            if self._is_framed:
+                event = bytearray(base64.b64decode(event.partition(_BEDROCK_CHUNK)[2].partition(b'"')[0]))
+            if b'put_tokens"' in event or b'"prompt_tokens"' in event or b'"error"' in event:
                 self._read(json.loads(event.removeprefix(b"data:")))
-            except (ValueError, TypeError, AttributeError, RecursionError):
-                return
 
     def _read(self, event: Any) -> None:
         answer = event.get("response") or (event.get("message") if event.get("type") == "message_start" else event)
-        self.too_long |= (answer.get("error") or answer).get("code") == "context_length_exceeded"
+        if error := answer.get("error") or (answer.get("type") == "error" and answer):
+            self.too_long |= isinstance(refusal_in(200, json.dumps(error).encode()), TooLong)
         usage = answer.get("usage") or {}
         # Tools that run on the server add each of their rounds to the count. Anthropic's first figure is before them.
         ran_tools = any((usage.get("server_tool_use") or {}).values())

@@ -4,6 +4,7 @@ import re
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from better_compact.core.rules import Rule
 from better_compact.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ _LONG_CONTEXT_SUFFIX = "[1m]"
 _GPT_5_WINDOW, _GPT_5_INPUT_LIMIT = 400_000, 272_000
 _FIRST_BINDING_CLAUDE = (5, 1)
 _FIRST_GPT_WITH_LIFETIME = (5, 6)
+_RULES = {"deepseek": Rule.REASONING_STAYS_WITH_REPLY, "mistral": Rule.ROLES_ALTERNATE}
 _DEEPSEEK_CACHE_TTL = 86_400
 """It promises "hours to days"."""
 
@@ -78,6 +80,13 @@ def binds_reasoning(model: str | None) -> bool:
     """Whether the model ties each thinking block to everything before it."""
     name = _parsed(model or "")
     return name.family == "claude" and (name.version or (0, 0)) >= _FIRST_BINDING_CLAUDE
+
+
+def rules_of(model: str) -> Rule:
+    """They follow the model, whatever dialect it is reached in."""
+    if binds_reasoning(model):
+        return Rule.REASONING_BINDS_PREFIX
+    return _RULES.get(family_of(model), Rule.NONE)
 
 
 def usual_cache_ttl(model: str | None) -> float | None:

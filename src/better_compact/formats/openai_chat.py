@@ -6,14 +6,17 @@ from typing import Any
 
 from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.core.text import readable
 from better_compact.formats import blocks
-from better_compact.formats.anthropic import edit_block, user_part
+from better_compact.formats.anthropic import edit_block, joined, user_part
+from better_compact.formats.attachments import sealed_reasoning
 from better_compact.formats.base import Format, Message, Patches, without
 from better_compact.formats.blocks import assistant_text_part
 from better_compact.formats.tools import looks_failed
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+_SEALS = ("data", "signature")
 
 RAW_INPUT = "input"
 """The name given to arguments that are not a JSON object."""
@@ -21,8 +24,8 @@ RAW_INPUT = "input"
 
 class OpenAIChatFormat(Format):
     name = "openai-chat"
-    unique_call_ids = True
-    repairs = True
+    rules = PAIRED_CALLS | Rule.UNIQUE_CALL_IDS
+    is_wire = True
 
     def parts(self, message: Message) -> Sequence[Part]:
         if message["role"] == "tool":
@@ -66,17 +69,33 @@ class OpenAIChatFormat(Format):
     def answer(self, answer: Answer, call: Message) -> Message:
         return {"role": "tool", "tool_call_id": answer.call_id, "content": answer.text}
 
+    def join(self, messages: Sequence[Message]) -> Message:
+        return joined(messages)
+
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
         blocks.carry_cache_markers(messages, patches)
 
 
 def _reasoning_parts(message: Message, *, beside_calls: bool) -> list[Part]:
-    # DeepSeek and Kimi refuse a call without its reasoning, and Gemini's signature can sit in the details.
+    """DeepSeek, under whatever name it is served, needs every reply's `reasoning_content`.
+
+    Kimi refuses a call without its reasoning, and Gemini's signature can sit in the details.
+    """
     return [
-        Part(Kind.REASONING, key, readable({key: message[key]}), bound=beside_calls and key != "thinking_blocks")
+        _reasoning_part(key, message[key], key == "reasoning_content" or (beside_calls and key != "thinking_blocks"))
         for key in _REASONING_FIELDS
         if message.get(key)
     ]
+
+
+def _reasoning_part(key: str, value: Any, bound: bool) -> Part:
+    whole = readable({key: value})
+    if not (isinstance(value, list) and all(isinstance(block, dict) for block in value)):
+        return Part(Kind.REASONING, key, whole, bound=bound)
+    # Signatures and ciphertext are not billed as the random text that they look like.
+    text = readable({key: [without(block, _SEALS) for block in value]})
+    sealed = tuple(sealed_reasoning(str(block[seal])) for block in value for seal in _SEALS if block.get(seal))
+    return Part(Kind.REASONING, key, text, sealed, bound=bound, hashed_text=whole)
 
 
 def _call_part(call: Message, position: int) -> Part:

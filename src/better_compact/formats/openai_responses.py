@@ -1,11 +1,15 @@
 """The `input` items of OpenAI's Responses API."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from better_compact.core.assembly import UNSEEN_ID
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.formats import blocks
-from better_compact.formats.anthropic import sealed_reasoning
+from better_compact.formats.anthropic import joined, reasoning_part
+from better_compact.formats.attachments import sealed_checkpoint, sealed_reasoning
 from better_compact.formats.base import Format, Message, Patches, without
 from better_compact.formats.blocks import text_of
 from better_compact.formats.openai_chat import RAW_INPUT, arguments_without, content_parts, parse_arguments
@@ -13,6 +17,7 @@ from better_compact.formats.tools import looks_failed
 
 _OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
 _SERVER_TOOL_ITEMS = frozenset({"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"})
+_SERVED_IDS = frozenset({"ws", "fs", "ci", "ig", "mcp"})
 _BUILT_IN_CALLS = frozenset({"shell_call", "local_shell_call", "apply_patch_call", "computer_call"})
 """Their items have fixed shapes with no room for a stub, so they leave only with their step."""
 _FRAME = ("type", "id", "call_id", *blocks.CACHE_MARKERS)
@@ -21,11 +26,13 @@ _FRAME = ("type", "id", "call_id", *blocks.CACHE_MARKERS)
 class OpenAIResponsesFormat(Format):
     name = "openai-responses"
     joins_replies = True
-    unique_call_ids = True
-    repairs = True
+    rules = PAIRED_CALLS | Rule.UNIQUE_CALL_IDS
+    is_wire = True
 
     def parts(self, message: Message) -> Sequence[Part]:
-        kind = message.get("type") or "message"
+        kind = message.get("type") or ("item_reference" if message.keys() <= {"id", "type"} else "message")
+        if kind == "item_reference":
+            return [_referred_part(text_of(message, "id"))]
         if kind == "message":
             if "tool_calls" in message:
                 raise ValueError("it has chat-style tool_calls")
@@ -38,16 +45,17 @@ class OpenAIResponsesFormat(Format):
             text, _ = blocks.flatten(
                 [{**block, "type": "text"} for key in ("summary", "content") for block in message.get(key) or ()]
             )
-            sealed = (
-                (sealed_reasoning(text_of(message, "encrypted_content")),) if message.get("encrypted_content") else ()
-            )
-            return [Part(Kind.REASONING, None, text, sealed, bound=True)]
+            if not message.get("encrypted_content"):
+                return [reasoning_part(None, text, message.get("id"), bound=True)]
+            return [
+                Part(Kind.REASONING, None, text, (sealed_reasoning(text_of(message, "encrypted_content")),), bound=True)
+            ]
         if kind in ("function_call", "custom_tool_call"):
             custom = kind == "custom_tool_call"
             arguments = {RAW_INPUT: message["input"]} if custom else parse_arguments(message["arguments"])
-            return [
-                Part(Kind.CALL, call_id=text_of(message, "call_id"), name=text_of(message, "name"), arguments=arguments)
-            ]
+            call_id, name = text_of(message, "call_id"), text_of(message, "name")
+            awaits, tie = message.get("async") is True, _program_of(message)
+            return [Part(Kind.CALL, call_id=call_id, name=name, arguments=arguments, awaits=awaits, tie=tie)]
         if kind in _OUTPUT_TYPES:
             text, attachments = blocks.flatten(message["output"])
             return [Part(Kind.RESULT, None, text, attachments, text_of(message, "call_id"), failed=looks_failed(text))]
@@ -74,14 +82,34 @@ class OpenAIResponsesFormat(Format):
     def answer(self, answer: Answer, call: Message) -> Message:
         return {"type": f"{call['type']}_output", "call_id": answer.call_id, "output": answer.text}
 
+    def join(self, messages: Sequence[Message]) -> Message:
+        return joined(messages, "input_text")
+
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
         blocks.carry_cache_markers(messages, patches, "input_text")
+
+
+def _referred_part(id: str) -> Part:
+    """The provider holds the item. Only the start of its id tells what it is."""
+    kind = id.partition("_")[0]
+    if kind == "rs":
+        return Part(Kind.REASONING, None, f"item_reference {id}", bound=True)
+    if kind == "msg" or kind in _SERVED_IDS:
+        return Part(Kind.SPEECH, None, f"item_reference {id}", bound=True, served=kind != "msg")
+    if kind == "cmp":
+        return Part(Kind.SYSTEM, None, f"item_reference {id}", checkpoint=True)
+    return Part(Kind.CALL, call_id=UNSEEN_ID, name="item_reference", arguments={"id": id})
+
+
+def _program_of(call: Message) -> str:
+    """A program that runs on the server can call the client's tools."""
+    return str((call.get("caller") or {}).get("caller_id", ""))
 
 
 def _built_in_part(kind: str, item: Message) -> Part:
     call_id, fields = text_of(item, "call_id" if "call_id" in item else "id"), without(item, _FRAME)
     if kind in _BUILT_IN_CALLS:
-        return Part(Kind.CALL, call_id=call_id, name=kind, arguments=fields, bound=True)
+        return Part(Kind.CALL, call_id=call_id, name=kind, arguments=fields, bound=True, tie=_program_of(item))
     output = item.get("output")
     if isinstance(output, dict) and (screenshot := blocks.attachment_of(output)):
         return Part(Kind.RESULT, None, blocks.unknown_text(without(fields, ["output"])), (screenshot,), call_id)
@@ -91,13 +119,19 @@ def _built_in_part(kind: str, item: Message) -> Part:
 def _opaque_part(kind: str, item: Message) -> Part:
     if kind == "image_generation_call" and item.get("result"):
         picture = Attachment(f"image/{item.get('output_format') or 'png'}", text_of(item, "result"))
-        return Part(Kind.SPEECH, None, blocks.unknown_text(without(item, ["result"])), (picture,))
+        return Part(Kind.SPEECH, None, blocks.unknown_text(without(item, ["result"])), (picture,), served=True)
     if sealed := item.get("encrypted_content"):
+        if "compaction" in kind:
+            return Part(Kind.SYSTEM, attachments=(sealed_checkpoint(sealed),), checkpoint=True)
         return Part(Kind.SYSTEM, attachments=(sealed_reasoning(sealed),))
     text = blocks.unknown_text(item)
+    served = Part(Kind.SPEECH, None, text, bound=True, served=True)
+    if kind in ("program", "program_output"):
+        return replace(served, tie=text_of(item, "call_id"), awaits=kind == "program")
     if kind.endswith(("_call", "_request")):
-        # Its output, if it has one, is not understood and stays, so the call stays too.
-        return Part(Kind.SPEECH, None, text, pinned=kind not in _SERVER_TOOL_ITEMS)
+        # An output or an approval that is not understood stays, so its call stays too.
+        is_whole = kind in _SERVER_TOOL_ITEMS and not item.get("approval_request_id")
+        return served if is_whole else replace(served, pinned=True)
     return Part(Kind.SYSTEM, None, text)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Any
@@ -11,22 +11,12 @@ from typing import Any
 import httpx2
 
 from better_compact.errors import InvalidInput
-from better_compact.formats.http import Refusal, UsageReader, api_at, refusal_in
+from better_compact.formats.http import UsageReader, api_at
+from better_compact.formats.refusals import Refusal, refusal_in
 from better_compact.proxy.codings import Unpacker, readable_codings
 from better_compact.proxy.console import Console
 from better_compact.proxy.rewriter import MAX_BODY, Rewriter, Turn
-
-RawHeaders = list[tuple[bytes, bytes]]
-
-_ONE_HOP = frozenset(
-    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
-    b"upgrade".split()
-)
-_HOST = re.compile(rb"[\w.:-]+")
-_OURS_TO_SET = frozenset({b"host", b"content-length", b"expect"})
-# A model may think for as long as the client is willing to wait.
-_TIMEOUTS = httpx2.Timeout(None, connect=30).as_dict()
-
+from better_compact.proxy.upstream import RawHeaders, Upstream, end_to_end
 
 Event = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -37,46 +27,6 @@ _REFUSALS = (400, 413, 422)
 _LONGEST_REFUSAL = 64_000
 
 _OWN_HOST = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::\d{1,5})?", re.IGNORECASE)
-
-
-# The one server that the proxy talks to.
-
-
-def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
-    """The headers that are not about one connection."""
-    named = [(name.lower(), value) for name, value in headers]
-    listed = {each.strip() for name, value in named if name == b"connection" for each in value.lower().split(b",")}
-    return [(name, value) for name, value in named if name not in _ONE_HOP and name not in listed]
-
-
-class Upstream:
-    def __init__(self, url: str) -> None:
-        try:
-            self.url = httpx2.URL(url)
-        except (httpx2.InvalidURL, UnicodeError):
-            self.url = httpx2.URL()
-        is_plain = not (self.url.userinfo or self.url.query or self.url.fragment) and 0 <= (self.url.port or 0) < 2**16
-        if not (self.url.scheme in ("http", "https") and _HOST.fullmatch(self.url.raw_host) and is_plain):
-            raise InvalidInput("The upstream must be like https://api.anthropic.com, with no password or query in it.")
-        self._base = self.url.raw_path.rstrip(b"/")
-        # A bare transport follows no redirect, keeps no cookie, adds no header and heeds no HTTP_PROXY.
-        self._transport = httpx2.AsyncHTTPTransport(
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32)
-        )
-
-    async def send(self, method: str, target: bytes, headers: RawHeaders, body: bytes) -> httpx2.Response:
-        """Returns once the headers have come. The caller closes the response."""
-        # People write /v1 in the upstream, in the client's base URL, or in both.
-        if self._base.endswith(b"/v1") and target.startswith(b"/v1/"):
-            target = target.removeprefix(b"/v1")
-        request = httpx2.Request(
-            method,
-            self.url,
-            headers=[(name, value) for name, value in end_to_end(headers) if name not in _OURS_TO_SET],
-            content=body,
-            extensions={"target": self._base + target, "timeout": _TIMEOUTS},
-        )
-        return await self._transport.handle_async_request(request)
 
 
 class _Declined(Exception):
@@ -105,7 +55,9 @@ class Proxy:
 
     async def _exchange(self, scope: Event, headers: Mapping[str, str], body: bytes, send: Send) -> None:
         loop = asyncio.get_running_loop()
-        api = api_at(scope["path"]) if scope["method"] == "POST" else None
+        # AWS signs the body, so one that we changed would be refused.
+        is_signed = headers.get("authorization", "").startswith("AWS4-")
+        api = api_at(scope["path"]) if scope["method"] == "POST" and not is_signed else None
         turn = await loop.run_in_executor(self._threads, self._rewriter.begin, api, body, headers) if api else None
         for may_retry in (True, False):
             async with aclosing(await self._forward(scope, body, turn)) as response:
@@ -144,8 +96,7 @@ class Proxy:
         await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
         await send({"type": "http.response.body", "body": opening, "more_body": True})
         unpack = Unpacker(response.headers.get("content-encoding"), MAX_BODY)
-        # ChatGPT's backend streams without saying so.
-        usage = UsageReader(is_stream="json" not in response.headers.get("content-type", ""))
+        usage = UsageReader(response.headers.get("content-type", ""))
         unsent = int(response.headers.get("content-length", -1))
         try:
             async for chunk in chunks:
@@ -160,7 +111,7 @@ class Proxy:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except httpx2.TransportError as error:
             # An answer left unfinished makes the server drop the connection, so the client sees the break too.
-            self._console.say(f"The upstream broke off an answer ({type(error).__name__}).")
+            self._console.say(f"The upstream broke off an answer ({type(error).__name__}).", "broken")
             return
         if turn and response.is_success:
             usage.finish()
@@ -170,7 +121,7 @@ class Proxy:
     def _unreachable(self, error: httpx2.TransportError) -> _Declined:
         # Only a failure to connect is quoted, since others can quote a header.
         cause = str(error) if isinstance(error, httpx2.ConnectError) else type(error).__name__
-        message = f"No answer from {self._upstream.url} ({cause}). Check --upstream and the network."
+        message = f"No answer from {self._upstream.url} ({cause}). Check --upstream, HTTPS_PROXY and the network."
         self._console.warn_once(message)
         return _Declined(502, message)
 

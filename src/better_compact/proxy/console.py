@@ -1,22 +1,32 @@
 """What the proxy tells the person. Nothing here is ever given a header or a URL's query."""
 
+import json
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
 
 from better_compact.engine.status import Report
 from better_compact.errors import Warnings
 
 
 class Console:
-    def __init__(self, write: Callable[[str], None], *, shadow: bool = False) -> None:
+    def __init__(self, write: Callable[[str], None], *, shadow: bool = False, as_json: bool = False) -> None:
         self._write = write
-        self._shadow = shadow
+        self._shadow, self._as_json = shadow, as_json
         self.warnings = Warnings()
         self._lock = threading.Lock()
         self._requests = self._raw_tokens = self._sent_tokens = 0
 
-    def say(self, line: str) -> None:
+    def say(self, line: str, event: str, **facts: object) -> None:
+        """`event` and `facts` are for programs that read the log."""
+        if self._as_json:
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            level = "warning" if event in ("warning", "broken") else "info"
+            line = json.dumps({"time": now, "level": level, "event": event, "message": line, **facts}, default=str)
+        elif event == "warning":
+            line = f"Warning: {line}"
         # A closed terminal is no reason to fail a request.
         with suppress(OSError, ValueError):
             self._write(line)
@@ -28,7 +38,7 @@ class Console:
     def warn(self, *taken: str) -> None:
         """Of all that is waiting, and of what a session has taken from there."""
         for line in (*taken, *self.warnings.take()):
-            self.say(f"Warning: {line}")
+            self.say(line, "warning")
 
     def record(self, session: str, report: Report) -> None:
         with self._lock:
@@ -38,14 +48,21 @@ class Console:
         self.warn(*report.warnings)
         if report.compacted:
             verb = "would have compacted" if self._shadow else "compacted"
-            self.say(f"{session}: {verb} {report.tokens_before:,} to {report.tokens_after:,} tokens ({report.reason})")
+            event, news = "cut", f"{verb} {report.tokens_before:,} to {report.tokens_after:,} tokens ({report.reason})"
         elif self._shadow and report.tokens_after < report.raw_tokens:
-            self.say(f"{session}: would have saved {report.raw_tokens - report.tokens_after:,} tokens")
+            event, news = "replay", f"would have saved {report.raw_tokens - report.tokens_after:,} tokens"
+        else:
+            return
+        self.say(f"{session}: {news}", event, session=session, shadow=self._shadow, report=asdict(report))
 
     def sum_up(self) -> None:
         if self._raw_tokens:
             saved = self._raw_tokens - self._sent_tokens
             self.say(
                 f"{'Would have saved' if self._shadow else 'Saved'} about {saved:,} of {self._raw_tokens:,} input "
-                f"tokens ({saved / self._raw_tokens:.0%}) in {self._requests:,} requests."
+                f"tokens ({saved / self._raw_tokens:.0%}) in {self._requests:,} requests.",
+                "total",
+                requests=self._requests,
+                raw_tokens=self._raw_tokens,
+                sent_tokens=self._sent_tokens,
             )

@@ -9,13 +9,17 @@ from functools import lru_cache
 
 from msgspec import Raw
 
+from better_compact.core.ladder.payload import attachments_of
+from better_compact.core.plan import sizes_under
 from better_compact.core.policy import PRESETS, HostState, Options, Policy, Reason
+from better_compact.core.rules import Payload, Rule
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.status import Report
 from better_compact.formats import format_named
 from better_compact.formats.base import Format
-from better_compact.formats.http import Api, Refusal, RequestBody, UsageReader, parse
-from better_compact.formats.models import UNKNOWN_WINDOW, binds_reasoning, known_window, usual_cache_ttl
+from better_compact.formats.http import Api, RequestBody, UsageReader, parse
+from better_compact.formats.models import UNKNOWN_WINDOW, binds_reasoning, is_assumed, known_window, usual_cache_ttl
+from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes
 from better_compact.hosts import ProxyClient, all_hosts
 from better_compact.proxy.codings import Unpacker
 from better_compact.proxy.console import Console
@@ -41,8 +45,10 @@ class ProxyOptions:
 
     window: int | None = None
     preset: str | None = None
+    max_tokens: int | None = None
     cache_ttl: float | None = None
     shadow: bool = False
+    json_logs: bool = False
     project: str
 
 
@@ -65,11 +71,16 @@ class Turn:
 
 
 class Rewriter:
-    def __init__(self, store: Store, settings: SettingsSource, options: ProxyOptions, console: Console) -> None:
+    def __init__(
+        self, store: Store, settings: SettingsSource, options: ProxyOptions, console: Console, upstream_host: str = ""
+    ) -> None:
         self._conversations = Conversations(store, options.project, console.warnings)
         self._settings, self._flags, self._console = settings, options, console
         self._hosts = all_hosts()
         self._learned_windows: dict[tuple[str | None, bool], int] = {}
+        self._learned_rules: dict[str | None, Rule] = {}
+        # It serves its own models under Claude's names too.
+        self._is_deepseek = f".{upstream_host}".endswith(".deepseek.com")
 
     def begin(self, api: Api, data: bytes, headers: Mapping[str, str]) -> Turn | None:
         """None for a request that is not ours to change."""
@@ -83,7 +94,8 @@ class Rewriter:
             reading = self._conversations.read(format, body.history)
             if reading.fault:
                 self._console.warn_once(f"{reading.fault} From there on, messages go out unchanged.", api.format)
-            turn = Turn(body, len(data), client, format, "context-1m" in headers.get("anthropic-beta", ""), reading)
+            betas = f"{headers.get('anthropic-beta')} {body.field('anthropic_beta')}"
+            turn = Turn(body, len(data), client, format, "context-1m" in betas, reading)
             options, state = self._options(), self._state(turn)
             # Titles and other single questions leave nothing in the store. No token is shorter than a byte.
             if any(entry.is_reply for entry in reading.entries) or turn.size > Policy(options, state).trigger:
@@ -96,13 +108,18 @@ class Rewriter:
         with self._failing_open():
             if self._flags.shadow:
                 return False
-            if refusal.window:
-                self._learn_window(turn, refusal.window)
-            if refusal.too_long and not refusal.in_bytes and self._state(turn).window == UNKNOWN_WINDOW and turn.report:
-                self._learn_window(turn, turn.report.tokens_after)
+            self._learn(turn, refusal)
             options, state = self._options(), self._state(turn)
-            if options.automatic and (refusal.too_long or binds_reasoning(state.model)):
-                self._prepare(turn, options, state, Reason.OVERFLOW if refusal.too_long else Reason.HISTORY_CHANGE)
+            if isinstance(refusal, Rule):
+                self._prepare(turn, options, state, None)
+            elif isinstance(refusal, StaleThinking):
+                if options.automatic and binds_reasoning(state.model):
+                    self._prepare(turn, options, state, Reason.HISTORY_CHANGE)
+            elif options.automatic:
+                if payload := _payload(turn, refusal):
+                    self._prepare(turn, options, replace(state, payload=payload), Reason.PAYLOAD)
+                if turn.rewritten == refused:
+                    self._prepare(turn, options, state, Reason.OVERFLOW)
         return turn.rewritten != refused
 
     def observe(self, turn: Turn, usage: UsageReader) -> None:
@@ -121,6 +138,8 @@ class Rewriter:
             turn.tracked, turn.report, session.options = session, None, options
             turn.number = session.requests = session.requests + 1
             session.update(turn.reading.messages, owned=True)
+            known = Rule.REASONING_STAYS_WITH_REPLY if self._is_deepseek else Rule.NONE
+            session.conversation.learned_rules = known | self._learned_rules.get(state.model, Rule.NONE)
             with self._failing_open(session.id):
                 turn.report = session.prepare(state, reason).report
             # A repair could answer a call whose result lies among the unread messages.
@@ -141,6 +160,7 @@ class Rewriter:
             self._console.warn_once(problem)
         options = loaded.settings.options
         options = replace(options, preset=PRESETS[flags.preset]) if flags.preset else options
+        options = replace(options, max_tokens=flags.max_tokens) if flags.max_tokens else options
         return options if flags.cache_ttl is None else replace(options, cuts_when_cold=True)
 
     def _state(self, turn: Turn) -> HostState:
@@ -154,25 +174,56 @@ class Rewriter:
                 f"The window of model {model!r} is not known, so it is compacted only once the provider refuses a "
                 "request. Start the proxy with --window TOKENS."
             )
+        if not stated and window < learned and is_assumed(model):
+            self._console.warn_once(
+                f"The window of model {model!r} is assumed to be {window:,} tokens, as its nearest relative's is. "
+                "If that is wrong, start the proxy with --window TOKENS."
+            )
+        lifetime = usual_cache_ttl("deepseek") if self._is_deepseek else body.cache_lifetime
         return HostState(
             window=window,
             model=model,
             now=time.time(),
             overhead=sum(_tokens_in(bytes(piece)) for piece in body.overhead),
             threshold=threshold and threshold - _ONE_STEP,
-            cache_ttl=body.cache_lifetime or usual_cache_ttl(model) if flags.cache_ttl is None else flags.cache_ttl,
+            cache_ttl=lifetime if flags.cache_ttl is None else flags.cache_ttl,
             way_back=turn.client.way_back,
         )
 
-    def _learn_window(self, turn: Turn, window: int) -> None:
-        if len(self._learned_windows) < _MOST_MODELS:
-            self._learned_windows[turn.body.model, turn.has_long_window] = window
+    def _learn(self, turn: Turn, refusal: Refusal) -> None:
+        model = turn.body.model
+        if len(self._learned_windows) + len(self._learned_rules) >= _MOST_MODELS:
+            return
+        is_guessed = self._state(turn).window == UNKNOWN_WINDOW or (not self._flags.window and is_assumed(model))
+        if isinstance(refusal, Rule):
+            self._learned_rules[model] = refusal | self._learned_rules.get(model, Rule.NONE)
+        elif isinstance(refusal, TooLong) and refusal.window:
+            reply = turn.body.reply_tokens if refusal.counts_reply else 0
+            self._learned_windows[model, turn.has_long_window] = max(refusal.window - reply, refusal.window // 4)
+        elif isinstance(refusal, TooLong) and turn.report and is_guessed:
+            self._learned_windows[model, turn.has_long_window] = turn.report.tokens_after
 
     @contextmanager
     def _failing_open(self, session: str = "") -> Iterator[None]:
         with self._console.warnings.surviving(session):
             yield
         self._console.warn()
+
+
+def _payload(turn: Turn, refusal: Refusal) -> Payload | None:
+    """What to free of pictures and documents. None where the text is what is too large."""
+    if not isinstance(refusal, TooManyBytes):
+        return refusal if isinstance(refusal, Payload) else None
+    size = len(turn.rewritten) if turn.rewritten else turn.size
+    limit = refusal.limit if refusal.limit and refusal.limit < size else size // 2
+    if session := turn.tracked:
+        with session.lock:
+            history = session.conversation.history
+            sizes = zip(history.items, sizes_under(history, session.plan), strict=True)
+            held = sum(len(each.data) for item, left in sizes if left == item.tokens for each in attachments_of(item))
+        if held < size - limit:
+            return None
+    return Payload(surplus=size - limit, margin=limit // 2 if limit == refusal.limit else 0)
 
 
 @lru_cache(maxsize=16)

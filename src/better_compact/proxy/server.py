@@ -11,9 +11,10 @@ from contextlib import ExitStack, suppress
 import uvicorn
 
 from better_compact.errors import InvalidInput
-from better_compact.proxy.app import Proxy, Upstream
+from better_compact.proxy.app import Proxy
 from better_compact.proxy.console import Console
 from better_compact.proxy.rewriter import ProxyOptions, Rewriter
+from better_compact.proxy.upstream import Upstream
 from better_compact.settings import SettingsSource
 from better_compact.store.folder import FolderStore
 
@@ -22,7 +23,7 @@ _SWITCH_SECONDS = 0.0002
 
 
 def serve(url: str, port: int, options: ProxyOptions, write: Callable[[str], None]) -> None:
-    upstream, console = Upstream(url), Console(write, shadow=options.shadow)
+    upstream, console = Upstream(url), Console(write, shadow=options.shadow, as_json=options.json_logs)
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
         listener = cleanup.enter_context(_listen(port))
         port = listener.getsockname()[1]
@@ -31,7 +32,9 @@ def serve(url: str, port: int, options: ProxyOptions, write: Callable[[str], Non
         # Shadow plans are never sent, so they must not be found by a later, real run.
         home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="better-compact-")) if options.shadow else None
         config = uvicorn.Config(
-            Proxy(upstream, Rewriter(FolderStore(home), SettingsSource(), options, console), console),
+            Proxy(
+                upstream, Rewriter(FolderStore(home), SettingsSource(), options, console, upstream.url.host), console
+            ),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -49,7 +52,8 @@ def serve(url: str, port: int, options: ProxyOptions, write: Callable[[str], Non
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         cleanup.callback(console.sum_up)
         mode = " In shadow: requests go out unchanged." if options.shadow else ""
-        console.say(f"Listening on http://{_LOOPBACK}:{port} for {upstream.url}.{mode}")
+        own = f"http://{_LOOPBACK}:{port}"
+        console.say(f"Listening on {own} for {upstream.url}.{mode}", "listening", url=own, upstream=str(upstream.url))
         uvicorn.Server(config).run([listener])
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from better_compact.core.history import NOTICE_TOPIC, Action, Kind, Part, Read, Verb
-from better_compact.core.layout import Change, Note
+from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.rules import Rule
 from better_compact.formats import blocks, tools
 from better_compact.formats.base import Format, Message
 from better_compact.formats.openai_chat import RAW_INPUT
@@ -61,6 +62,7 @@ _LONGEST_PARSED = 5_000
 class CodexFormat(Format):
     name = "codex"
     joins_replies = True
+    rules = Rule.CALLS_ARE_ANSWERED
 
     def parts(self, message: Message) -> Sequence[Part]:
         if "payload" in message and message["type"] != ITEM_LINE:
@@ -91,6 +93,10 @@ class CodexFormat(Format):
         item = RESPONSES.note(note, beside)
         line = {"type": ITEM_LINE, "payload": item, OWN_NOTE: NOTICE if note.is_notice else RECORD}
         return line if "payload" in beside else item
+
+    def answer(self, answer: Answer, call: Message) -> Message:
+        item = RESPONSES.answer(answer, call.get("payload", call))
+        return {"type": ITEM_LINE, "payload": item} if "payload" in call else item
 
     def interpret(self, call: Part, result: Part | None) -> Action:
         return interpret_script(call, result) if is_script(call) else super().interpret(call, result)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from better_compact.core.history import NOTICE_TOPIC, Attachment, History, Kind, Part
 from better_compact.core.layout import Change, Note
 from better_compact.core.text import to_bytes
-from better_compact.formats.anthropic import sealed_reasoning
+from better_compact.formats.anthropic import reasoning_part
+from better_compact.formats.attachments import sealed_reasoning
 from better_compact.formats.base import Format, Message, without
 from better_compact.formats.blocks import Block, attachment_of, text_of
 
@@ -88,8 +89,10 @@ def _user_part(block: Block, slot: int) -> Part | None:
     if kind == "file" and block["mime"] not in _INLINED_FILES:
         attachment = attachment_of(block)
         return Part(Kind.EVENT, slot, "" if attachment else text_of(block, "url"), (attachment,) if attachment else ())
-    if kind != "text" or block.get("ignored") or not (text := text_of(block)).strip():
+    if kind != "text" or block.get("ignored"):
         return None
+    if not (text := text_of(block)).strip():
+        return Part(Kind.BLANK, slot)
     if not block.get("synthetic"):
         return Part(Kind.PROMPT, slot, text)
     match (block.get("metadata") or {}).get(_MARK):
@@ -98,7 +101,8 @@ def _user_part(block: Block, slot: int) -> Part | None:
         case "record":
             return Part(Kind.RECORD, slot, text)
     # Plan mode's reminder is not stored, and moves to each new prompt. As an item it would void the plan every turn.
-    return Part(Kind.BLANK, slot) if text.startswith("<system-reminder>") else Part(Kind.EVENT, slot, text)
+    is_passing = text.startswith("<system-reminder>")
+    return Part(Kind.BLANK, slot, pinned=True) if is_passing else Part(Kind.EVENT, slot, text)
 
 
 def _is_sent(info: Block, blocks: list[Block]) -> bool:
@@ -114,11 +118,18 @@ def _assistant_parts(block: Block, slot: int, info: Block) -> Iterator[Part]:
             # OpenCode finds the start of the context by its own summary, so that message has to stay.
             is_summary = bool(info.get("summary"))
             yield Part(Kind.RECORD if is_summary else Kind.SPEECH, slot, block["text"], pinned=is_summary)
+        case "text":
+            # OpenAI's reasoning needs the message that follows it, even one that says nothing.
+            yield Part(Kind.BLANK, slot, pinned=bool(block.get("metadata") or info.get("summary")))
         case "reasoning":
             notes = [each for each in (block.get("metadata") or {}).values() if isinstance(each, dict)]
             sealed = [sealed_reasoning(text_of(each, key)) for each in notes for key in _SEALED_KEYS if each.get(key)]
             bound = any(each.get(key) for each in notes for key in _TYING_KEYS)
-            yield Part(Kind.REASONING, slot, text_of(block), tuple(sealed), bound=bound)
+            if sealed:
+                yield Part(Kind.REASONING, slot, text_of(block), tuple(sealed), bound=bound)
+            else:
+                seal = next((each[key] for each in notes for key in ("signature", *_TYING_KEYS) if each.get(key)), None)
+                yield reasoning_part(slot, text_of(block), seal, bound=bound)
         case "tool":
             yield from tool_parts(block, slot)
 
@@ -151,6 +162,7 @@ def tool_parts(block: Block, slot: int) -> tuple[Part, Part]:
 
 def edit_tool(block: Block, change: Change) -> Block:
     state = {**block["state"], "input": without(block["state"]["input"], change.omit)}
+    block = {**block, "callID": change.call_id or block["callID"]}
     return {**block, "state": state if change.text is None else _with_output(state, change.text)}
 
 
@@ -245,7 +257,7 @@ def replies_newest_first(messages: Sequence[Message]) -> Iterator[Reply]:
     for at in reversed(range(len(messages))):
         info = messages[at]["info"]
         error = _at(info, "error", "name")
-        asked = error or any(part["type"] == "step-start" for part in messages[at]["parts"])
+        asked = error or any(_at(part, "type") == "step-start" for part in _listed(messages[at].get("parts")))
         if info["role"] != "assistant" or info.get("summary") or not asked:
             continue
         tokens = info.get("tokens")
@@ -262,6 +274,10 @@ def replies_newest_first(messages: Sequence[Message]) -> Iterator[Reply]:
 
 def tokens_before(history: History, reply: Reply) -> int:
     return sum(item.tokens for item in history.items if item.place.message < reply.at)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _at(value: Any, *keys: str) -> Any:

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 from better_compact.core.history import NOTICE_TOPIC, Action, Kind, Part, Verb
-from better_compact.core.layout import Change, Note
+from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.rules import PAIRED_CALLS
 from better_compact.core.text import readable
 from better_compact.formats import blocks, tools
-from better_compact.formats.anthropic import sealed_reasoning
+from better_compact.formats.anthropic import reasoning_part
+from better_compact.formats.attachments import sealed_reasoning
 from better_compact.formats.base import Format, Message, without
 from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
 
@@ -28,6 +31,7 @@ _OMP_READ_SELECTOR = re.compile(r":(?:raw|[\d,+L-]+)$")
 
 class PiFormat(Format):
     name = "pi"
+    rules = PAIRED_CALLS
 
     def parts(self, message: Message) -> Sequence[Part]:
         match message["role"]:
@@ -65,6 +69,10 @@ class PiFormat(Format):
                 # Where Oh My Pi has the provider's own items, it sends those and ignores the content.
                 bare = without(message, ["providerPayload"])
                 return {**bare, "content": blocks.rewrite_blocks(message["content"], changes, _edit_block)}
+            case "toolResult":
+                change = changes[0][1]
+                result = {**message, "toolCallId": change.call_id or message["toolCallId"]}
+                return result if change.text is None else {**result, "content": [_text(text)]}
             case "compactionSummary" | "branchSummary":
                 return {**without(message, ["blocks", "images"]), "summary": text}
             case "bashExecution" | "pythonExecution":
@@ -76,6 +84,11 @@ class PiFormat(Format):
     def note(self, note: Note, beside: Message) -> Message:
         mark = {OURS: "notice" if note.is_notice else "record", "attribution": "agent"}
         return {"role": "user", "content": [_text(note.text)], "timestamp": beside.get("timestamp", 0), **mark}
+
+    def answer(self, answer: Answer, call: Message) -> Message:
+        named = {"toolCallId": answer.call_id, "toolName": call["content"][answer.call.part]["name"]}
+        content = {"content": [_text(answer.text)], "isError": True}
+        return {"role": "toolResult", **named, **content, "timestamp": call.get("timestamp", 0)}
 
     def interpret(self, call: Part, result: Part | None) -> Action:
         path = call.arguments.get("path")
@@ -130,11 +143,17 @@ def _assistant_parts(message: Message) -> list[Part]:
 def _assistant_part(block: Block, slot: int, bound: bool, sealed: bool) -> Part:
     match block["type"]:
         case "text":
-            return assistant_text_part(text_of(block), slot)
+            part = assistant_text_part(text_of(block), slot)
+            # OpenAI's reasoning needs the message that follows it, even one that says nothing.
+            return replace(part, pinned=True) if sealed and part.kind is Kind.BLANK else part
         case "thinking":
-            hidden = (sealed or block.get("redacted")) and block.get("thinkingSignature")
-            attachments = (sealed_reasoning(text_of(block, "thinkingSignature")),) if hidden else ()
-            return Part(Kind.REASONING, slot, text_of(block, "thinking"), attachments, bound=bound)
+            text, signature = text_of(block, "thinking"), block.get("thinkingSignature")
+            if signature and (sealed or block.get("redacted")):
+                return Part(
+                    Kind.REASONING, slot, text, (sealed_reasoning(text_of(block, "thinkingSignature")),), bound=bound
+                )
+            # Over Chat Completions the signature names the field that the text came in.
+            return reasoning_part(slot, text, signature, bound=bound or signature == "reasoning_content")
         case "redactedThinking":
             return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(text_of(block, "data")),), bound=bound)
         case "toolCall":
@@ -164,7 +183,8 @@ def _rewritten_files(files: list[Block], changes: Sequence[tuple[Part, Change]])
 
 def _edit_block(block: Block, change: Change) -> Block:
     if block["type"] == "toolCall":
-        return {**block, "arguments": without(block["arguments"], change.omit)} if change.omit else block
+        call = {**block, "id": change.call_id or block["id"]}
+        return {**call, "arguments": without(block["arguments"], change.omit)} if change.omit else call
     return block if change.text is None else blocks.replaced_text(block, change.text)
 
 
