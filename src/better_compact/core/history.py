@@ -125,6 +125,7 @@ class Attachment(NamedTuple):
     data: str
     """Base64, as it came."""
     tokens: int = ATTACHMENT_TOKENS
+    pages: int = 1
 
     @property
     def ref(self) -> str:
@@ -147,6 +148,20 @@ class Part:
     """Stays as it is, and so does the presence of its step."""
     bound: bool = False
     """May leave only together with its whole step."""
+    served: bool = False
+    """Traffic of a tool that the provider runs itself. It lies in a reply, and is not the assistant's words."""
+    tie: str = ""
+    """Parts with the same tie are one step, even across replies. The next one served closes it."""
+    awaits: bool = False
+    """Its result may come turns later, or out of our sight. Until then it stays, and no result is invented."""
+    leads_reply: bool = False
+    """Its message must be followed by a reply, or end the request."""
+    checkpoint: bool = False
+    """The provider's own compaction, which stands for all before it."""
+    ignored: bool = False
+    """It lies before a checkpoint, so it counts for nothing."""
+    hashed_text: str | None = None
+    """The content that version 1 found in it, where that differs."""
     hashed_as: Kind | None = None
     """The kind that version 1 took it for, where that differs. Stored plans are found by a hash that covers it."""
 
@@ -164,6 +179,8 @@ class Part:
 
     @lazy
     def tokens(self) -> int:
+        if self.ignored:
+            return 0
         if self.kind is Kind.CALL:
             # One more for each key's punctuation.
             arguments = estimate_tokens("\n".join(words_in(list(self.arguments.values())))) + len(self.arguments)
@@ -192,10 +209,12 @@ class Item:
     part: Part
     place: Place
     step: int | None
-    """The index of the first item of the model reply that this belongs to. None on the user's side."""
+    """The index of the first of the model's items that stay or leave with this one. None on the user's side."""
     interpret: Interpreter
     result: Part | None = None
     result_place: Place | None = None
+    reply: int | None = None
+    """The index of the first item of its model reply. It differs from `step` only around a provider's own tools."""
 
     @lazy
     def kind(self) -> Kind:
@@ -207,7 +226,7 @@ class Item:
 
     @property
     def is_tool_traffic(self) -> bool:
-        return self.kind is Kind.CALL
+        return self.kind is Kind.CALL or self.part.served
 
     @property
     def body(self) -> Part:
@@ -235,8 +254,14 @@ class Item:
 
     @lazy
     def fingerprint(self) -> bytes:
-        """Content and position within a step, but no id or cache marker."""
-        return f"{self.part.hashed_as or self.kind} {self.step} {self.ref}\n".encode()
+        """Content and position within a reply, but no id or cache marker."""
+        ref = self.ref if self.part.hashed_text is None else ref_of(to_bytes(self.part.hashed_text))
+        return f"{self.part.hashed_as or self.kind} {self.reply} {ref}\n".encode()
+
+    @lazy
+    def loose_fingerprint(self) -> bytes:
+        """No plan touches instructions, so one holds when their date changes."""
+        return b"system\n" if self.kind is Kind.SYSTEM else self.fingerprint
 
 
 class Flaws(NamedTuple):
@@ -251,6 +276,10 @@ class Flaws(NamedTuple):
     """Calls whose result does not directly follow their step."""
     repeated: tuple[int, ...] = ()
     """Calls whose id was used before."""
+    stranded: tuple[int, ...] = ()
+    """Items that must lead a reply, and do not."""
+    late: tuple[tuple[int, int], ...] = ()
+    """Calls that were left open, each with the item that is its result. A flaw only once one of the two is cut."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,8 +287,10 @@ class History:
     items: tuple[Item, ...]
     flaws: Flaws
     tokens: int
-    known_digests: dict[int, str]
-    """By length. A history that has only grown takes them over, so that a replay need not hash it again."""
+    known_digests: dict[tuple[int, bool], str]
+    """A history that has only grown takes them over, so that a replay need not hash it again."""
+    checkpoint: int = 0
+    """The items before this index count for nothing."""
 
     @lazy
     def steps(self) -> dict[int, list[int]]:
@@ -272,18 +303,19 @@ class History:
 
     @lazy
     def thoughts(self) -> list[int]:
-        return [index for index, item in enumerate(self.items) if item.kind is Kind.REASONING]
+        return [at for at, item in enumerate(self.items) if item.kind is Kind.REASONING and not item.part.ignored]
 
-    def digest(self, stop: int) -> str:
-        """The content hash of the first `stop` items."""
-        if stop not in self.known_digests:
-            fingerprints = b"".join([item.fingerprint for item in self.items[:stop]])
-            self.known_digests[stop] = blake2b(fingerprints, digest_size=16).hexdigest()
-        return self.known_digests[stop]
+    def digest(self, stop: int, *, exact: bool = False) -> str:
+        """The content hash of the first `stop` items. An `exact` one, as version 1 stored, covers instructions too."""
+        if (stop, exact) not in self.known_digests:
+            marks = [item.fingerprint if exact else item.loose_fingerprint for item in self.items[:stop]]
+            self.known_digests[stop, exact] = blake2b(b"".join(marks), digest_size=16).hexdigest()
+        return self.known_digests[stop, exact]
 
     def digests(self) -> Iterator[str]:
-        """The content hash of every prefix, shortest first."""
-        running = blake2b(digest_size=16)
+        """Both hashes of every prefix, shortest first."""
+        loose, exact = blake2b(digest_size=16), blake2b(digest_size=16)
         for item in self.items:
-            running.update(item.fingerprint)
-            yield running.hexdigest()
+            loose.update(item.loose_fingerprint)
+            exact.update(item.fingerprint)
+            yield from (loose.hexdigest(), exact.hexdigest())

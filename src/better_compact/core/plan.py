@@ -16,6 +16,7 @@ class Stage(StrEnum):
     RUNS = "collapsed runs"
     ROLLING = "rolling summary"
     OVERSIZED = "oversized content"
+    ATTACHMENTS = "pictures and documents"
     CONVERSATION = "oldest conversation"
 
 
@@ -82,7 +83,7 @@ class Plan:
     voids_reasoning: bool
     """Whether all reasoning older than the plan is gone, as models that bind it to its prefix require."""
     transcript: str
-    _savings: list[Size] = field(default_factory=list, init=False, compare=False, repr=False)
+    _savings: dict[int, Size] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def note_tokens(self) -> int:
@@ -91,13 +92,14 @@ class Plan:
 
     def saving_in(self, history: History) -> Size:
         """By this release's estimates, which need not be those that the plan was made with."""
-        if not self._savings:
+        if history.checkpoint not in self._savings:
             gone = [
                 history.items[at] for at in (*(e.item for e in self.edits), *(at for f in self.folds for at in f.items))
             ]
             tokens = sum(item.tokens for item in gone) - sum(edit.tokens for edit in self.edits) - self.note_tokens
-            self._savings.append(Size(tokens, sum(item.kind is Kind.REASONING for item in gone)))
-        return self._savings[0]
+            thoughts = sum(item.kind is Kind.REASONING and not item.part.ignored for item in gone)
+            self._savings[history.checkpoint] = Size(tokens, thoughts)
+        return self._savings[history.checkpoint]
 
     @property
     def transcript_name(self) -> str:
@@ -105,7 +107,8 @@ class Plan:
 
     def fits(self, history: History) -> bool:
         """Whether `history` still starts with the content that the plan was made for."""
-        return len(history.items) > self.tail and history.digest(self.stop) == self.digest
+        digests = (history.digest(self.stop, exact=exact) for exact in (False, True))
+        return len(history.items) > self.tail and self.digest in digests
 
 
 def sizes_under(history: History, plan: Plan | None) -> list[int]:

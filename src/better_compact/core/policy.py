@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple, Self
 
 from better_compact.core.ladder.draft import Goal
+from better_compact.core.rules import Payload
 from better_compact.errors import InvalidInput
 
 MOST_HIDDEN = 40_000
@@ -166,6 +167,7 @@ class Reason(StrEnum):
     HISTORY_CHANGE = "history change"
     MANUAL = "manual"
     OVERFLOW = "overflow"
+    PAYLOAD = "pictures or bytes"
     PIN = "pin"
 
 
@@ -212,6 +214,8 @@ class HostState:
     cache_ttl: float | None = None
     cache_expiry: float | None = None
     """From a host that sees uses of the cache which the session does not. `math.inf` where it cannot tell."""
+    payload: Payload | None = None
+    """The limit that the provider refused this request for. It goes with `Reason.PAYLOAD`."""
     way_back: str = f"{TOOL_WAY_BACK} if you have one, else {SHELL_WAY_BACK}"
     """How the model recalls a ref, as the end of "To get any of it back, ..."."""
 
@@ -305,6 +309,7 @@ class Policy:
             may_fold=options.may_fold,
             unseen_reasoning=round(self.calibration.thought / scale),
             binds_reasoning=self.binds_reasoning,
+            payload=self.host.payload,
             keep_words=frozenset(_INSTRUCTION_WORD.findall(options.instructions.lower())).difference(
                 _EMPTY_WORDS.split()
             ),

@@ -26,7 +26,7 @@ from better_compact.engine.stored_plans import StoredPlans
 from better_compact.engine.timing import Timing
 from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, StoreError, Warnings
 from better_compact.formats.base import Conversation, Format, Patches
-from better_compact.formats.models import binds_reasoning, is_assumed, known_window, usual_cache_ttl
+from better_compact.formats.models import binds_reasoning, input_limit, is_assumed, known_window, usual_cache_ttl
 from better_compact.formats.prices import list_prices
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
@@ -331,7 +331,9 @@ class Session:
         plan_was_lost = plan_was_lost and not any(
             item.part.name == NOTICE_TOPIC for item in self.conversation.history.items
         )
-        stale = _why_reasoning_is_stale(policy, previous, is_new_model, plan_was_lost)
+        prefix_changed = plan_was_lost or bool(previous and self.conversation.instructions_changed)
+        self.conversation.instructions_changed &= not sending
+        stale = _why_reasoning_is_stale(policy, previous, is_new_model, prefix_changed)
         if self.summarizer and not self._jobs:
             self._jobs = self._new_jobs()
         planning = Planning(
@@ -431,6 +433,9 @@ class Session:
         return Reason.COLD_CACHE if any(not fold.summary for fold in self.plan.folds) else None
 
     def _policy(self, host: HostState, options: Options, last: LastRequest | None) -> Policy:
+        self.conversation.address(host.model)
+        if (limit := input_limit(host.model, host.window)) < host.window:
+            host = replace(host, window=limit)
         if last is None or last.model != (host.model or ""):
             calibration = host.calibration or Calibration()
         else:

@@ -7,6 +7,7 @@ from typing import Any
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change
 from better_compact.core.text import readable, without_elements
+from better_compact.formats.attachments import sized
 from better_compact.formats.base import Message, Patches
 
 Block = dict[str, Any]
@@ -69,14 +70,14 @@ def attachment_of(block: Block) -> Attachment | None:
     """The embedded bytes of a picture or document, in any provider's spelling."""
     source = block.get("source")
     if isinstance(source, dict) and source.get("type") == "base64":
-        return Attachment(text_of(source, "media_type"), text_of(source, "data"))
+        return sized(text_of(source, "media_type"), text_of(source, "data"))
     if block.get("type") == "image" and "mimeType" in block:
         return Attachment(text_of(block, "mimeType"), text_of(block, "data"))
     holder = block.get("image_url") or block.get("file") or block
     url = holder.get("url") or holder.get("file_data") if isinstance(holder, dict) else holder
     if isinstance(url, str) and url.startswith("data:") and ";base64," in url:
         media_type, _, data = url.removeprefix("data:").partition(";base64,")
-        return Attachment(media_type, data)
+        return sized(media_type, data)
     return None
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from better_compact.core.history import NOTICE_OPENING, History
-from better_compact.core.ladder import folding, last_resort, pruning
+from better_compact.core.ladder import folding, last_resort, payload, pruning
 from better_compact.core.ladder.draft import Draft, Goal, Surroundings
 from better_compact.core.ladder.files import FilesInWork
 from better_compact.core.ladder.findings import Findings, choose_findings, tokens_of
@@ -23,6 +23,7 @@ _FINDINGS_SHARE = 0.4
 _HEADINGS_SHARE = 0.25
 _CEILING_SHARE = 0.8
 """What stays fills no more of the room below the trigger than this, if findings and files can give way."""
+_FOR_A_PAYLOAD = (pruning.void_bound_reasoning, pruning.remove_old_notices, payload.shed_attachments)
 
 
 class Proposal(NamedTuple):
@@ -57,7 +58,7 @@ def make_plan(
     if not history.items:
         return None
     draft = Draft(history, goal, surroundings, previous)
-    if draft.excess + (previous.notice_tokens if previous else 0) <= 0 and not goal.must_change:
+    if draft.excess + (previous.notice_tokens if previous else 0) <= 0 and not (goal.must_change or goal.payload):
         return None
     pinned = _pinned(draft)
     draft.tokens += block_tokens(f"{_explanation(surroundings, _LONGEST_REF)}{pinned}")
@@ -69,7 +70,7 @@ def make_plan(
     draft.quote(files.tokens_by_item)
     if tokens_of(findings) > room * _FINDINGS_SHARE * 0.9:
         findings = choose_findings(draft, room - files.tokens_by_item.total())
-    for stage in stages(findings, most_records):
+    for stage in _FOR_A_PAYLOAD if goal.payload else stages(findings, most_records):
         stage(draft)
     if not (draft.freed or (previous and goal.must_change)):
         return None

@@ -9,6 +9,7 @@ from itertools import accumulate
 from better_compact.core.history import History, Item, Kind
 from better_compact.core.ladder.ranks import Rank, Ranking
 from better_compact.core.plan import Edit, Fold, Plan, Stage, sizes_under
+from better_compact.core.rules import Payload
 from better_compact.core.text import ref_of, to_bytes
 
 
@@ -37,6 +38,8 @@ class Goal:
     """Whether the model refuses reasoning that is older than an edit."""
     must_change: bool = False
     """Whether a new plan is needed even below the target."""
+    payload: Payload | None = None
+    """With one, only attachments go."""
     summary_room: int = 0
     """Left free when folding, for a side model's summaries."""
     off_topic: frozenset[int] = frozenset()

@@ -134,6 +134,8 @@ def _lines_of(item: Item) -> Iterator[Line]:
         opening = _line(f"{who}: {_quoted('output', stubs.own_output(item), _REPORT_OPENING_TOKENS, item)}", _LASTING)
         whole = _line(f"{who}: {_quoted('output', stubs.own_output(item), REPORT_TOKENS, item)}", 3 * _LONG)
         yield from [opening] if whole.text == opening.text else [opening._replace(stands_for_rest=True), whole]
+    elif item.part.served:
+        yield _line(f"A tool of the provider's: {_quoted('output', one_line(text, 200), 200, item)}", _SHORT)
     elif item.kind is Kind.SPEECH and text:
         yield _line(_quoted("said", text.strip(), _NARRATION_TOKENS, item), _LASTING)
     elif item.kind in (Kind.EVENT, Kind.SKILL, Kind.REMINDER) and (name_of(item) or item.part.attachments):

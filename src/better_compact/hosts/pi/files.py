@@ -279,7 +279,8 @@ class PiFile(LinesFile):
 
 def _is_new(message: Message, original: Message) -> bool:
     """A note beside an earlier note looks like a changed form of it. Either reading gives the same conversation."""
-    return OURS in message and message is not original
+    is_mending = message["role"] == "toolResult" != original["role"]
+    return is_mending or (OURS in message and message is not original)
 
 
 def _new_id(seed: str, taken: set[str]) -> str:
