@@ -1,16 +1,13 @@
 """Failures that a person can act on, and warnings. Each message says what happened and what to do."""
 
-import logging
-import os
 import threading
-import time
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 _MOST_REMEMBERED = 1_000
-_LARGEST_LOG = 1 << 20
+
+Log = Callable[[str], str]
+"""Keeps a traceback, and says where. Empty if it could not."""
 
 
 class BetterCompactError(Exception):
@@ -42,6 +39,8 @@ class SessionInUse(BetterCompactError):
 
 def _traceback_of(error: BaseException) -> str:
     """Without the errors' own words, which could quote a request that is later erased."""
+    import traceback
+
     chain: list[BaseException] = []
     each: BaseException | None = error
     while each is not None and each not in chain:
@@ -53,27 +52,16 @@ def _traceback_of(error: BaseException) -> str:
     )
 
 
-def _append(log: Path, text: str) -> bool:
-    try:
-        log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if log.exists() and log.stat().st_size > _LARGEST_LOG:
-            log.replace(f"{log}.1")
-        with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{text}\n".encode(errors="backslashreplace"))
-    except OSError:
-        return False
-    return True
-
-
 class Warnings:
     """What a person is yet to be told. Each topic is told once. Safe to share between sessions and threads."""
 
-    def __init__(self, log: Path | None = None) -> None:
-        """Tracebacks go to the file `log`, or else to the `better_compact` logger."""
+    def __init__(self, log: Log | None = None) -> None:
+        """Tracebacks go to `log`, or else to the `better_compact` logger."""
+        self._logged_in = ""
         self._log = log
         self._topics: dict[str, None] = {}
         self._waiting: list[str] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, text: str, topic: str = "") -> None:
         if self._is_new(topic or text):
@@ -93,13 +81,21 @@ class Warnings:
         is_expected = isinstance(error, BetterCompactError)
         if is_expected and not isinstance(error, StoreError):
             return str(error)
-        if self._is_new(text := _traceback_of(error)) and not (self._log and _append(self._log, text)):
-            # Python prints what is logged as an error, and an expected failure needs no traceback on the screen.
-            logging.getLogger("better_compact").log(logging.DEBUG if is_expected else logging.ERROR, "%s", text)
+        with self._lock:
+            if self._is_new(text := _traceback_of(error)):
+                self._keep(text, is_expected=is_expected)
         if is_expected:
             return str(error)
-        where = f", with the traceback in {self._log}" if self._log and os.path.isfile(self._log) else ""  # noqa: PTH113
+        where = f", with the traceback in {self._logged_in}" if self._logged_in else ""
         return f"Compaction failed ({type(error).__name__}). The fault is Better Compact's. Please report this{where}."
+
+    def _keep(self, traceback: str, *, is_expected: bool) -> None:
+        import logging
+
+        self._logged_in = self._log(traceback) if self._log else ""
+        if not self._logged_in:
+            # Python prints what is logged as an error, and an expected failure needs no traceback on the screen.
+            logging.getLogger("better_compact").log(logging.DEBUG if is_expected else logging.ERROR, "%s", traceback)
 
     def _is_new(self, topic: str) -> bool:
         with self._lock:

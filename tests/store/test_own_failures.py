@@ -11,6 +11,7 @@ import pytest
 from better_compact.engine import planning
 from better_compact.hosts import host_named
 from better_compact.hosts.bridge.protocol import Peer, encode
+from better_compact.store.folder import FolderStore
 from support import closed
 from support.agent import Agent
 from support.recorded import run
@@ -55,7 +56,9 @@ def test_in_a_live_session_requests_go_out_unchanged(log):
 
 def test_behind_the_bridge(log):
     output = io.BytesIO()
-    Peer(output, log).listen(io.BytesIO(encode(id=1, method="go") + encode(id=2, method="go")), {"go": crash})
+    Peer(output, FolderStore().log).listen(
+        io.BytesIO(encode(id=1, method="go") + encode(id=2, method="go")), {"go": crash}
+    )
     assert [str(log) in json.loads(line)["error"]["message"] for line in output.getvalue().splitlines()] == [True] * 2
     assert_kept_once(log)
 

@@ -22,7 +22,7 @@ from better_compact.hosts import Finding, all_hosts, diagnose, host_named, sessi
 from better_compact.registry import HOSTS
 from better_compact.settings import SettingsSource
 from better_compact.settings.layouts import global_file
-from better_compact.store import key_of, log_in, trunk_of
+from better_compact.store import key_of, trunk_of
 from better_compact.store.erasing import conversations_of, erase, relatives_of
 from better_compact.store.folder import FolderStore
 from better_compact.store.health import Census, faults_of, folder_fault
@@ -61,7 +61,7 @@ def doctor() -> None:
     with ThreadPoolExecutor() as pool:
         faults = sum(map(_show, (host.title for host in hosts), pool.map(diagnose, hosts)))
     faults += _show("Global settings", _settings()) + _show("Store", _store(FolderStore()))
-    _show("Log", [_log(log_in())])
+    _show("Log", [_log(FolderStore().log_file)])
     click.echo(f"\nFaults: {faults}." if faults else "\nNo faults.")
     sys.exit(1 if faults else 0)
 
@@ -105,7 +105,7 @@ def _log(path: Path) -> Finding:
     if not os.path.isfile(path):  # noqa: PTH113
         return Finding(f"No failure has been logged. The log is {path}")
     return Finding(
-        f"{path} has tracebacks of failures, the last on {datetime.fromtimestamp(path.stat().st_mtime):%F %R}"
+        f"{path} has tracebacks of failures, the last on {datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d %H:%M}"
     )
 
 

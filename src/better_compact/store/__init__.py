@@ -282,8 +282,10 @@ class Store:
     summaries: Summaries
     bookmarks: Bookmarks
     ledger: Ledger
-    log: Path | None = None
-    """The file for the tracebacks of failures. With none, they go to the `better_compact` logger."""
+
+    def log(self, traceback: str) -> str:
+        """Keep the traceback of a failure, and say where. Empty if it is left to the `better_compact` logger."""
+        return ""
 
     def scope(self, session: str) -> frozenset[str]:
         """The transcripts that a session's agent may search and recall from. Empty for a session with no archive."""
@@ -303,7 +305,3 @@ class Store:
 
 def default_home() -> Path:
     return Path(os.environ.get("BETTER_COMPACT_HOME") or "~/.better-compact")
-
-
-def log_in(home: Path | None = None) -> Path:
-    return (home or default_home()).expanduser().absolute() / "errors.log"

@@ -45,6 +45,7 @@ class Backups:
     def __init__(self, home: Path) -> None:
         self._home = home
         self.folder = home / "backups"
+        self.notes_folder = home / "notes"
 
     def folder_of(self, session: str) -> Path:
         return self.folder / key_of(session)
@@ -95,7 +96,7 @@ class Backups:
                 is_note = span.kind == LISTING or data.startswith(RECORD_OPENING.encode(), span.start)
                 if span.ref not in records and (is_note or data.find(b"bc:", span.start, span.stop) >= 0):
                     records[span.ref] = span.record(data)
-            path = self.folder_of(session) / "notes"
+            path = self._notes_path(session)
             make_private_folder(path.parent)
             remove_leftovers(path)
             replace_file(path, _compressed([OPENING, *map(Record.encode, records.values())]), durable=False)
@@ -103,9 +104,12 @@ class Backups:
     def notes(self, session: str) -> list[str]:
         return [text for record in self._notes(session).values() for text in (record.text, record.result) if text]
 
+    def _notes_path(self, session: str) -> Path:
+        return self.notes_folder / key_of(session) / "notes.zst"
+
     def _notes(self, session: str) -> dict[str, Record]:
         try:
-            data = zstd.decompress((self.folder_of(session) / "notes").read_bytes())
+            data = zstd.decompress(self._notes_path(session).read_bytes())
         except (OSError, *_DAMAGE):
             return {}
         return {span.ref: span.record(data) for span in spans(data)}

@@ -1,8 +1,10 @@
 """Private, atomic and durable writes."""
 
+import errno
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ from better_compact.errors import StoreError
 
 _CREATING = threading.Lock()
 _LOCK_WAIT_SECONDS = 300
+_PAUSES = (0.01, 0.05, 0.2, 1)
 
 
 @contextmanager
@@ -82,11 +85,23 @@ def replace_file(
         temporary.chmod(mode)
         if check:
             check(temporary)
-        temporary.replace(path)
+        _rename(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
+
+
+def _rename(temporary: Path, path: Path) -> None:
+    """Windows refuses while anything has the old file open, as a reader or a virus scanner does for a moment."""
+    for pause in _PAUSES if os.name == "nt" else ():
+        try:
+            temporary.replace(path)
+        except PermissionError:
+            time.sleep(pause)
+        else:
+            return
+    temporary.replace(path)
 
 
 def remove_leftovers(path: Path) -> None:
@@ -101,5 +116,9 @@ def sync_folder(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            # Network shares and exFAT cannot flush a folder.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
         finally:
             os.close(descriptor)

@@ -24,7 +24,6 @@ from better_compact.store import (
     codecs,
     default_home,
     key_of,
-    log_in,
     trunk_of,
 )
 from better_compact.store.archive import FolderArchive
@@ -36,6 +35,7 @@ T = TypeVar("T")
 _LAST_REQUEST_BYTES = 512
 _UNUSED_SECONDS = 30 * 86_400
 _SWEEP_SECONDS = 3_600
+_LARGEST_LOG = 1 << 20
 
 
 class FolderStore(Store):
@@ -45,7 +45,7 @@ class FolderStore(Store):
 
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Path(default_home() if home is None else home).expanduser().absolute()
-        self.log = log_in(self.home)
+        self.log_file = self.home / "errors.log"
         self.recalled_folder = self.home / "recalled"
         """Pictures that `recall` has written out."""
         self.archive = FolderArchive(self.home)
@@ -54,10 +54,24 @@ class FolderStore(Store):
         self.bookmarks = FolderBookmarks(self.home)
         self.ledger = FolderLedger(self.home)
 
+    def log(self, traceback: str) -> str:
+        try:
+            make_private_folder(self.home)
+            if self.log_file.exists() and self.log_file.stat().st_size > _LARGEST_LOG:
+                self.log_file.replace(f"{self.log_file}.1")
+            with open(self.log_file, "a", encoding="utf-8", errors="backslashreplace", opener=open_private) as file:
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{traceback}\n")
+        except OSError:
+            return ""
+        return str(self.log_file)
+
     def discard(self, session: str) -> None:
         with store_errors(self.home):
             # Whose pictures these are is not recorded, and `recall` writes them again.
-            for folder in (self.home / "backups" / key_of(session), self.recalled_folder):
+            for folder in (
+                self.recalled_folder,
+                *(self.home / each / key_of(session) for each in ("backups", "notes")),
+            ):
                 with suppress(FileNotFoundError):
                     shutil.rmtree(folder)
         super().discard(session)

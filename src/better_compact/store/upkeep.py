@@ -73,7 +73,8 @@ def _files_by_key(store: FolderStore) -> Iterator[tuple[str, Path]]:
     for path in store.sessions.plan_folder.glob("*.*.*"):
         yield path.name.lstrip(".").split(".")[1], path
     yield from ((name or "unknown", path) for name, path in store.summaries.by_transcript())
-    for path in Backups(store.home).folder.glob("*/*"):
+    backups = Backups(store.home)
+    for path in (*backups.folder.glob("*/*"), *backups.notes_folder.glob("*/*")):
         yield path.parent.name, path
     for folder in (store.archive.folder, store.sessions.folder):
         for path in folder.glob("*"):
@@ -131,8 +132,9 @@ def remove(store: FolderStore, holding: Holding) -> None:
     with store_errors(store.home):
         for path in holding.files:
             path.unlink(missing_ok=True)
-    with suppress(OSError):
-        (Backups(store.home).folder / holding.name).rmdir()
+    for folder in {path.parent for path in holding.files if path.parent.name == holding.name}:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 # Finds archives that outlived their own session's file, in a fork, a copy or a moved file.

@@ -15,7 +15,7 @@ from better_compact.errors import BetterCompactError
 from better_compact.formats.base import Format, Message, Patches
 from better_compact.hosts.bridge.installation import Shim
 from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Method, Peer, Request
-from better_compact.store import Store, log_in
+from better_compact.store import Store
 from better_compact.store.folder import FolderStore
 from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest, reply_from
 from better_compact.summaries.threads import Cancelled
@@ -117,13 +117,14 @@ def serve(shim: Shim, format: Format, methods: Callable[[Mirrors], Mapping[str, 
     """Answer the shim until it closes the pipe or dies."""
     # Ctrl-C in the host's terminal reaches this process too, and is meant for the host.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    peer = Peer(sys.stdout.buffer, log_in())
+    store = FolderStore()
+    peer = Peer(sys.stdout.buffer, store.log)
     sys.stdout = sys.stderr
     release = _release()
     for folder in sys.argv[1:]:
         with suppress(BetterCompactError):
             shim.refresh(Path(folder))
-    sessions = Mirrors(FolderStore(), format, peer)
+    sessions = Mirrors(store, format, peer)
     offered = {**common_methods(sessions), **methods(sessions)}
     peer.listen(sys.stdin.buffer, {name: _unless_replaced(method, release) for name, method in offered.items()})
     # Threads that still wait for a side model have nobody left to answer them.

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, TypeVar
 
-from better_compact.errors import BetterCompactError, Warnings
+from better_compact.errors import BetterCompactError, Log, Warnings
 from better_compact.summaries.threads import Cancellation, Cancelled
 
 VERSION = 1
@@ -101,7 +100,7 @@ Method = Callable[[Request], Any]
 
 
 class Peer:
-    def __init__(self, output: IO[bytes], log: Path | None = None) -> None:
+    def __init__(self, output: IO[bytes], log: Log | None = None) -> None:
         self._failures = Warnings(log)
         self._output = output
         self._writing = threading.Lock()
