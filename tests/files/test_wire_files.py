@@ -6,7 +6,7 @@ import pytest
 
 from better_compact.store.folder import FolderStore
 from support import corpus
-from support.closed import cli, compact, output_of, reachable, typed
+from support.closed import cli, compact, output_of, reachable, recorded, saved, typed, work
 
 SMALL = ("--window", 40_000)
 
@@ -139,7 +139,16 @@ def test_a_target_lets_every_stage_run(path):
 
 def test_a_target_that_is_out_of_reach_says_why(path):
     path.write_text(json.dumps([*turn("one"), {"role": "user", "content": output_of("pasted")}]))
-    assert "typed text" in compact(path, "--target-tokens", 700)["warnings"][0]
+    gave_way, too_large = compact(path, "--target-tokens", 700)["warnings"]
+    assert "limit of 700 tokens" in gave_way and "limit is 700: typed text" in too_large
+
+
+def test_a_session_of_many_steps_blames_the_old_stubs_and_names_the_way_out(tmp_path):
+    path = saved(work(recorded(), "many", 500, lines=20), tmp_path)
+    for _ in range(2):
+        warning = compact(path, "--window", 25_000)["warnings"][-1]
+        assert "limit is 25,000: old calls and their stubs" in warning and "--aggressive" in warning
+    assert not compact(path, "--window", 25_000, "--aggressive")["warnings"]
 
 
 def test_the_global_preset_applies_unless_one_is_named(path):

@@ -85,10 +85,10 @@ def test_it_keeps_what_another_archive_refers_to(tmp_path):
     copy.write_text(text)
     first.unlink()
     run("compact", copy, "--target-tokens", 500)
-    assert "[archived: ok, 81 lines" in text
-    assert "[archived: ok, 81 lines" not in copy.read_text()
+    stubbed = re.search(r"recall (bc:\d+)\]", text)[1]
+    assert stubbed not in copy.read_text()
     run("gc", "--older-than", 0)
-    assert recalls(text)
+    assert SECRET in Compactor().recall(stubbed) and SECRET in reachable(copy)
 
 
 def test_a_session_with_no_file_stays_unless_asked_and_then_mends_itself(home):

@@ -6,9 +6,18 @@ from pathlib import Path
 
 from better_compact.core.history import History, Kind
 from better_compact.core.plan import Plan
+from better_compact.core.text import REF
 from better_compact.engine.own_output import Originals, receipts
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.lineage import claim, refs_held_by, refs_of, register
+
+
+def _quotes_only(plan: Plan, history: History) -> bool:
+    """A notice can quote what its own session pinned, which this one may never have seen."""
+    refs = set(REF.findall(plan.notice)).difference(refs_of(plan))
+    if refs:
+        refs.difference_update(ref for item in history.items for ref in (item.ref, item.body.ref))
+    return all(any(ref in item.content for item in history.items) for ref in refs)
 
 
 class StoredPlans:
@@ -82,7 +91,9 @@ class StoredPlans:
         if self._store.sessions.last_request(self.record.id):
             return
         plans = self._store.sessions.plans_for(history.digests())
-        fitting = [plan for plan in plans if plan.window == window and plan.fits(history)]
+        fitting = [
+            plan for plan in plans if plan.window == window and plan.fits(history) and _quotes_only(plan, history)
+        ]
         parents = max(fitting, key=lambda plan: (plan.stop, plan.tokens_saved), default=None)
         if parents and self._is_usable(parents, parents.transcript_name):
             self.update(lambda record: record._replace(parents=(parents.transcript_name,)))

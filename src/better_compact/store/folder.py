@@ -11,6 +11,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import TypeVar
 
+from better_compact.core.glance import memo_of
 from better_compact.core.plan import Plan
 from better_compact.store import (
     BRANCH_MARK,
@@ -66,12 +67,10 @@ class FolderStore(Store):
         return str(self.log_file)
 
     def discard(self, session: str) -> None:
+        key = key_of(session)
         with store_errors(self.home):
             # Whose pictures these are is not recorded, and `recall` writes them again.
-            for folder in (
-                self.recalled_folder,
-                *(self.home / each / key_of(session) for each in ("backups", "notes")),
-            ):
+            for folder in (self.recalled_folder, self.home / "backups" / key, self.home / "notes" / key):
                 with suppress(FileNotFoundError):
                     shutil.rmtree(folder)
         super().discard(session)
@@ -170,11 +169,12 @@ class FolderRecords(Records):
     def sweep(self, unused_since: float) -> None:
         """Forget the last requests of sessions that were never cut. Those of the others go with their archives."""
         paths = set(self.folder.glob("*"))
-        for path in paths:
-            if path.suffix == ".pulse" and path.with_suffix(".json") not in paths:
-                with suppress(OSError):
-                    if path.stat().st_mtime <= unused_since:
-                        path.unlink()
+        pulses = (path for path in paths if path.suffix == ".pulse" and path.with_suffix(".json") not in paths)
+        # A status line works out its memo again.
+        for path in (*pulses, *(self._home / memo_of("")).parent.glob("*")):
+            with suppress(OSError):
+                if path.stat().st_mtime <= unused_since:
+                    path.unlink()
 
 
 class FolderSummaries(Summaries):

@@ -39,7 +39,9 @@ def refs_held_by(store: Store, history: History) -> set[str]:
         if found or _is_marked_as_ours(note):
             notes.append(note)
             receipts |= found
-    return _refs_under(notes, history) | receipts
+    refs = _refs_under(notes, history)
+    # A notice with no refs reads the same in every session, and shows no descent.
+    return refs | receipts if refs else refs
 
 
 def refs_shown_in(history: History) -> set[str]:
