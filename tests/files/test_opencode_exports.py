@@ -80,7 +80,7 @@ def test_opencode_imports_a_compacted_export_and_goes_on(opencode, server, sandb
     document = after_native_compaction(40)
     document["messages"][-1]["info"]["tokens"] |= {"total": 199_000}
     path = sandbox.write(sandbox.project / "export.json", document)
-    sandbox.run("better-compact", "compact", path, "--target-tokens", "3000")
+    sandbox.run("better-compact", "compact", path, "--target-tokens", "4000")
     notes = [m["parts"][0]["text"] for m in read_session(path).messages if m["parts"][0].get("synthetic")]
 
     opencode.run("import", path)

@@ -63,9 +63,9 @@ class _LazyGroup(click.Group):
         except (click.ClickException, click.Abort, click.exceptions.Exit):
             raise
         except Exception as error:
-            from better_compact.store import log_in
+            from better_compact.store.folder import FolderStore
 
-            raise click.ClickException(printable(Warnings(log_in()).explain(error))) from error
+            raise click.ClickException(printable(Warnings(FolderStore().log).explain(error))) from error
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

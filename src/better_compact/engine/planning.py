@@ -10,6 +10,7 @@ from better_compact.core.history import History, Kind
 from better_compact.core.ladder import Proposal, make_plan
 from better_compact.core.ladder.draft import Goal, Surroundings
 from better_compact.core.ladder.ranks import is_conversation
+from better_compact.core.ladder.stubs import STUB_LINE
 from better_compact.core.ladder.summarized import LABEL_TOKENS, room_for, without_summaries
 from better_compact.core.plan import Plan, Size, size_under, sizes_under
 from better_compact.core.policy import Policy, Reason
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from better_compact.summaries.threads import Cancellation
 
 _LEAST_GAIN = 100
+_OLD_STEPS = "old calls and their stubs"
 
 
 @dataclass(frozen=True)
@@ -200,7 +202,7 @@ class Planning:
             f"{name} {round(size * self.policy.calibration.scale):,}" for name, size in parts.most_common() if size
         )
         remedy = "Shorten the largest of these, or use a model with a larger window."
-        if not self.policy.options.may_fold:
+        if not self.policy.options.may_fold and parts[_OLD_STEPS]:
             remedy = "--aggressive also folds old steps, with their stubs."
         return DoesNotFit(
             f"What cannot be removed takes {self.tokens(plan):,} tokens, and the limit is {limit:,}: {named}. "
@@ -223,7 +225,10 @@ class Planning:
 def _remaining(history: History, plan: Plan | None) -> "Counter[str]":
     parts = Counter({"archive records": plan.note_tokens if plan else 0})
     names = {Kind.SYSTEM: "system prompt and tool definitions", Kind.PROMPT: "typed text", Kind.REMINDER: "reminders"}
+    # With no new plan, the stubs are those of an earlier compaction.
+    stubs = (index + 1 for index, item in enumerate(history.items) if STUB_LINE.match(item.body.text))
+    tail = plan.tail if plan else max(stubs, default=0)
     for index, (item, size) in enumerate(zip(history.items, sizes_under(history, plan), strict=True)):
-        other = "old calls and their stubs" if plan and index < plan.tail else "the latest steps"
+        other = _OLD_STEPS if index < tail else "the latest steps"
         parts[names.get(item.kind, "replies" if is_conversation(history, item) else other)] += size
     return parts

@@ -415,7 +415,7 @@ class Session:
         return plan
 
     def _warn_of_the_limit(self, planning: Planning, plan: Plan | None) -> None:
-        tokens, limit = planning.tokens(plan), planning.policy.limit
+        tokens, limit = planning.tokens(plan), planning.policy.options.target_tokens or planning.policy.limit
         if plan and Stage.CONVERSATION in dict(plan.stages):
             outgrown = f"The conversation itself has outgrown the limit of {limit:,} tokens"
             self.warnings.add(f"{outgrown}, so its oldest and longest parts were archived, with refs.", "gave way")

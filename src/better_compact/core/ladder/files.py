@@ -174,14 +174,14 @@ class FilesInWork:
                     file.touched, file.is_changed = steps[index], file.is_changed or path in action.changes
             if index < draft.tail:
                 self._apply(index, item, action)
-            elif (shown := _lines_read(item)) and (file_read := self._files.get(action.reads[0].path)):
+            elif (shown := _lines_read(item)) and (file_read := self._files.get(item.action.reads[0].path)):
                 file_read.text.forget({line for line in shown[1] if len(line.strip()) >= 2 * _DISTINCTIVE})
 
     def _apply(self, index: int, item: Item, action: Action) -> None:
         if action.verb in (Verb.RUN, Verb.TEST, Verb.DELEGATE):
             self._note_unseen_changes(action)
-        if (shown := _lines_read(item)) and (file := self._files.get(action.reads[0].path)):
-            file.read(*shown, index, is_whole=action.reads[0].lines == WHOLE_FILE)
+        if (shown := _lines_read(item)) and (file := self._files.get(item.action.reads[0].path)):
+            file.read(*shown, index, is_whole=item.action.reads[0].lines == WHOLE_FILE)
         for edit in action.edits or map(FileEdit, action.changes):
             if file := self._files.get(edit.path):
                 file.edit(edit, index)

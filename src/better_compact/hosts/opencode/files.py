@@ -42,6 +42,12 @@ class OpenCodeExport(DocumentFile):
 
     @cached_property
     def live(self) -> list[int]:
+        # Those that are out of context too: a compaction orders its notes among all of them.
+        for at, message in enumerate(self.stored):
+            info, parts = message["info"], message["parts"]
+            is_ordered = type(info["id"]) is str and type(info["time"]["created"]) in (int, float)
+            if not (is_ordered and info["role"] and type(parts) is list and all(part["type"] for part in parts)):
+                raise InvalidInput(f"Message {at} of {self.path} lacks an id, a time or parts. Nothing was changed.")
         return in_context(self.stored, self.source.document["info"].get("revert"))
 
     def recorded(self) -> list[Message]:
