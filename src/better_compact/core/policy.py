@@ -22,12 +22,12 @@ TOOL_WAY_BACK = "call the recall tool with a ref or a query"
 
 _AHEAD_OF_HOST = 0.95
 _LEAST_WARM_GAIN = 0.1
-_LEAST_WORTH_A_CUT = 16_000
+_LEAST_WORTH_A_CUT = 12_000
 _REPLY_SHARE, _LONGEST_REPLY = 0.08, 32_000
 _AFTER_OVERFLOW = 0.75
-_KEPT_SHARE, _MOST_KEPT = 0.5, 30_000
+_KEPT_SHARE, _MOST_KEPT = 0.5, 33_000
 """Findings and files in work get this share of the target, whatever the conversation takes, and no more than this."""
-_AUTO_TAIL = 6_000
+_AUTO_TAIL = 4_000
 _TAIL_SHARE = 0.2
 _LONGEST_TAIL = 25_000
 _RECENT_TOOLS_SHARE = 0.75
@@ -301,9 +301,7 @@ class Policy:
             window=window,
             tail=tail if options.keep_tokens is None else int(options.keep_tokens / scale),
             recent_tools=int(min(options.preset.recent_tool_tokens / scale, usual * _RECENT_TOOLS_SHARE)),
-            least_kept=int(self.target(reason, tokens) * _KEPT_SHARE / scale)
-            if reason is not Reason.MANUAL
-            else min(target // 2, _MOST_KEPT),
+            least_kept=int(self.target(reason, tokens) * _KEPT_SHARE / scale),
             most_kept=_MOST_KEPT,
             drops_all_work=self.drops_all_work,
             may_fold=options.may_fold,

@@ -19,7 +19,7 @@ from better_compact.core.plan import Plan, Stage, size_under
 from better_compact.core.tokens import block_tokens
 
 _LONGEST_REF = "bc:" + "1234567890" * 2
-_FINDINGS_SHARE = 0.4
+_FINDINGS_SHARE = 0.6
 _HEADINGS_SHARE = 0.25
 _CEILING_SHARE = 0.8
 """What stays fills no more of the room below the trigger than this, if findings and files can give way."""

@@ -23,10 +23,13 @@ HEADING = "The files in work, as they stand at this point, with your edits appli
 
 _HORIZON = 400
 """Steps. A file that has not been touched for longer is not in work."""
-_HALF_LIFE = 45
-"""Steps that halve a part's worth. As many since its file was last touched halve it again."""
-_WRITTEN, _READ_OF_CHANGED, _READ = 3.0, 1.5, 0.5
-_LEAST_WORTH = 0.012
+_HALF_WORTH = 45
+"""Steps that halve a part's worth. As many since its file was last touched halve it again.
+
+Worth then falls ever more slowly, since an agent comes back to its own changes after a review, however late.
+"""
+_WRITTEN, _READ_OF_CHANGED, _READ = 3.0, 1.5, 0.4
+_LEAST_WORTH = 0.009
 _PART_LINES = 30
 _LONGEST_FILE = 200_000
 _DISTINCTIVE = 20
@@ -159,7 +162,7 @@ class FilesInWork:
 
     def _follow(self) -> None:
         draft, steps = self._draft, self._steps
-        actions = list(located(draft.items))
+        actions = list(located([draft.original(index) for index in range(len(draft.items))]))
         wanted = {path for index, action in actions if steps[-1] - steps[index] < _HORIZON for path in action.paths}
         for index, item in enumerate(draft.items):
             if item.kind is Kind.REMINDER and item.part.name == NOTICE_TOPIC:
@@ -174,14 +177,14 @@ class FilesInWork:
                     file.touched, file.is_changed = steps[index], file.is_changed or path in action.changes
             if index < draft.tail:
                 self._apply(index, item, action)
-            elif (shown := _lines_read(item)) and (file_read := self._files.get(item.action.reads[0].path)):
+            elif (shown := _lines_read(item)) and (file_read := self._files.get(action.reads[0].path)):
                 file_read.text.forget({line for line in shown[1] if len(line.strip()) >= 2 * _DISTINCTIVE})
 
     def _apply(self, index: int, item: Item, action: Action) -> None:
         if action.verb in (Verb.RUN, Verb.TEST, Verb.DELEGATE):
             self._note_unseen_changes(action)
-        if (shown := _lines_read(item)) and (file := self._files.get(item.action.reads[0].path)):
-            file.read(*shown, index, is_whole=item.action.reads[0].lines == WHOLE_FILE)
+        if (shown := _lines_read(item)) and (file := self._files.get(action.reads[0].path)):
+            file.read(*shown, index, is_whole=action.reads[0].lines == WHOLE_FILE)
         for edit in action.edits or map(FileEdit, action.changes):
             if file := self._files.get(edit.path):
                 file.edit(edit, index)
@@ -241,8 +244,8 @@ class FilesInWork:
         item, now = self._draft.items[source], self._steps[-1]
         shown_at = self._steps[source] if item.kind is Kind.CALL else self._carried.get(path, 0)
         weight = _WRITTEN if item.action.edits else _READ_OF_CHANGED if file.is_changed else _READ
-        fading: float = 0.5 ** ((2 * now - shown_at - file.touched) / _HALF_LIFE)
-        return weight * fading / sqrt(lines + 10)
+        fading = (1 + (now - shown_at) / _HALF_WORTH) * (1 + (now - file.touched) / _HALF_WORTH)
+        return weight / fading / sqrt(lines + 10)
 
 
 _LOOSE = "line numbers may have shifted"

@@ -27,13 +27,16 @@ _MOST_ITEMS = 4_000
 """Older ones have no lines, so that a cut takes no longer as a session grows."""
 _NARRATION_TOKENS, _REPORT_OPENING_TOKENS = 600, 200
 _SHORT_OUTPUT = 300
+_SHORT_ANSWER = 120
+_COMMAND_WIDTH = 160
 _REPORTS = ("<task-notification>", "<subagent_notification>", "<teammate-message", "Message Type: FINAL_ANSWER")
 _OUR_TAG = re.compile(r"<(?=/(?:said|output)>)")
 _COMMIT_MESSAGE = re.compile(
     r"""git commit[^\n]*<<-? ?['"]?(\w+)['"]?\n(.*?)\n\1|git commit[^\n]*? -a?m "([^"]+)""", re.S
 )
 _TRAILER = re.compile(r"^(?:Co-[Aa]uthored-[Bb]y|Signed-off-by|.{0,3}Generated with).*", re.MULTILINE)
-_INTO_FOLDER = re.compile(r"""\Acd (?:"[^"]*"|\S+)(?: &&|;|\n)\s*""")
+_PREAMBLE = re.compile(r"""\A(?:(?:cd |echo |(?:export )?\w+=)(?:"[^"]*"|[^\s;"]+)(?: &&|;|\n)[\s(]*|#.*\n\s*)+""")
+_COMMAND_WORD = re.compile(r"(?<!\S)[A-Za-z][\w:-]*(?!\S)")
 
 
 class Line(NamedTuple):
@@ -55,7 +58,7 @@ _known: WeakKeyDictionary[Item, list[Line]] = WeakKeyDictionary()
 def choose_findings(draft: Draft, room: int) -> Findings:
     """For all old Work, whether it is folded yet or not: the lines that have not expired, as many as fit."""
     start = max(draft.tail - _MOST_ITEMS, 0)
-    unsettled, candidates, seen = _unsettled(draft, start), [], set()
+    unsettled, know_how, candidates, seen = _unsettled(draft, start), _know_how(draft, start), [], set()
     for index in reversed(range(draft.tail)):
         words = _persons_words(draft, index)
         if not words and (index < start or index in draft.goal.off_topic):
@@ -66,6 +69,8 @@ def choose_findings(draft: Draft, room: int) -> Findings:
         lines = _known.get(item) or _known.setdefault(item, list(_lines_of(item)))
         if index in unsettled:
             lines = [_outcome(item, whole=True), *(line for line in lines if line.lifetime == _LASTING)]
+        elif index in know_how:
+            lines = [line._replace(lifetime=max(line.lifetime, _LONG)) for line in lines]
         for position, line in enumerate([*([] if item.action.quotes_person else lines), *words]):
             life_left = line.lifetime / (draft.ages[index] + 1) / sqrt(max(line.tokens / _USUAL_LINE, 1))
             if life_left >= 1 and (line.listed_as == "Changed" or line.lifetime == inf or line not in seen):
@@ -143,8 +148,12 @@ def _lines_of(item: Item) -> Iterator[Line]:
         yield _line(f"{'Skill' if item.kind is Kind.SKILL else 'Attached'}: {what} {item.ref}", _LASTING)
     elif item.kind is Kind.EVENT and text:
         yield _line(f"The host added: {_quoted('output', one_line(text, 200), 200, item)}", _SHORT)
-    elif item.kind is not Kind.CALL or action.verb in (Verb.TODO, Verb.SEARCH):
+    elif item.kind is not Kind.CALL or action.verb is Verb.TODO:
         return
+    elif action.verb is Verb.SEARCH:
+        # A list of hits can be had again. One or two are an answer.
+        if not item.failed and 0 < len(text) <= _SHORT_ANSWER:
+            yield _outcome(item, whole=False)
     elif action.verb in (Verb.PLAN, Verb.SKILL):
         yield _line(f"{_call(item)} {item.ref}", _LASTING)
     elif action.verb in (Verb.READ, Verb.EDIT):
@@ -162,6 +171,7 @@ def _lines_of(item: Item) -> Iterator[Line]:
 
 def _outcome(call: Item, *, whole: bool) -> Line:
     text = stubs.own_output(call).strip()
+    is_telling = call.failed or 0 < len(text) <= _SHORT_ANSWER
     if len(text) > _SHORT_OUTPUT:
         lines = (
             stubs.failure_details(text, bare=not whole) if call.failed else stubs.last_lines(text, 3 if whole else 1)
@@ -171,7 +181,27 @@ def _outcome(call: Item, *, whole: bool) -> Line:
     else:
         shown = f"{' failed' if call.failed else ''} {_quoted('output', text, 300, call)}" if text else ""
     ref = f" {call.body.ref}" if whole else ""
-    return _line(f"{_call(call)}{shown}{ref}", _LASTING if whole else _SHORT * (3 if call.failed else 1))
+    return _line(f"{_call(call)}{shown}{ref}", _LASTING if whole else _LONG if is_telling else _SHORT)
+
+
+def _know_how(draft: Draft, start: int) -> set[int]:
+    """The newest call of each kind that worked, and that failed: how things are run here, and what not to try again."""
+    calls = ((index, item) for index, item in enumerate(draft.items[start:], start) if item.result)
+    runs = ((index, item) for index, item in calls if item.action.verb in (Verb.RUN, Verb.TEST, Verb.OTHER))
+    return set({(_kind_of(item), item.failed): index for index, item in runs}.values())
+
+
+def _kind_of(call: Item) -> str:
+    """A command that is tried again often differs in its later words."""
+    if call.action.verb is Verb.OTHER:
+        return call.part.name
+    program, _, rest = _command(call).partition("|")[0].partition(" ")
+    return " ".join([program, *_COMMAND_WORD.findall(" ".join(rest.split()[:2]))])
+
+
+def _command(call: Item) -> str:
+    """From its first real program, without a script that it is fed."""
+    return one_line(_PREAMBLE.sub("", call.action.subject[:2_000]).partition("<<")[0], _COMMAND_WIDTH)
 
 
 def _unsettled(draft: Draft, start: int) -> set[int]:
@@ -180,17 +210,14 @@ def _unsettled(draft: Draft, start: int) -> set[int]:
     for index, item in enumerate(draft.items[start:], start):
         action = item.action
         if item.result and not action.quotes_person and action.verb in (Verb.RUN, Verb.TEST, Verb.OTHER, Verb.EDIT):
-            # A command that is tried again often differs in its later words.
-            words = _INTO_FOLDER.sub("", action.subject[:200]).split(maxsplit=2)[:2]
-            kind = item.part.name if action.verb is Verb.OTHER else action.verb
-            attempts[kind, "" if action.verb is Verb.TEST else " ".join(words)] = index
+            attempts[action.verb, "" if action.verb is Verb.TEST else _kind_of(item)] = index
     failed = sorted(index for index in attempts.values() if draft.items[index].failed)
     return {*failed[-5:], *(index for (kind, _), index in attempts.items() if kind == Verb.TEST)}
 
 
 def _call(call: Item) -> str:
-    if call.action.verb in (Verb.RUN, Verb.TEST):
-        return f"`{one_line(_INTO_FOLDER.sub('', call.action.subject).partition('<<')[0], 100)}`"
+    if call.action.in_shell or call.action.verb in (Verb.RUN, Verb.TEST):
+        return f"`{_command(call)}`"
     return f"{call.part.name} {one_line(call.action.subject, 100)}".strip()
 
 
