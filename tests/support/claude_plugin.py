@@ -13,8 +13,10 @@ from support.model_server import Reply, ToolCall, in_order
 from support.sandbox import wait_until
 
 PICTURE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PICTURE}}
 STUB = "[archived"
 PRUNED = "and archived the rest"
+LIGHT, ONLY_WHEN_ASKED = {"preset": "light"}, {"automatic": False}
 STREAMING = ("-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose")
 
 
@@ -32,10 +34,11 @@ class Running:
         self._process.stdin.flush()
         for event in map(json.loads, self._process.stdout):
             self.told += event["text"] if event.get("subtype") == "ui_log" else ""
+            self.told += f"{event['result']}\n" if event["type"] == "result" and words.startswith("/") else ""
             assert not event.get("is_error"), event
             # A resumed session can begin with an empty result of its own.
             if event["type"] == "result" and (event["result"] or words.startswith("/")):
-                return self._server.agent_requests[-1]
+                return next(reversed(self._server.agent_requests), None)
         raise AssertionError("Claude Code has exited")
 
     def set_mode(self, mode):
@@ -56,8 +59,11 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-def install(host, **options):
+def install(host, ours=None, **options):
+    """`ours` are Better Compact's settings."""
     host.configure(**options)
+    if ours:
+        use_settings(host, **ours)
     host.sandbox.run("better-compact", "install", "claude-code")
     return host
 

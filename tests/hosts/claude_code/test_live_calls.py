@@ -36,9 +36,14 @@ def ask(tmp_path, monkeypatch):
         ("watch", -61, {}, "cold"),
         ("watch", -61, {"status": "waiting"}, None),
         ("watch", -61, {"ranOn": None}, None),
-        ("watch", -61, {"tokens": 60_000}, None),
+        ("watch", -61, {"tokens": 15_000}, None),
+        ("watch", -61, {"tokens": 60_000, "v": 1}, None),
         ("watch", 100, {"threshold": 90_000}, "trigger"),
-        ("message", 1, {}, None),
+        ("message", 1, {}, "pays"),
+        ("message", 1, {"v": 1}, None),
+        ("step", 1, {}, "pays"),
+        ("step", 1, {"pauseMs": 301_000}, "cold"),
+        ("step", 1, {"threshold": 90_000}, "trigger"),
         ("message", -1, {}, "cold"),
         ("message", -1, {"busy": True}, None),
         ("message", 100, {"threshold": 90_000}, "trigger"),
@@ -54,7 +59,8 @@ def test_when_a_compaction_is_started_unasked(ask, throwaway_home, method, left,
 def test_settings_turn_idle_compaction_off(ask, throwaway_home, settings):
     (throwaway_home / ".better-compact").mkdir()
     (throwaway_home / ".better-compact/settings.json").write_text(json.dumps({"claudeCode": settings}))
-    assert ask("watch", -61) == ask("message", -61) == {"warnings": []}
+    assert [ask(method, -61).get("compact") for method in ("watch", "message")].count("cold") == 0
+    assert ask("watch", -61, v=1) == ask("message", -61, v=1) == {"warnings": []}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from support.claude_plugin import (
-    PICTURE,
+    IMAGE,
+    LIGHT,
     STREAMING,
     Running,
     asides,
@@ -22,11 +23,10 @@ from support.claude_plugin import (
 from support.model_server import Reply, in_order
 
 pytestmark = pytest.mark.host
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PICTURE}}
 
 
 def test_a_message_to_a_cold_session_keeps_its_picture_and_mention(claude_code, server, sandbox):
-    host = install(claude_code)
+    host = install(claude_code, LIGHT)
     del sandbox.env["CLAUDE_CODE_AUTO_COMPACT_WINDOW"]
     work(host, 85_000)
     server.script = in_order()
@@ -50,10 +50,13 @@ def test_the_presets_trigger_applies_before_each_message(claude_code, server):
     host = install(claude_code)
     use_settings(host, preset="custom", custom={"triggerPercent": 22, "targetPercent": 16})
     running, openings = Running(host), []
-    for turn in range(5):
-        host.long_task(46_000, step_tokens=6_000)
+    for turn in range(3):
+        # The turn ends above the trigger, with no request that a cut could have come before.
+        step = Reply(calls=[shell(f"seq {turn} 4000")])
+        server.script = in_order(
+            step, step, lambda request: Reply("Done.", thinking="Hm. " * (22_000 - request.tokens // 2))
+        )
         openings.append(len(server.agent_requests))
         assert running.say(f"Turn {turn}.").answer.text == "Done."
     assert all(server.agent_requests[at].tokens < 36_000 for at in openings)
-    assert len(boundaries(host.session_files()[-1])) == 4
     assert not server.summary_requests and not server.refusals

@@ -8,7 +8,7 @@ from better_compact.core.history import Kind
 from better_compact.files.reading import read_session
 from better_compact.store.folder import FolderStore
 from support import corpus
-from support.claude_plugin import Running, install, is_pruned, next_request, use_settings, work
+from support.claude_plugin import LIGHT, Running, install, is_pruned, next_request, use_settings, work
 from support.closed import contents, items, project_folder, typed
 from support.model_server import prefix_changes
 
@@ -16,8 +16,8 @@ pytestmark = pytest.mark.host
 PLAN = {"planFilePath": "/plans/one.md", "planExists": True}
 
 
-def test_unworded_modes_stay_and_lines_about_hooks_do_not_crash_the_host(claude_code, server):
-    host = install(claude_code)
+def test_a_mode_that_has_ended_does_not_come_back_and_lines_about_hooks_do_not_crash_the_host(claude_code, server):
+    host = install(claude_code, LIGHT)
     work(host, 70_000)
     path = host.session_files()[-1]
     entries = [json.loads(line) for line in path.read_text().splitlines()]
@@ -34,7 +34,7 @@ def test_unworded_modes_stay_and_lines_about_hooks_do_not_crash_the_host(claude_
     running.say("/compact")
     request = running.say("And now?")
     assert is_pruned(request) and not server.refusals
-    assert 0 < request.text.index("Plan mode is active") < request.text.index("Exited Plan Mode")
+    assert "Plan mode is active" not in request.text
 
 
 @pytest.mark.parametrize("name", corpus.names("claude-code/*")[::4])

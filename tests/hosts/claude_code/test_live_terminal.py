@@ -5,25 +5,31 @@ import time
 import pytest
 
 from support.claude_plugin import (
+    LIGHT,
     PRUNED,
     asides,
     boundaries,
     install,
     is_pruned,
+    leave,
     leave_for_ages,
+    quoted,
+    rewind_list,
     shell,
     then,
     use_settings,
     work,
+    writing,
 )
-from support.model_server import Reply, in_order
+from support.model_server import Reply, in_order, prefix_changes
 from support.sandbox import wait_until
 
 pytestmark = pytest.mark.host
 
-# The host's cache lasts five minutes. This plugin moves its expiry, as time would.
+# The host's cache lasts five minutes. This plugin moves its expiry, as time would, and makes every long timer short.
 AGEING = """
 export function register(on) {
+  on("clock.after", ($, e, next) => next({ ...e, ms: Math.min(e.ms, 300) }));
   on("session.usage", async ($, e, next) => {
     const usage = await next(e);
     const figures = usage.value ?? usage;
@@ -36,6 +42,7 @@ export function register(on) {
 STALLING = """#!/bin/sh
 [ "$1" = mcp ] && exec better-compact mcp
 call=$(cat)
+printf '%s\\n' "$call" | cut -c 1-40 >> MARK.calls
 case $call in *'"method":"compact"'*) [ -e MARK ] || { touch MARK; exec sleep 120; };; esac
 printf %s "$call" | better-compact "$@"
 """
@@ -66,11 +73,12 @@ def say(terminal, server, text):
     return wait_until(lambda: server.agent_requests[earlier:], 90, terminal.capture)[0]
 
 
-def test_the_presets_trigger_applies_between_turns_and_queued_words_survive(claude_code, server, sandbox):
+def test_words_typed_during_a_turn_survive_its_cuts_and_rewind_lists_its_prompt_once(claude_code, server, sandbox):
     host = install(claude_code)
     use_settings(host, preset="custom", custom={"triggerPercent": 30, "targetPercent": 18})
     gate = sandbox.project / "gate"
-    then(host, [Reply(calls=[shell("until [ -e gate ]; do sleep 0.1; done; seq 3000")])], 70_000)
+    waiting = Reply(calls=[shell("until [ -e gate ]; do sleep 0.1; done; seq 3000")])
+    then(host, [writing(sandbox.project / "new.txt", "line\n"), waiting], 100_000)
     terminal = host.terminal()
     terminal.submit("Read all the parts.")
     terminal.wait_for("until [ -e gate ]")
@@ -78,18 +86,21 @@ def test_the_presets_trigger_applies_between_turns_and_queued_words_survive(clau
     wait_until(lambda: "Never touch main." in host.session_files()[-1].read_text())
     gate.touch()
     terminal.wait_for(f"at the trigger, {PRUNED}", 90)
-    assert not any(map(is_pruned, server.agent_requests))
-
-    server.script = in_order()
-    request = say(terminal, server, "And now?")
-    assert is_pruned(request) and request.tokens < 40_000
-    assert request.text.count("Never touch main.") == 1 and "\n1500\n" not in request.text
+    terminal.wait_for("Done.", 120)
+    assert (
+        len(prefix_changes(server.agent_requests)) >= 2 and max(each.tokens for each in server.agent_requests) <= 60_000
+    )
+    assert all(each.text.count("Never touch main.") == 1 for each in server.agent_requests[2:])
+    request = server.agent_requests[-1]
+    assert quoted(request, "user") == ["Read all the parts.", "Never touch main."] and "\n1500\n" not in request.text
+    assert rewind_list(terminal) == [("Read all the parts.", "new.txt +1")]
     assert not asides(server) and not server.refusals
 
 
 def test_an_idle_session_is_compacted_once_the_hosts_cache_has_expired(claude_code, server, sandbox):
-    host = install(claude_code)
+    host = install(claude_code, LIGHT)
     host.long_task(85_000, step_tokens=6_000)
+    (mark := stalling(host)).touch()
     terminal = host.terminal(*ageing(sandbox, 300 + 60 - 12))
     terminal.submit("Read all the parts.")
     wait_until(lambda: server.agent_requests and getattr(server.agent_requests[-1].answer, "text", "") == "Done.", 120)
@@ -98,6 +109,8 @@ def test_an_idle_session_is_compacted_once_the_hosts_cache_has_expired(claude_co
     terminal.wait_for(f"since the prompt cache had expired, {PRUNED}", 90)
     assert time.monotonic() - last_sent > 11
     assert "/half a draft" in terminal.wait_for("Compacted")
+    # Python ran as the session opened, as the turn ended, and when the cut was due.
+    assert mark.with_suffix(".calls").read_text().count('"watch"') == 3
 
     terminal.press("C-u")
     server.script = in_order()
@@ -107,7 +120,7 @@ def test_an_idle_session_is_compacted_once_the_hosts_cache_has_expired(claude_co
 
 
 def test_a_cold_session_waits_for_a_message_which_keeps_its_mention_even_if_interrupted(claude_code, server, sandbox):
-    host = install(claude_code)
+    host = install(claude_code, LIGHT)
     work(host, 85_000)
     path = host.session_files()[-1]
     leave_for_ages(path)
@@ -124,7 +137,14 @@ def test_a_cold_session_waits_for_a_message_which_keeps_its_mention_even_if_inte
     terminal.press("Escape")
     wait_until(lambda: log.read_text().count("between turns") > watches, 60, terminal.capture)
     assert not boundaries(path)
+    server.script = in_order(writing(sandbox.project / "new.txt", "line\n"), Reply("Written."))
     request = say(terminal, server, "")
     assert is_pruned(request) and "The mentioned fact." in request.text
     assert request.text.count("Look at @notes.txt please") == 1
+    terminal.wait_for("Written.")
+    live = rewind_list(terminal)
+    leave(terminal)
+    assert (
+        live[-1:] == rewind_list(host.terminal("--resume", path.stem)) == [("Look at @notes.txt please", "new.txt +1")]
+    )
     assert not asides(server)

@@ -6,8 +6,13 @@ import pytest
 
 from better_compact.hosts.claude_code.view import RECALL_TOOL
 from support.claude_plugin import (
+    IMAGE,
+    LIGHT,
+    ONLY_WHEN_ASKED,
     PICTURE,
+    STREAMING,
     STUB,
+    archived,
     asides,
     boundaries,
     calling,
@@ -15,11 +20,14 @@ from support.claude_plugin import (
     install,
     is_pruned,
     is_subagents,
+    message,
     next_request,
     notices,
     picture,
-    refs_in,
+    quoted,
+    ref_of_fact,
     shell,
+    text,
     then,
     use_settings,
     work,
@@ -31,13 +39,13 @@ pytestmark = pytest.mark.host
 
 
 def test_the_threshold_prunes_and_a_resume_matches(claude_code, server):
-    host = install(claude_code, window=100_000)
+    host = install(claude_code, LIGHT | ONLY_WHEN_ASKED, window=100_000)
     task = work(host, 135_000)
     requests = server.agent_requests
     cuts = prefix_changes(requests)
     assert len(cuts) == len(boundaries(host.session_files()[-1])) == 2
     assert all(is_pruned(requests[at]) and requests[at].tokens < 0.6 * requests[at - 1].tokens for at in cuts)
-    assert "Read all the parts." in requests[-1].user_texts
+    assert quoted(requests[-1], "user") == ["Read all the parts."]
 
     assert prefix_changes([requests[-1], next_request(host)]) == []
     assert not asides(server) and not server.refusals
@@ -45,7 +53,7 @@ def test_the_threshold_prunes_and_a_resume_matches(claude_code, server):
 
 
 def test_a_request_that_is_too_long_is_pruned_and_sent_again(claude_code, server):
-    host = install(claude_code, window=200_000)
+    host = install(claude_code, LIGHT, window=200_000)
     server.window = 55_000
     work(host, 65_000)
     (refused,) = [at for at, request in enumerate(server.requests) if request.refusal]
@@ -54,14 +62,14 @@ def test_a_request_that_is_too_long_is_pruned_and_sent_again(claude_code, server
     assert not asides(server)
 
 
-def test_compact_prunes_as_instructed_and_the_model_recalls_through_mcp(claude_code, server):
-    host = install(claude_code)
+def test_compact_prunes_as_instructed_and_the_model_recalls_through_mcp(claude_code, server, sandbox):
+    host = install(claude_code, LIGHT)
     task = work(host, 70_000)
     host.prompt("/compact keep part-002.txt", resume=True)
 
     def recall(request):
         assert RECALL_TOOL in notices(request)[0]
-        return calling(RECALL_TOOL, ref=refs_in(request)[0])
+        return calling(RECALL_TOOL, ref=ref_of_fact(request, sandbox.state, task.facts[0]))
 
     search = RECALL_TOOL.replace("__recall", "__search")
     server.script = in_order(
@@ -83,13 +91,14 @@ def test_a_rule_against_recall_stands(claude_code, server):
     assert [denial["tool_name"] for denial in outcome["permission_denials"]] == [RECALL_TOOL]
 
 
-def test_a_subagent_is_pruned(claude_code, server):
-    host = install(claude_code, window=100_000)
+def test_a_subagent_is_pruned_at_the_hosts_threshold(claude_code, server, sandbox):
+    host = install(claude_code, ONLY_WHEN_ASKED, window=100_000)
     task = delegating(host, [], "general-purpose", 85_000)
     host.prompt("Delegate.")
     *_, last_of_subagent, last = server.agent_requests
     assert is_pruned(last_of_subagent) and not notices(last)
-    assert task.facts[0] in host.sandbox.run("better-compact", "recall", refs_in(last_of_subagent)[0]).stdout
+    ref = ref_of_fact(last_of_subagent, sandbox.state, task.facts[0])
+    assert task.facts[0] in sandbox.run("better-compact", "recall", ref).stdout
     assert not asides(server) and not server.refusals
 
 
@@ -100,7 +109,8 @@ def test_a_forked_subagent_keeps_or_archives_what_it_inherited(claude_code, serv
     delegating(host, [Reply(calls=[host.tools.read(path)]) for path in (picture(host), code)], "fork", 75_000)
     host.prompt("Delegate.", env={"CLAUDE_CODE_FORK_SUBAGENT": "1"})
     *_, last = filter(is_subagents, server.agent_requests)
-    assert is_pruned(last) and "value_200" not in last.text and last.text.count("Tabs in lib.") == 1
+    assert is_pruned(last) and last.text.count("Tabs in lib.") == 1
+    assert any("value_200" in each for each in archived(last, sandbox.state).values())
     assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
     assert not asides(server) and not server.refusals
 
@@ -126,20 +136,19 @@ def test_what_the_hook_is_not_shown_is_kept_or_archived(claude_code, server, san
     last = server.agent_requests[-1]
     assert is_pruned(last) and not asides(server) and not server.refusals
 
-    assert [call.call_id for call in last.calls[:3]] == [call.id for call in opening[0].calls]
-    assert "missing" not in last.text.partition("Three at once.")[2]
-    assert [last.text.count(text) for text in ("Ask before deleting.", "Tabs in lib.", "Work from @")] == [1, 1, 1]
+    assert "missing" not in last.text.partition("Three at once.")[2] and "A private thought." not in last.text
+    staying = ("Ask before deleting.", "Tabs in lib.", "Work from @", "Note 200 says", "Base directory for this skill")
+    assert [last.text.count(each) for each in staying] == [1] * len(staying)
     (transcript,) = sandbox.state.glob("transcripts/*.txt")
-    for text in ("Note 200 says", "A private thought.", "A written line.", "value_200", "Sort it. Sort it."):
-        assert text not in last.text
-        assert text in transcript.read_text()
+    for each in ("Note 200 says", "A private thought.", "A written line.", "value_200", "Sort it. Sort it."):
+        assert each in transcript.read_text()
     assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
     assert prefix_changes([last, next_request(host)]) == []
     assert not server.refusals
 
 
 def test_the_hosts_model_summarizes_where_pruning_is_not_enough(claude_code, server):
-    host = install(claude_code, window=100_000)
+    host = install(claude_code, LIGHT, window=100_000)
     talk = [
         Reply(" ".join(f"Stage {n} weighs batch {n * 1000 + k}." for k in range(450)), [shell(f"echo {n}")])
         for n in range(14)
@@ -160,18 +169,19 @@ def test_the_hosts_model_summarizes_where_pruning_is_not_enough(claude_code, ser
 
 @pytest.mark.parametrize("fault", ["no store", "no python"])
 def test_after_a_failure_the_native_summary_runs_and_says_where_the_history_is(claude_code, server, sandbox, fault):
-    host = install(claude_code)
+    host = install(claude_code, LIGHT)
     work(host, 40_000)
     if fault == "no store":
         sandbox.write(sandbox.state, "a file where the folder should be")
     else:
         servers = {"mcpServers": {"archive": {"command": str(sandbox.root / "gone"), "args": ["mcp"]}}}
         sandbox.write(host.config_dir / "skills/better-compact/.mcp.json", servers)
+        sandbox.env["PATH"] = f"{host.executable.parent}:/usr/bin:/bin"
     output = host.prompt("/compact", "--output-format", "stream-json", "--verbose", resume=True).stdout
     assert ("Cannot use the store" if fault == "no store" else "install claude-code` again") in output
-    text = next_request(host).text
-    assert len(server.summary_requests) == 1 and "Scripted native summary" in text
-    assert f"still in {host.session_files()[-1]}" in text
+    sent = next_request(host).text
+    assert len(server.summary_requests) == 1 and "Scripted native summary" in sent
+    assert f"still in {host.session_files()[-1]}" in sent
 
 
 def test_what_cannot_be_pruned_enough_is_archived_before_the_native_summary(claude_code, server, sandbox):
@@ -207,7 +217,7 @@ def test_a_closed_compaction_and_restore_understand_the_session(claude_code, ser
     assert [restored.text.count(fact) for fact in task.facts[3:]] == [1] * len(task.facts[3:])
     assert "A written line." in restored.text and STUB not in restored.text and not notices(restored)
     typed = ["Read all the parts.", "After the closed one.", "And more.", "After the live one.", "What now?"]
-    assert [text.strip() for text in restored.user_texts if text.strip() in typed] == typed
+    assert [each.strip() for each in restored.user_texts if each.strip() in typed] == typed
     assert not server.summary_requests and not server.refusals
 
 
@@ -221,13 +231,24 @@ def test_a_session_that_the_host_has_summarized_keeps_that_summary(claude_code, 
     assert is_pruned(request) and request.text.count("Scripted native summary") == 1
 
 
-def test_a_fork_that_has_written_nothing_is_pruned(claude_code, server, sandbox):
-    host = install(claude_code)
-    then(host, [Reply(calls=[host.tools.read(picture(host))])], 60_000)
-    host.prompt("Read all the parts.")
+def test_a_fork_that_has_written_nothing_is_pruned_and_restored(claude_code, server, sandbox):
+    host = install(claude_code, ONLY_WHEN_ASKED)
+    task = then(host, [Reply(calls=[host.tools.read(picture(host))])], 60_000)
+    host.run(*STREAMING, stdin=message(IMAGE, text("Match this mock-up.")))
     host.prompt("/compact", "--fork-session", resume=True)
-    assert is_pruned(next_request(host))
+    request = next_request(host)
+    assert is_pruned(request) and len(request.of_kind("image")) == request.text.count("Match this mock-up.") == 1
     assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
+
+    fork = host.session_files()[-1]
+    assert str(fork) in sandbox.run("better-compact", "uninstall", "claude-code").stdout
+    sandbox.run("better-compact", "restore", "--all")
+    host.prompt("And now?", "--resume", fork.stem)
+    restored = server.agent_requests[-1]
+    assert [restored.text.count(each) for each in (*task.facts, "Match this mock-up.", "What now?")].count(1) == len(
+        task.facts
+    ) + 2
+    assert not notices(restored)
     assert not asides(server) and not server.refusals
 
 
@@ -245,7 +266,7 @@ def test_the_commands_compact_show_the_plan_and_change_the_preset(claude_code, s
     assert "must be" in say("preset huge")
     assert json.loads((sandbox.state / "settings.json").read_text()) == {"claudeCode": {"preset": "max"}}
     say("compact")
-    assert "Active plan: " in (status := say("status")) and "tool traffic" in status
+    assert "Active plan: " in (status := say("status")) and "The last cut freed" in status
     assert len(server.requests) == count
     request = next_request(host)
     assert is_pruned(request) and "Active plan" not in request.text

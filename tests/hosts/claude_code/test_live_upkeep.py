@@ -8,7 +8,9 @@ import pytest
 
 from better_compact.hosts.claude_code.view import RECALL_TOOL
 from support.claude_plugin import (
+    LIGHT,
     Running,
+    archived,
     asides,
     calling,
     delegating,
@@ -16,7 +18,9 @@ from support.claude_plugin import (
     is_pruned,
     is_subagents,
     next_request,
+    ref_of_fact,
     refs_in,
+    use_settings,
 )
 from support.model_server import in_order
 from support.sandbox import HOSTS_BIN, REPO
@@ -62,6 +66,7 @@ def test_a_wheel_installs_the_plugin_and_can_be_replaced_under_a_running_host(cl
         sandbox.run(programs / "better-compact", "install", "claude-code")
 
     set_up()
+    use_settings(claude_code, **LIGHT)
     running, task = Running(claude_code), claude_code.long_task(55_000, step_tokens=6_000)
     running.say("Read all the parts.")
     running.say("/compact")
@@ -76,10 +81,10 @@ def test_a_wheel_installs_the_plugin_and_can_be_replaced_under_a_running_host(cl
     task.tokens += 30_000
     running.say("After the upgrade.")
     running.say("/compact")
-    first = refs_in(before)[0]
+    first = ref_of_fact(before, sandbox.state, task.facts[0])
     server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, ref=first))
     after = running.say("Recall it.")
-    assert is_pruned(after) and set(refs_in(after)) > set(refs_in(before))
+    assert is_pruned(after) and set(archived(after, sandbox.state)) > set(refs_in(before))
     assert task.facts[0] in after.results[-1].text
     assert not asides(server) and not server.refusals
 
@@ -92,11 +97,12 @@ def test_gc_keeps_an_archive_while_the_session_its_subagent_or_a_fork_refers_to_
     # Files of another size, so that neither archive holds the other's refs.
     task = host.long_task(75_000, step_tokens=5_000)
     host.prompt("Read on.", resume=True)
-    path, own, delegated = host.session_files()[-1], refs_in(server.agent_requests[-1])[1], refs_in(subagents)[1]
+    path, own = host.session_files()[-1], ref_of_fact(server.agent_requests[-1], sandbox.state, task.facts[0])
+    delegated = ref_of_fact(subagents, sandbox.state, subtask.facts[1])
     assert "Freed 0 bytes" in collect(sandbox)
     assert subtask.facts[1] in recalled(sandbox, delegated)
 
-    assert own in refs_in(next_request(host, "Fork it.", "--fork-session"))
+    assert own in archived(next_request(host, "Fork it.", "--fork-session"), sandbox.state)
     path.unlink()
     shutil.rmtree(path.with_suffix(""))
     assert "Kept, because another session refers to it" in collect(sandbox)
@@ -114,4 +120,4 @@ def test_a_session_with_no_file_is_pruned_and_is_not_taken_for_deleted(claude_co
     request = running.say("Read all the parts.")
     assert is_pruned(request) and not asides(server) and not server.refusals
     collect(sandbox)
-    assert task.facts[0] in recalled(sandbox, refs_in(request)[0])
+    assert task.facts[0] in recalled(sandbox, ref_of_fact(request, sandbox.state, task.facts[0]))

@@ -11,8 +11,19 @@ import pytest
 from better_compact.errors import InvalidInput
 from better_compact.hosts.claude_code.host import HOST, PLUGIN
 from better_compact.hosts.claude_code.view import RECALL_TOOL
-from support.claude_plugin import asides, boundaries, calling, install, is_pruned, refs_in, work
-from support.model_server import in_order
+from support.claude_plugin import (
+    Running,
+    asides,
+    boundaries,
+    calling,
+    install,
+    is_pruned,
+    next_request,
+    ref_of_fact,
+    then,
+    work,
+)
+from support.model_server import in_order, prefix_changes
 from support.sandbox import HOSTS_BIN, REPO
 
 NO_HOSTS = {"PATH": str(Path(sys.executable).parent)}
@@ -56,7 +67,7 @@ def test_install_and_uninstall_are_idempotent_and_leave_the_rest_alone(config):
     (config / "settings.json").write_text("{ // mine\n}")
     before = sorted(config.rglob("*"))
     assert not HOST.is_installed()
-    assert "Installed" in HOST.install()[0] and "already" in HOST.install()[0]
+    assert "Installed" in HOST.install()[0] and "already" in HOST.install()[0] and "/rewind" in HOST.install()[-1]
     assert HOST.is_installed() and faults() == []
     assert "Removed" in HOST.uninstall()[0] and "not installed" in HOST.uninstall()[0]
     assert sorted(config.rglob("*")) == before and (config / "settings.json").read_text() == "{ // mine\n}"
@@ -113,7 +124,7 @@ def test_the_marketplaces_plugin_prunes_and_recalls_from_a_store_elsewhere(marke
     sandbox.env["BETTER_COMPACT_HOME"] = str(sandbox.root / "my store")
     task = work(marketplace, 75_000)
     assert is_pruned(server.agent_requests[-1]) and not asides(server)
-    ref = refs_in(server.agent_requests[-1])[0]
+    ref = ref_of_fact(server.agent_requests[-1], sandbox.root / "my store", task.facts[0])
     server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, ref=ref))
     marketplace.prompt("Recall it.", resume=True)
     assert task.facts[0] in server.agent_requests[-1].results[-1].text and not sandbox.state.exists()
@@ -135,7 +146,7 @@ def test_installed_both_ways_it_still_prunes_once(marketplace, server, sandbox):
     (marketplace.config_dir / "skills/better-compact/hooks/index.mjs").write_text("export function register() {}")
     work(marketplace, 75_000)
     assert is_pruned(server.agent_requests[-1]) and not asides(server)
-    assert len(boundaries(marketplace.session_files()[-1])) == 1
+    assert len(boundaries(marketplace.session_files()[-1])) == len(prefix_changes(server.agent_requests))
 
 
 @pytest.mark.host
@@ -143,3 +154,57 @@ def test_uninstall_after_use_leaves_nothing(claude_code, sandbox):
     install(claude_code).terminal().close()
     sandbox.run("better-compact", "uninstall", "claude-code")
     assert list((claude_code.config_dir / "skills").iterdir()) == []
+
+
+@pytest.mark.host
+def test_when_its_python_has_moved_it_uses_the_command_on_the_path(claude_code, server, sandbox):
+    host = install(claude_code, window=100_000)
+    launcher = host.config_dir / "skills/better-compact/bin/better-compact"
+    launcher.write_text(launcher.read_text().replace(sys.executable, "/gone/python"))
+    sandbox.write(sandbox.project / "better-compact", "#!/bin/sh\necho The project's own").chmod(0o700)
+    lost = sandbox.run(launcher, "--version", env={"PATH": f"{launcher.parent}:.:/nowhere"}, check=False)
+    assert (lost.returncode, lost.stdout) == (127, "") and "/gone/python is gone" in lost.stderr
+
+    task = work(host, 75_000)
+    ref = ref_of_fact(server.agent_requests[-1], sandbox.state, task.facts[0])
+    server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, ref=ref))
+    host.prompt("Recall it.", resume=True)
+    assert task.facts[0] in server.agent_requests[-1].results[-1].text and not asides(server)
+
+
+@pytest.mark.host
+def test_the_plugin_that_version_1_installed_works_on_and_its_sessions_too(claude_code, server, sandbox):
+    host = install(claude_code, window=100_000)
+    folder = host.config_dir / "skills/better-compact"
+    shutil.rmtree(folder / "hooks")
+    shutil.copytree(Path(__file__).with_name("plugin-1"), folder / "hooks")
+    sandbox.write(folder / "hooks/hooks.json", {"modules": ["./index.mjs"]})
+    server_entry = {"command": sys.executable, "args": ["-E", "-P", "-m", "better_compact", "mcp"]}
+    sandbox.write(folder / ".mcp.json", {"mcpServers": {"archive": server_entry}})
+
+    running, task = Running(host), host.long_task(100_000, step_tokens=6_000)
+    request = running.say("Read all the parts.")
+    assert is_pruned(request) and "Read all the parts." in request.user_texts and len(request.calls) > 3
+    running.say("/better-compact:status")
+    assert "Preset light" in running.told and "out of date" in running.told and "Active plan" in running.told
+    running.close()
+
+    sandbox.run("better-compact", "install", "claude-code")
+    host.prompt("/compact", resume=True)
+    request = next_request(host)
+    assert is_pruned(request) and ref_of_fact(request, sandbox.state, task.facts[0])
+    assert not asides(server) and not server.refusals
+
+
+@pytest.mark.host
+def test_where_no_request_reaches_the_plugin_it_cuts_alone_and_costs_no_summary(claude_code, server, sandbox):
+    host = install(claude_code, window=100_000)
+    hooks = host.config_dir / "skills/better-compact/hooks/compaction.mjs"
+    hooks.write_text(hooks.read_text().replace("{ url: MODEL_REQUEST }", '{ url: "never" }'))
+    sandbox.write(sandbox.project / ".claude/skills/tidy/SKILL.md", "---\ndescription: Tidy\n---\nSort the imports.")
+    then(host, [calling("Skill", skill="tidy")], 75_000)
+    host.prompt("Read all the parts.", "--allowedTools", "Skill")
+    host.prompt("/compact", resume=True)
+    request = next_request(host)
+    assert is_pruned(request) and request.text.count("Sort the imports.") == request.text.count("Read all the") == 1
+    assert not asides(server) and not server.refusals

@@ -4,6 +4,7 @@ The record takes the place of the summary in the host's own compaction, so the h
 """
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ ALREADY_IN_VIEW = "(Better Compact has kept this text in the conversation.)"
 PINNED = "[Better Compact] The user pinned "
 """Opens the note that shows the model a pinned ref until the next cut."""
 
+_MEMORY = re.compile(r"(?:<system-reminder>\n)?Contents of .*")
 _MOVED = "The user's message here has a picture, and follows this record."
 
 
@@ -68,9 +70,7 @@ def hand_over(
         elif at < start or is_note:
             pieces += _pieces(new, results)
 
-    # The host sends a subfolder's CLAUDE.md again after a restart.
-    last = {piece: at for at, piece in enumerate(pieces)}
-    text = record.write([piece for at, piece in enumerate(pieces) if piece.label != Kind.SYSTEM or last[piece] == at])
+    text = record.write(_newest_instructions(pieces))
     pictured = [{"handle": lines[at]["uuid"]} for at in moved[:1]]
     return Handover(text, [*pictured, *latest.rows], list(standing), tokens + block_tokens(text))
 
@@ -95,8 +95,15 @@ def _latest_picture(lines: Sequence[Message], listed: Collection[str], own: Patc
     return range(at, stop if any(part.attachments for part in FORMAT.parts(lines[at])) else at)
 
 
+def _newest_instructions(pieces: list[Piece]) -> list[Piece]:
+    """The host sends a subfolder's CLAUDE.md again after a restart, as it then stands."""
+    topics = [found[0] if (found := _MEMORY.match(piece.text)) else piece.text for piece in pieces]
+    last = {topics[at]: at for at, piece in enumerate(pieces) if piece.label == Kind.SYSTEM}
+    return [piece for at, piece in enumerate(pieces) if piece.label != Kind.SYSTEM or last[topics[at]] == at]
+
+
 def _is_standing(part: Part) -> bool:
-    return part.kind is Kind.SKILL or (part.kind is Kind.SYSTEM and "Contents of " in part.text[:50])
+    return part.kind is Kind.SKILL or (part.kind is Kind.SYSTEM and bool(_MEMORY.match(part.text)))
 
 
 def _pieces(line: Message, results: Mapping[str, Part]) -> Iterator[Piece]:

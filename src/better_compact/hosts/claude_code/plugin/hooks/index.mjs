@@ -152,13 +152,14 @@ async function afterTools($, { agent_id: agentId, tool_calls: calls }) {
       (error) => (tell($, error.message), {}),
     );
   let answer = await loop.answer;
+  // The threshold is every agent's, so they take turns.
+  while (lowered) await lowered.isOver;
   if (loop.steps >= LEAST_STEPS && !loop.isRefused && !answer?.compact) {
     const isUrgent = tokens > answer?.limit || pauseMs > answer?.pauseMs;
     // Any other question runs beside the next request, so that no step waits for it.
     if (isUrgent || !answer || tokens > answer.askAbove || loop.steps >= answer.steps + answer.askAfter) loop.answer = ask();
     if (isUrgent) answer = await loop.answer;
   }
-  // The threshold is every agent's, so they take turns.
   while (lowered) await lowered.isOver;
   if (answer?.compact && !loop.isRefused) await lowerThreshold($, answer.compact, agentId);
 }

@@ -30,8 +30,19 @@ async function run($, input) {
   throw new Error(`Cannot run ${command} (${pinned.stderr.trim().split("\n").at(-1)}). ${remedy}`);
 }
 
+// The host can settle on a lower threshold with a process's first request. Until then, the last process's stands in.
+async function thresholdOf($, { context: { breakdown }, promptCache }) {
+  const key = `threshold of ${await $.session.model()}`;
+  const stated = breakdown?.autoCompactThreshold;
+  if (!stated || ["env", "settings"].includes(breakdown.autocompactSource)) return stated;
+  const known = await $.store.get(key);
+  if (promptCache && known !== stated) await $.store.set(key, stated);
+  return promptCache ? stated : Math.min(known ?? stated, stated);
+}
+
 export async function python($, method, fields, timeoutMs = LONGEST_RUN_MS) {
-  const { context, promptCache } = await $.session.usage({ breakdown: "summary" });
+  const usage = await $.session.usage({ breakdown: "summary" });
+  const { context, promptCache } = usage;
   const { transcriptPath, state } = await $.session.info();
   const project = await $.session.root();
   const stdin = JSON.stringify({
@@ -43,7 +54,7 @@ export async function python($, method, fields, timeoutMs = LONGEST_RUN_MS) {
     file: transcriptPath,
     window: context.window,
     tokens: context.tokens,
-    threshold: context.breakdown?.autoCompactThreshold,
+    threshold: await thresholdOf($, usage),
     categories: context.breakdown?.categories,
     cacheExpiresAt: promptCache?.expiresAt,
     status: state?.status,
