@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from better_compact.demo.recorder import Call
 from better_compact.files import writing
 from better_compact.hosts.claude_code.sessions import resume_arguments
 from better_compact.store.folder import FolderStore
@@ -84,11 +85,12 @@ def test_the_last_tokens_stay_raw(path, flags, raw):
     assert sum("line 199" in text and "line 100" in text for text in contents(path)) == raw
 
 
-def test_with_only_talk_left_it_names_the_flag_that_goes_further(config, project):
+def test_with_only_calls_left_it_names_the_flag_that_goes_further(config, project):
     recorder = recorded(folder=project)
     for step in range(40):
         recorder.prompt(f"Tell me of {step}")
-        recorder.reply(output_of(f"talk{step}"))
+        recorder.reply("", Call("Bash", {"command": f"echo '{output_of(f'talk{step}')}' > /dev/null"}, ""))
+        recorder.reply("Done")
     saved(recorder, project_folder(config, project))
     assert "Nothing to compact. --aggressive" in cli("claude").output
     assert "To undo" in cli("claude", "--aggressive").output

@@ -142,17 +142,17 @@ def test_an_absurd_recorded_usage_does_not_reach_the_meter(tmp_path):
     assert compact(saved(recorder, tmp_path))["tokens_after"] < 80_000
 
 
-def test_a_pruned_read_and_write_leave_no_copy_for_the_host_to_trust(tmp_path):
+def test_a_pruned_read_leaves_no_copy_for_the_host_to_trust_and_a_write_stays_whole(tmp_path):
     def add(recorder):
         read = Call("Read", {"file_path": "/a.py"}, output_of("read", 900))
         recorder.reply("", read, Call("Write", {"file_path": "/b.py", "content": output_of("written", 900)}, "Done"))
         for entry in recorder.entries[-2:]:
-            entry["toolUseResult"] = {"file": "copy"}
+            entry["toolUseResult"] = {"file": "read's" if "read line" in json.dumps(entry) else "written"}
 
     path = with_opening(tmp_path, add)
     compact(path)
-    assert b"toolUseResult" not in path.read_bytes()
-    assert {"file_path": "/b.py"} in [item.part.arguments for item in items(path)]
+    assert b"read's" not in path.read_bytes() and path.read_bytes().count(b"toolUseResult") == 1
+    assert {"file_path": "/b.py", "content": output_of("written", 900)} in [item.part.arguments for item in items(path)]
 
 
 @pytest.mark.parametrize("is_rendered", [True, False])

@@ -8,7 +8,6 @@ from better_compact.errors import InvalidInput, Warnings
 from better_compact.hosts.bridge.protocol import LONGEST_LINE, Request
 from better_compact.hosts.claude_code import commands, compaction, timing
 from better_compact.hosts.claude_code.view import HookCall
-from better_compact.store import log_in
 from better_compact.store.folder import FolderStore
 
 PROTOCOL = 2
@@ -31,12 +30,13 @@ _METHODS: dict[str, Callable[[HookCall], dict[str, Any]]] = {
 
 def answer(given: IO[bytes]) -> str:
     """Never raises: a failure is `{"error": text}`. `warnings` are for the person too."""
+    store = FolderStore()
     try:
-        call = HookCall(Request(_fields(given.read(LONGEST_LINE + 1))), FolderStore())
+        call = HookCall(Request(_fields(given.read(LONGEST_LINE + 1))), store)
         result = _METHODS[call.request.need("method", str)](call)
         result["warnings"] = list(dict.fromkeys([*call.source.load().problems, *result.get("warnings", ())]))
     except Exception as error:
-        result = {"error": Warnings(log_in()).explain(error)}
+        result = {"error": Warnings(store.log).explain(error)}
     return json.dumps(result)
 
 
