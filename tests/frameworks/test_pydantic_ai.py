@@ -148,6 +148,14 @@ def test_overflow_is_retried_once_with_a_deeper_cut(run, server, api, streamed):
     assert len(server.requests) <= 4
 
 
+def test_window_that_a_refusal_names_is_kept_to(run, server, tmp_path):
+    server.window, server.script = WINDOW, LongTask(READING, tmp_path, 3 * WINDOW, step_tokens=1_500)
+
+    run("Read every part.", window=1_000_000)
+
+    assert len(server.refusals) == 1
+
+
 def test_window_is_the_models_own(run, server, caplog):
     run("Go on.", message_history=worked(2), window=None)
 

@@ -20,6 +20,7 @@ from better_compact.engine.status import Report
 from better_compact.errors import DoesNotFit, Warnings
 from better_compact.formats.base import Format, Message, Patches
 from better_compact.formats.models import window_of
+from better_compact.formats.refusals import TooLong, refusal_in
 from better_compact.store import BRANCH_MARK
 
 T = TypeVar("T")
@@ -60,8 +61,10 @@ class Integration(Compactor):
                 patches = session.patches()
         return patches
 
-    def _deeper_patches(self, call: ModelCall, refused: Patches) -> Patches | None:
+    def _deeper_patches(self, call: ModelCall, refused: Patches, error: Exception) -> Patches | None:
         """For a request that was too long. None where a retry would send the same."""
+        if (refusal := too_long(error)) and refusal.window:
+            self._stated_windows[call.model] = refusal.window
         patches = self._patches(call, Reason.OVERFLOW)
         return None if patches == refused else patches
 
@@ -78,9 +81,10 @@ class Integration(Compactor):
         return recall.answer_tool_call(self._store, dict(arguments), session=session)
 
     def _state_of(self, call: ModelCall) -> HostState:
-        model = self._model or call.model
+        model, stated = self._model or call.model, self._stated_windows.get(call.model)
+        window = self._window or call.window or stated or window_of(model)
         return HostState(
-            window=self._window or call.window or window_of(model),
+            window=min(window, stated or window),
             model=model,
             now=time.time(),
             overhead=overhead_tokens(*call.overhead),
@@ -117,8 +121,18 @@ class Integration(Compactor):
             _log.warning(warning)
 
     @cached_property
+    def _stated_windows(self) -> dict[str | None, int]:
+        """By model, from the provider's refusals."""
+        return {}
+
+    @cached_property
     def _warnings(self) -> Warnings:
         return Warnings()
+
+
+def too_long(error: Exception) -> TooLong | None:
+    refusal = refusal_in(400, str(error).encode(errors="replace"))
+    return refusal if isinstance(refusal, TooLong) else None
 
 
 def branch_of(session: str, opening: str) -> str:

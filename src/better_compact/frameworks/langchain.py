@@ -9,7 +9,8 @@ from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Change, Note
 from better_compact.engine import recall
 from better_compact.formats import blocks
-from better_compact.formats.anthropic import assistant_part, sealed_reasoning, user_part
+from better_compact.formats.anthropic import assistant_part, user_part
+from better_compact.formats.attachments import sealed_reasoning
 from better_compact.formats.base import Format, Message, Patches, without
 from better_compact.formats.blocks import Block
 from better_compact.formats.openai_chat import RAW_INPUT
@@ -57,8 +58,8 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
         patches = self._patches(call)
         try:
             response = handler(_patched(request, patches))
-        except ContextOverflowError:
-            if (deeper := self._deeper_patches(call, patches)) is None:
+        except ContextOverflowError as error:
+            if (deeper := self._deeper_patches(call, patches, error)) is None:
                 raise
             response = handler(_patched(request, deeper))
         self._observe(call.session, FORMAT, _input_tokens(response))
@@ -71,8 +72,8 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
         patches = await self._off_the_loop(self._patches, call)
         try:
             response = await handler(_patched(request, patches))
-        except ContextOverflowError:
-            if (deeper := await self._off_the_loop(self._deeper_patches, call, patches)) is None:
+        except ContextOverflowError as error:
+            if (deeper := await self._off_the_loop(self._deeper_patches, call, patches, error)) is None:
                 raise
             response = await handler(_patched(request, deeper))
         self._observe(call.session, FORMAT, _input_tokens(response))

@@ -17,9 +17,8 @@ from better_compact.engine import recall
 from better_compact.errors import InvalidInput
 from better_compact.formats import format_named
 from better_compact.formats.base import Message, Patches, apply_patches, without
-from better_compact.formats.http import refusal_in
 from better_compact.formats.openai_chat import parse_arguments
-from better_compact.frameworks import Integration, ModelCall, branch_of
+from better_compact.frameworks import Integration, ModelCall, branch_of, too_long
 
 try:
     import agents
@@ -124,10 +123,9 @@ class _Run:
         return outgoing
 
     async def retry(self, context: agents.RetryPolicyContext) -> bool | RetryDecision:
-        request = _REQUEST.get()
-        refusal = refusal_in(context.normalized.status_code or 400, str(context.error).encode(errors="replace"))
-        if refusal and refusal.too_long and not request.was_cut_deeper:
-            deeper = await self._runner._off_the_loop(self._runner._deeper_patches, request.call, request.patches)
+        request, runner = _REQUEST.get(), self._runner
+        if too_long(context.error) and not request.was_cut_deeper:
+            deeper = await runner._off_the_loop(runner._deeper_patches, request.call, request.patches, context.error)
             if deeper is not None:
                 request.data.input, request.was_cut_deeper = request.history.patched(deeper), True
                 return RetryDecision(retry=True, delay=0, reason="The context was compacted.")

@@ -11,7 +11,7 @@ from better_compact.core.layout import Change, Note
 from better_compact.core.tokens import ATTACHMENT_TOKENS
 from better_compact.engine import recall
 from better_compact.formats import blocks
-from better_compact.formats.anthropic import sealed_reasoning
+from better_compact.formats.attachments import sealed_reasoning, sized
 from better_compact.formats.base import Format, Message, Patches
 from better_compact.formats.tools import looks_failed
 from better_compact.frameworks import Integration, ModelCall, branch_of
@@ -56,7 +56,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
         attempt = _ATTEMPT.get(None)
         if isinstance(error, ModelContextWindowExceededError) and attempt and not attempt.was_cut_deeper:
             attempt.was_cut_deeper = True
-            if await self._off_the_loop(self._deeper_patches, attempt.call, attempt.patches) is not None:
+            if await self._off_the_loop(self._deeper_patches, attempt.call, attempt.patches, error) is not None:
                 raise RetryModelRequest from error
         raise error
 
@@ -224,7 +224,7 @@ def _changed_prompt(part: native.UserPromptPart, changes: dict[int, Change]) -> 
 
 
 def _attachment(file: native.BinaryContent) -> Attachment:
-    return Attachment(file.media_type, file.base64)
+    return sized(file.media_type, file.base64)
 
 
 def _link(file: Any) -> str:
