@@ -1,12 +1,14 @@
 import json
 import re
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
 
 from support.hosts.hermes import Hermes
 from support.model_server import Reply, ToolCall, in_order, prefix_changes
+from support.steps import log
 
 pytestmark = pytest.mark.host
 WINDOW = 64_000
@@ -16,8 +18,8 @@ RECALL = "better_compact_recall"
 
 @pytest.fixture
 def installed(sandbox, server):
-    def installed(**options):
-        hermes = Hermes(sandbox, server).configure(window=WINDOW, **options)
+    def installed(window=WINDOW, **options):
+        hermes = Hermes(sandbox, server).configure(window=window, **options)
         sandbox.run("better-compact", "install", "hermes")
         sandbox.write(hermes.config_dir / "better-compact.json", {"preset": "light"})
         return hermes
@@ -62,3 +64,61 @@ def test_long_task_stays_in_the_window_and_is_recalled_after_a_restart(installed
         assert server.agent_requests[len(requests)].text.startswith(requests[-1].text)
     assert server.refusals == []
     assert [request for request in server.requests if "part 0" in request.text and not request.is_agent] == []
+
+
+def test_refusal_that_names_a_smaller_window_is_answered_by_a_cut(installed, server):
+    hermes = installed(window=1_000_000)
+    server.window, task = 70_000, hermes.long_task(80_000, step_tokens=6_000)
+
+    hermes.prompt("Read every part.")
+
+    assert task.raw_tokens >= 80_000
+    assert len(server.refusals) == 1
+    assert "Archive record" in server.agent_requests[-1].text
+    assert all(fact in stored(hermes) for fact in task.facts)
+
+
+def test_commands_in_the_terminal(installed, server):
+    hermes = installed()
+    notes = hermes.sandbox.write(hermes.sandbox.project / "notes.txt", 'Ship on Monday.\nTell "Ann".\n' + log(0, 40))
+    edit = ToolCall("patch", {"path": str(notes), "old_string": "Monday", "new_string": "Friday"})
+    task = hermes.long_task(45_000, step_tokens=5_000)
+    opening = [Reply(calls=[hermes.tools.read(notes)]), Reply(calls=[edit])]
+    server.script = lambda request: opening.pop(0) if request.is_agent and opening else task(request)
+    terminal = hermes.terminal("--cli")
+
+    def ask(words, answer):
+        terminal.submit(words)
+        return terminal.wait_for(answer)
+
+    ask("Read every part.", "Done.")
+    ask("/better-compact pin notes.txt", "Pinned: notes.txt")
+    ask("/better-compact compact", "Nothing was lost")
+    ask("/better-compact preset max", "Preset: max. Saved")
+    ask("/better-compact max-tokens 50000", "000. Saved")
+    assert "max: compacts at 38,400" in ask("/better-compact", "out of each request")
+    server.script = in_order(Reply("Went on."))
+    ask("Go on.", "Went on.")
+
+    sent = server.agent_requests[-1]
+    assert sent.tokens < server.agent_requests[-2].tokens - 20_000
+    assert '\nShip on Friday.\nTell "Ann".\n' in sent.text
+    assert json.loads((hermes.config_dir / "better-compact.json").read_text()) == {"preset": "max", "maxTokens": 50_000}
+
+    # Hermes's own summary, asked for by name, replaces its history.
+    ask("/compress", "Compressed")
+    found = hermes.sandbox.run("better-compact", "search", "Went on.").stdout
+    assert "bc:" in found
+
+
+def test_hermes_goes_on_when_python_is_gone(installed, server):
+    hermes = installed()
+    pin = hermes.config_dir / "plugins/better-compact/installed.mjs"
+    pin.write_text(pin.read_text().replace(sys.executable, "/gone/python").replace('"better-compact"', '"gone"'))
+    hermes.long_task(70_000, step_tokens=6_000)
+
+    result = hermes.prompt("Read every part.")
+
+    assert result.stderr.count("Requests go out unchanged") == 1
+    assert server.refusals == []
+    assert any(not request.is_agent and "part 1" in request.text for request in server.requests)

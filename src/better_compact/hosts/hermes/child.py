@@ -1,6 +1,7 @@
 """Answers the plugin. Hermes's history is never compacted: each request is patched, in its provider's format."""
 
 import json
+import re
 import time
 from dataclasses import replace
 from functools import cache
@@ -11,12 +12,12 @@ from better_compact.core.policy import SHELL_WAY_BACK, HostState, Reason
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.session import Session, Sessions
 from better_compact.errors import DoesNotFit, InvalidInput
-from better_compact.formats import format_named
 from better_compact.formats.base import Conversation
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window
 from better_compact.hosts.bridge.child import SESSIONS_HELD, Mirrors, serve
 from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.hermes.host import RECALL_TOOL, SHIM, settings_in
+from better_compact.hosts.hermes.results import hermes_format
 from better_compact.hosts.pi import commands
 from better_compact.settings import SettingsSource
 
@@ -27,12 +28,15 @@ _APIS = {
     "anthropic_messages": ("anthropic", "messages"),
     "codex_responses": ("openai-responses", "input"),
 }
-_CHAT = format_named("openai-chat")
+_CHAT = hermes_format("openai-chat")
 _HELP = """\
 /better-compact                  the status of this session
 /better-compact compact          compact it now
 /better-compact preset [NAME]    show or set the preset
 /better-compact automatic [on|off]
+/better-compact max-tokens [N|off]
+/better-compact pin REF_OR_FILE  keep it in view through every cut
+/better-compact unpin REF_OR_FILE
 /better-compact settings         list every setting"""
 
 
@@ -94,6 +98,11 @@ class Service:
         source, session = self._source(request), self._session(request)
         if verb in ("preset", "automatic"):
             return {"text": commands.save_setting(source, verb, value.strip(), commands.ROWS)}
+        if verb == "max-tokens":
+            return {"text": _max_tokens(source, value.strip().lower())}
+        if verb in ("pin", "unpin"):
+            with session.lock:
+                return {"text": f"Pinned: {', '.join(session.pin(value, keep=verb == 'pin')) or 'nothing'}."}
         if verb == "settings":
             rows = commands.settings_rows(source.load().settings, commands.ROWS)
             return {"text": commands.rows_as_text(rows, Path(request.need("home", str)))}
@@ -119,7 +128,7 @@ class Service:
         id, project = request.need("session", str), request.maybe("project", str)
 
         def make() -> _Session:
-            return _Session(self._store, id, format_named(format) if format else _CHAT, project=project)
+            return _Session(self._store, id, hermes_format(format) if format else _CHAT, project=project)
 
         session = self._held.get(id, make)
         if format not in (None, session.conversation.format.name):
@@ -127,6 +136,15 @@ class Service:
             session, was_queued = self._held.get(id, make), session.is_queued
             session.is_queued = was_queued
         return session
+
+
+def _max_tokens(source: SettingsSource, given: str) -> str:
+    digits = re.sub("k$", "000", given.replace(",", ""))
+    # Any other text is refused by `save`, in the setting's own words.
+    value = None if given == "off" else int(digits) if re.fullmatch("[0-9]{1,10}", digits) else given
+    saved = f" Saved in {source.save('max_tokens', value)}." if given else ""
+    cap = source.load().settings.max_tokens
+    return f"Max tokens: {f'{cap:,}' if cap else 'off'}.{saved}"
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import os
 import queue
 import subprocess
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ class Engine(ContextCompressor):  # type: ignore[misc]
     """Hermes's own summary, held back while requests are compacted. It would replace the stored history."""
 
     name = NAME
+    _has_shrunk = False
+    _summarized: Sequence[Any] = ()
 
     def update_model(self, model: str, context_length: int, *arguments: Any, **options: Any) -> None:
         self._has_shrunk = context_length < windows.get(model, 0)
@@ -122,7 +125,15 @@ class Engine(ContextCompressor):  # type: ignore[misc]
             return messages
         if error := child.ask("archive", self._session_id, messages=messages).get("error"):
             child.tell(f"{error} What Hermes now summarizes is not archived.")
+        self._summarized = list(messages)
         return super().compress(messages, current_tokens, **options)
+
+    def on_session_start(self, session_id: str, **facts: Any) -> None:
+        # Unless `compression.in_place`, a summary starts a new session, and recall reaches only its own.
+        if facts.get("boundary_reason") == "compression" and facts.get("old_session_id") != session_id:
+            child.ask("archive", session_id, messages=self._summarized)
+        self._summarized = []
+        super().on_session_start(session_id, **facts)
 
     def get_tool_schemas(self) -> list[dict[str, Any]]:
         return [{**INSTALLED["recall"], "name": INSTALLED["recallName"]}]
