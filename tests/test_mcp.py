@@ -92,6 +92,26 @@ def test_search_keeps_to_the_project_and_the_calling_session(sandbox, flags, env
     assert (ref in text(answer)) is found
 
 
+@pytest.mark.parametrize(
+    ("flags", "env", "reached"),
+    [
+        ((), {"CLAUDE_CODE_SESSION_ID": "mine"}, ["mine"]),
+        (("--session", "mine"), {}, ["mine"]),
+        (("--project", "."), {"CLAUDE_CODE_SESSION_ID": "mine"}, ["mine", "beside"]),
+    ],
+)
+def test_a_named_session_reaches_no_other_unless_the_person_says_so(sandbox, flags, env, reached):
+    folders = {"mine": sandbox.project, "beside": sandbox.project, "far": sandbox.root / "elsewhere"}
+    refs = [archive(sandbox, name, folder, f"needle {name}")[0] for name, folder in folders.items()]
+
+    _, *answers = talk(
+        sandbox, ("search", {"query": "needle"}), ("recall", {"ref": " ".join(refs)}), flags=flags, env=env
+    )
+
+    for answer in answers:
+        assert [name for name in folders if f"needle {name}" in text(answer)] == reached
+
+
 def test_mistakes_are_explained_and_create_nothing(sandbox):
     _, *answers = talk(
         sandbox,

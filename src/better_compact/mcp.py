@@ -1,9 +1,12 @@
 """Recall and search for any MCP client, over standard input and output."""
 
+import glob
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import anyio
 from mcp import types
@@ -13,7 +16,8 @@ from mcp.server.stdio import stdio_server
 
 from better_compact.engine import recall
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.hosts import all_hosts
+from better_compact.files.holdings import adopt_file
+from better_compact.hosts import Host, all_hosts
 from better_compact.store import Store
 
 _INSTRUCTIONS = (
@@ -31,11 +35,12 @@ _RECALL = types.Tool(
 )
 _SEARCH = types.Tool(
     name="search",
-    description="Search what was archived from this project's conversations. Each match has a ref for `recall`.",
+    description="Search what was archived from this conversation. Each match has a ref for `recall`.",
     input_schema={
         "type": "object",
         "properties": {
-            "query": {"type": "string", "description": "Words or an exact string"},
+            "query": {"type": "string", "description": "A question, words or an exact string"},
+            **recall.FILTER_PARAMETERS,
             "page": {"type": "integer", "description": "Which page of matches, counting from 1"},
         },
         "required": ["query"],
@@ -44,14 +49,22 @@ _SEARCH = types.Tool(
 )
 
 
-def serve(store: Store, project: str | None) -> None:
-    """Run until the client closes standard input. With no `project`, searches cover the whole store."""
+class Reach(NamedTuple):
+    """What the person lets the tools reach. By default, only what the calling session has seen."""
+
+    project: str | None = None
+    session: str | None = None
+    everywhere: bool = False
+
+
+def serve(store: Store, reach: Reach) -> None:
+    """Run until the client closes standard input."""
 
     async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_RECALL, _SEARCH])
 
     async def call_tool(context: ServerRequestContext[Any], call: types.CallToolRequestParams) -> types.CallToolResult:
-        return await anyio.to_thread.run_sync(partial(_answer, store, project, call))
+        return await anyio.to_thread.run_sync(partial(_answer, store, reach, call))
 
     server = Server(
         "better-compact",
@@ -68,12 +81,11 @@ def serve(store: Store, project: str | None) -> None:
     anyio.run(run)
 
 
-def _answer(store: Store, project: str | None, call: types.CallToolRequestParams) -> types.CallToolResult:
-    session = _calling_session(call.meta or {}) if project else None
+def _answer(store: Store, reach: Reach, call: types.CallToolRequestParams) -> types.CallToolResult:
     try:
         if call.name not in (_RECALL.name, _SEARCH.name):
             raise InvalidInput(f"There is no tool {call.name!r}. Use {_RECALL.name} or {_SEARCH.name}.")
-        text, pictures = recall.run_tool_call(store, call.arguments or {}, project=project, session=session)
+        text, pictures = recall.run_tool_call(store, call.arguments or {}, _scope(store, reach, call.meta or {}))
     except BetterCompactError as error:
         return types.CallToolResult(content=[_text(str(error))], is_error=True)
     images = [types.ImageContent(type="image", data=held.data, mime_type=held.media_type) for held in pictures]
@@ -85,6 +97,27 @@ def _text(text: str) -> types.TextContent:
     return types.TextContent(type="text", text=text.encode("utf-8", "backslashreplace").decode())
 
 
-def _calling_session(meta: Mapping[str, Any]) -> str | None:
-    """Where the client names its session, that one is searched even if it began in another folder."""
-    return next(filter(None, (host.mcp_session(meta) for host in reversed(all_hosts()))), None)
+def _scope(store: Store, reach: Reach, meta: Mapping[str, Any]) -> recall.Scope:
+    if reach.everywhere:
+        return None
+    session = _calling_session(store, meta) if reach.session is None else reach.session
+    # A client that names no session can be told from others only by its folder.
+    project = reach.project or (str(Path.cwd()) if session is None else None)
+    return recall.scope_of(store, project=project, session=session)
+
+
+def _calling_session(store: Store, meta: Mapping[str, Any]) -> str | None:
+    for host in reversed(all_hosts()):
+        if session := host.mcp_session(meta):
+            if store.sessions.get(session) is None:
+                _adopt(store, host, session)
+            return session
+    return None
+
+
+def _adopt(store: Store, host: Host, session: str) -> None:
+    """A fork of a compacted file holds its parent's refs before the store has heard of it."""
+    files = (path for folder in host.session_folders() for path in folder.rglob(f"*{glob.escape(session)}.jsonl"))
+    if "/" not in session and (path := next(files, None)):
+        with suppress(InvalidInput):
+            adopt_file(store, path)

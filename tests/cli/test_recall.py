@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,23 @@ def test_search_gives_refs_and_snippets_best_first(refs):
     hits = json.loads(cli("search", "one-1 line 7 holds", "--json", "--limit", 3).stdout)
     assert len(hits) == 3 and hits[0]["snippet"].startswith("one-1 line 7 holds")
     assert "\x1b" not in cli("search", "print(x)").stdout
+
+
+def test_search_tells_when_and_where_and_takes_filters(refs):
+    first, line, last = cli("search", "crossing zebras", "--tool", "bash").stdout.splitlines()
+    assert re.fullmatch(rf"{refs[0]} line 202 \(\d{{4}}-\d\d-\d\d \d\d:\d\d UTC, Bash log\)", first)
+    assert (line, last[:24]) == ("  202: zebra crossing ✓", "1 match. No exact match:")
+    assert "for the file 'a.py'" in cli("search", "zebra", "--file", "a.py").stderr
+    (hit,) = json.loads(cli("search", "--tool", "Shot", "--json").stdout)
+    assert (hit["ref"], hit["tool"], hit["total"]) == (refs[1], "Shot", 1)
+    assert not cli("search", "zebra", "--session", "").stdout
+
+
+def test_several_refs_are_printed_under_headings(refs, tmp_path):
+    first, second = cli("recall", *refs, "--lines", "1").stdout.split("\n\n")
+    assert first.startswith(f"=== {refs[0]} ===\n") and "print(x)" in first
+    assert second.startswith(f"=== {refs[1]} ===\n[image/png")
+    assert "one ref" in cli("recall", *refs, "-o", tmp_path / "out", fails=True).output
 
 
 def test_search_keeps_to_this_project_unless_asked(refs, throwaway_home, monkeypatch):

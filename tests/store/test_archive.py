@@ -32,6 +32,11 @@ def files(agent, pattern="*"):
     return [path for path in agent.options["home"].rglob(pattern) if path.is_file()]
 
 
+def store_warnings(turns):
+    """All but the one that each request over the window gets."""
+    return [warning for turn in turns for warning in turn.result.report.warnings if "over the window" not in warning]
+
+
 def nothing_is_lost(agent):
     turn = agent.send()
     reachable = agent.reachable(turn)
@@ -63,8 +68,8 @@ def test_mistakes_are_named(agent):
     assert "whole number" in agent.compactor.run_recall_tool({"ref": "bc:1", "page": "next"})
 
 
-def test_the_notice_names_a_plain_text_transcript(agent):
-    (path,) = re.findall(r"plain-text transcript: (.+)", agent.send().request.text)
+def test_the_report_names_a_plain_text_transcript(agent):
+    path = agent.send().result.report.transcript
     assert NEEDLE in Path(path).read_text()
 
 
@@ -137,7 +142,7 @@ def test_a_disk_that_refuses_writes_leaves_the_last_plan_in_force_until_it_recov
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", refuse)
         assert agent.play(chores(8, start=20)).result.plan == plan
-    (warning,) = [warning for turn in agent.turns[count:] for warning in turn.result.report.warnings]
+    (warning,) = store_warnings(agent.turns[count:])
     assert os.strerror(code) in warning
     assert nothing_is_lost(agent)
     assert agent.turns[-1].result.plan != plan
@@ -147,7 +152,7 @@ def test_a_home_that_cannot_be_made_sends_the_history_unchanged(tmp_path):
     (tmp_path / "file").touch()
     agent = Agent(tmp_path / "file" / "store")
     assert agent.play([TASK, *chores(10)]).result.messages == agent.history
-    assert sum(len(turn.result.report.warnings) for turn in agent.turns) == 1
+    assert len(store_warnings(agent.turns)) == 1
 
 
 def test_four_processes_compact_one_session_at_once(tmp_path):

@@ -12,8 +12,17 @@ import click
 from better_compact.cli.terminal import printable
 from better_compact.core.history import Attachment
 from better_compact.core.text import to_bytes
-from better_compact.engine.recall import attachments_in, format_hit, line_range, search_archive
+from better_compact.engine.recall import (
+    attachments_in,
+    format_hit,
+    heading,
+    line_range,
+    nothing_matches,
+    search_archive,
+    tally,
+)
 from better_compact.errors import InvalidInput
+from better_compact.store import Hit, Query
 from better_compact.store.disk import make_private_folder, replace_file
 from better_compact.store.folder import FolderStore
 
@@ -21,17 +30,29 @@ _RANGE = re.compile(r"(\d{1,9})?(?:([-:,])(\d{1,9})?)?")
 
 
 @click.command("recall")
-@click.argument("ref")
+@click.argument("refs", metavar="REF...", nargs=-1, required=True)
 @click.option("--lines", metavar="FROM-TO", help="Only these lines, counted from 1: 40-80, 40-, -80 or 40.")
 @click.option("--grep", "--pattern", "pattern", metavar="PATTERN", help="Only lines that match this regex, numbered.")
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file.")
-def recall(ref: str, lines: str | None, pattern: str | None, output: Path | None) -> None:
+def recall(refs: tuple[str, ...], lines: str | None, pattern: str | None, output: Path | None) -> None:
     """Print exactly what REF stands for. A picture is written to a file, whose path is printed.
 
-    On a terminal, control characters are shown as escapes. A pipe or --output gets the exact bytes.
+    Several refs are each printed under a heading. On a terminal, control characters are shown as escapes. A pipe or
+    --output gets the exact bytes.
     """
+    if output and len(refs) > 1:
+        raise InvalidInput("--output takes the content of one ref. Run the command once for each.")
     store = FolderStore()
-    content = store.archive.fetch(ref.strip())
+    contents = [store.archive.fetch(ref.strip()) for ref in refs]
+    for number, (ref, content) in enumerate(zip(refs, contents, strict=True)):
+        if len(refs) > 1:
+            click.echo(("\n\n" if number else "") + heading(ref.strip()))
+        _show(store, content, lines, pattern, output)
+
+
+def _show(
+    store: FolderStore, content: str | Attachment, lines: str | None, pattern: str | None, output: Path | None
+) -> None:
     attachments = [content] if isinstance(content, Attachment) else attachments_in(store, content)
     if output and len(attachments) == 1 and content == f"[{attachments[0].media_type} {attachments[0].ref}]":
         content = attachments[0]
@@ -91,20 +112,34 @@ def _save(store: FolderStore, attachment: Attachment, output: Path | None) -> Pa
 
 
 @click.command("search")
-@click.argument("words", metavar="TEXT", nargs=-1, required=True)
+@click.argument("words", metavar="TEXT", nargs=-1)
+@click.option("--file", default="", metavar="PATH", help="Only calls that name this file or folder.")
+@click.option("--tool", default="", metavar="NAME", help="Only calls of this tool.")
 @click.option("--all", "everywhere", is_flag=True, help="Search every project, and not only this one.")
 @click.option("--session", metavar="ID", help="Search only this session.")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=10, metavar="N", help="Show at most N. Default: 10.")
 @click.option("--json", "as_json", is_flag=True, help="Print the matches as JSON.")
-def search(words: tuple[str, ...], everywhere: bool, session: str | None, limit: int, as_json: bool) -> None:
-    """Find archived content by its words or an exact string, best first. `recall REF` prints a match whole."""
-    store, query = FolderStore(), " ".join(words)
-    project = None if everywhere or session else str(Path.cwd())
-    hits = search_archive(store, query, project=project, session=session, limit=limit)
+def search(
+    words: tuple[str, ...], file: str, tool: str, everywhere: bool, session: str | None, limit: int, as_json: bool
+) -> None:
+    """Find archived content by a question, words or an exact string, best first. `recall REF` prints a match whole.
+
+    With --file or --tool and no TEXT, it lists those calls, newest first.
+    """
+    query = Query(" ".join(words), file, tool)
+    project = None if everywhere or session is not None else str(Path.cwd())
+    hits = search_archive(
+        FolderStore(), query.text, project=project, session=session, limit=limit, file=file, tool=tool
+    )
     if as_json:
-        click.echo(json.dumps([hit._asdict() for hit in hits], indent=2))
+        click.echo(json.dumps([_as_json(hit) | {"total": hits.total} for hit in hits], indent=2))
     elif hits:
-        click.echo(printable("\n".join(map(format_hit, hits))))
+        click.echo(printable("\n".join([*map(format_hit, hits), tally(hits, query, len(hits))])))
     else:
         where = " in this project. --all searches every project" if project else ""
-        click.echo(printable(f"Nothing archived matches {query!r}{where}."), err=True)
+        click.echo(printable(f"{nothing_matches(query)}{where}."), err=True)
+
+
+def _as_json(hit: Hit) -> dict[str, object]:
+    more = {key: getattr(hit, key) for key in ("turn", "time", "tool", "subject", "exact")}
+    return hit._asdict() | more | {"lines": [{"line": number, "text": text} for number, text in hit.lines]}

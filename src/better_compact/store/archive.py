@@ -2,21 +2,26 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from better_compact.core.history import Attachment, Item
+from better_compact.core.history import Attachment, Item, Kind
 from better_compact.core.text import from_bytes, ref_of, to_bytes
 from better_compact.errors import StoreError, UnknownRef
 from better_compact.store import Archive, Clock, Hits, Query
-from better_compact.store.codecs import LISTING, OPENING, Record, spans
+from better_compact.store.codecs import LISTING, MOMENT, OPENING, Moment, Record, decode_moment, encode_moment, spans
 from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_folder
 from better_compact.store.index import Index, read_index, update_index
-from better_compact.store.search import search
+
+if TYPE_CHECKING:
+    from better_compact.store.search_index import WordIndex
 
 _OUR_REF = re.compile(r"bc:[0-9]{18}")
 _LISTED_REF = re.compile(r"^bc:[0-9]{18}", re.MULTILINE)
 _TEXT, _ATTACHMENTS = ".txt", ".attachments"
+_MOMENT_SECONDS = 60
 
 
 class FolderArchive(Archive):
@@ -47,10 +52,15 @@ class FolderArchive(Archive):
             self._catch_up(index, text_file)
             records = (_record_of(item) for item in items if not index.holds(text_file.name, item.ref))
             lists = (Record(LISTING, ref_of(to_bytes(listing)), listing) for listing in listings)
-            self._append(index, text_file, [*records, *(r for r in lists if not index.holds(text_file.name, r.ref))])
+            fresh = [*records, *(r for r in lists if not index.holds(text_file.name, r.ref))]
+            self._append(index, text_file, fresh, _moments_of(items, {record.ref for record in fresh}, time_of))
 
         with store_errors(self._home):
             update_index(self._index, append_both)
+
+    def index(self, name: str) -> None:
+        with store_errors(self._home):
+            self._words().update(self._stamps([name]))
 
     def holds_all(self, name: str, refs: Iterable[str]) -> bool:
         path, wanted = self.transcript_path(name), list(refs)
@@ -81,8 +91,14 @@ class FolderArchive(Archive):
             for origin, path in reversed(list(zip(self.files_of(source), self.files_of(name), strict=True))):
                 self._catch_up(index, path)
                 data = origin.read_bytes() if origin.exists() else b""
-                wanted = (s for s in spans(data) if s.ref in refs or s.result_ref in refs)
-                self._append(index, path, (s.record(data) for s in wanted if not index.holds(path.name, s.ref)))
+                moment, moments, records = Moment(), {}, []
+                for span in spans(data):
+                    if span.kind == MOMENT:
+                        moment = decode_moment(data[span.start : span.stop])
+                    elif (span.ref in refs or span.result_ref in refs) and not index.holds(path.name, span.ref):
+                        records.append(span.record(data))
+                        moments[span.ref] = moment
+                self._append(index, path, records, moments if path.suffix == _TEXT else {})
 
         with store_errors(self._home):
             update_index(self._index, append_both)
@@ -96,6 +112,7 @@ class FolderArchive(Archive):
         with store_errors(self._home):
             if self.folder.is_dir():
                 update_index(self._index, remove)
+            self._words().forget(f"{name}{_TEXT}")
 
     def stamp(self, name: str) -> str:
         with store_errors(self._home):
@@ -114,32 +131,54 @@ class FolderArchive(Archive):
         with store_errors(self._home):
             return update_index(self._index, collect)
 
-    def reindex(self) -> None:
-        """Call it after transcripts have been deleted or rewritten. No index keeps a trace of what they held."""
-        with store_errors(self._home):
-            update_index(self._index, self._catch_up_with_all)
-
     def location(self, transcript: str) -> str:
         return str(self.transcript_path(transcript))
 
     def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:
-        paths = self.folder.glob(f"*{_TEXT}") if transcripts is None else map(self.transcript_path, transcripts)
         with store_errors(self._home):
-            return Hits(search(sorted(filter(Path.exists, paths), key=os.path.getmtime), query.text, limit))
+            return self._words().search(query, self._stamps(transcripts), limit)
 
-    def fetch(self, ref: str) -> str | Attachment:
+    def fetch(self, ref: str, transcripts: Collection[str] | None = None) -> str | Attachment:
+        def locate(index: Index) -> list[tuple[str, int, int]]:
+            return [
+                copy for copy in index.locate(ref) if transcripts is None or copy[0].rpartition(".")[0] in transcripts
+            ]
+
+        def locate_afresh(index: Index) -> list[tuple[str, int, int]]:
+            if transcripts is None:
+                self._catch_up_with_all(index)
+            for path in (path for name in transcripts or () for path in self.files_of(name)):
+                self._catch_up(index, path)
+            return locate(index)
+
         if _OUR_REF.fullmatch(ref) and self.folder.is_dir():
             with store_errors(self._home):
-                copies = read_index(self._index, lambda index: index.locate(ref))
+                copies = read_index(self._index, locate)
                 found = self._first_intact(ref, copies or [])
                 if found is None:
-                    fresh = update_index(self._index, lambda index: self._locate_afresh(index, ref))
+                    fresh = update_index(self._index, locate_afresh)
                     found, copies = self._first_intact(ref, fresh), fresh or copies
             if found is not None:
                 return found
             if copies and (self.folder / copies[0][0]).exists():
                 raise StoreError(f"The copy of {ref} in {self.folder / copies[0][0]} is damaged. Read it there.")
-        raise UnknownRef(f"Nothing is archived under {ref!r} in {self._home}. Check the ref, or search for its words.")
+        where = f"in {self._home}" if transcripts is None else "for this conversation"
+        raise UnknownRef(f"Nothing is archived under {ref!r} {where}. Check the ref, or search for its words.")
+
+    def _words(self) -> "WordIndex":
+        # Imported on use: compacting a file does not index it.
+        from better_compact.store.search_index import WordIndex
+
+        return WordIndex(self._home / "words-1.sqlite", self.folder)
+
+    def _stamps(self, transcripts: Collection[str] | None) -> dict[str, str]:
+        """By file name, oldest first, for those that exist."""
+        if transcripts is not None:
+            names = [f"{name}{_TEXT}" for name in transcripts]
+        else:
+            names = [name for name in os.listdir(self.folder) if name.endswith(_TEXT)] if self.folder.is_dir() else []  # noqa: PTH208
+        stamps = [(name, stamp) for name in names if (stamp := _stamp(f"{self.folder}/{name}"))]
+        return dict(sorted(stamps, key=lambda stamped: stamped[1].partition(" ")[2]))
 
     def _first_intact(self, ref: str, copies: list[tuple[str, int, int]]) -> str | Attachment | None:
         for name, start, size in copies:
@@ -149,10 +188,6 @@ class FolderArchive(Archive):
                     text = from_bytes(data)
                     return _attachment_of(text) if name.endswith(_ATTACHMENTS) else text
         return None
-
-    def _locate_afresh(self, index: Index, ref: str) -> list[tuple[str, int, int]]:
-        self._catch_up_with_all(index)
-        return index.locate(ref)
 
     def _catch_up_with_all(self, index: Index) -> None:
         for name in {*index.names(), *(path.name for path in self._files())}:
@@ -173,8 +208,9 @@ class FolderArchive(Archive):
             with path.open("ab") as file:
                 os.fsync(file.fileno())
 
-    def _append(self, index: Index, path: Path, records: Iterable[Record]) -> None:
-        data = b"".join(record.encode() for record in {record.ref: record for record in records}.values())
+    def _append(self, index: Index, path: Path, records: Iterable[Record], moments: Mapping[str, Moment] = {}) -> None:
+        distinct = {record.ref: record for record in records}.values()
+        data = b"".join(record.encode() for record in _with_moments(distinct, moments))
         if not data:
             return
         make_private_folder(self.folder)
@@ -191,6 +227,31 @@ class FolderArchive(Archive):
         index.add(path.name, spans(data, verify=False), offset=offset, stamp=_stamp(path))
 
 
+def _moments_of(items: Iterable[Item], refs: Collection[str], time_of: Clock | None) -> dict[str, Moment]:
+    """When each of `refs` first came up. A prompt in several blocks starts one turn."""
+    moments: dict[str, Moment] = {}
+    turn, prompt, now = 0, -1, time.time()
+    for item in items:
+        if item.kind is Kind.PROMPT and item.place.message != prompt:
+            turn, prompt = turn + 1, item.place.message
+        if item.ref in refs and item.ref not in moments:
+            when = time_of(item) if time_of else None
+            moments[item.ref] = Moment(turn or None, now if when is None else when)
+    return moments
+
+
+def _with_moments(records: Iterable[Record], moments: Mapping[str, Moment]) -> Iterator[Record]:
+    """A moment holds for the records after it, so one is written only for a new turn or a new minute."""
+    last = None
+    for record in records:
+        if record.kind != LISTING and (moment := moments.get(record.ref)):
+            minute = moment.turn, moment.time and moment.time // _MOMENT_SECONDS
+            if minute != last:
+                last = minute
+                yield encode_moment(moment)
+        yield record
+
+
 def _record_of(item: Item) -> Record:
     if item.result:
         return Record(item.kind, item.ref, item.content, item.result.ref, item.result.content)
@@ -202,9 +263,9 @@ def _attachment_of(text: str) -> Attachment:
     return Attachment(media_type, data)
 
 
-def _stamp(path: Path) -> str:
+def _stamp(path: Path | str) -> str:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except FileNotFoundError:
         return ""
     return f"{status.st_size} {status.st_mtime_ns}"

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
-from better_compact.store.codecs import LISTING, Span
+from better_compact.store.codecs import LISTING, MOMENT, Span
 from better_compact.store.disk import create_private
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Index:
             (_number(ref), file, offset + start, span.stop - start, span.kind == LISTING)
             for span in spans
             for ref, start in ((span.ref, span.start), (span.result_ref, span.result_start))
-            if ref
+            if ref and span.kind != MOMENT
         )
         self._db.executemany("INSERT OR REPLACE INTO refs VALUES (?, ?, ?, ?, ?)", rows)
 
@@ -95,6 +95,7 @@ def _transact(path: Path, update: Callable[[Index], T]) -> T:
     create_private(path)
     with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)) as connection:
         connection.execute("PRAGMA synchronous = OFF")
+        connection.execute("PRAGMA secure_delete = ON")
         connection.execute("PRAGMA page_size = 1024")
         connection.execute("BEGIN IMMEDIATE")
         for statement in _SCHEMA:

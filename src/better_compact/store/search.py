@@ -1,78 +1,239 @@
-"""Finds archived content by scanning the transcripts. An index of words would more than double the store."""
+"""All of a search that needs no database: what is indexed, what matches, and in which order.
 
-import heapq
+A store numbers the records that are `Entry.is_searchable` in order, indexes their `terms_of`, and gives `find` a
+`Shelf`. The index only says which passages have a term. The likeliest are then read and ranked.
+"""
+
 import math
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import islice, pairwise
+from typing import NamedTuple, Protocol
 
-from better_compact.core.text import from_bytes, one_line
+from better_compact.core.history import Kind
+from better_compact.core.text import from_bytes, to_bytes
 from better_compact.errors import InvalidInput
-from better_compact.store import Hit
-from better_compact.store.codecs import LISTING, spans
+from better_compact.store import Hits, Query
+from better_compact.store.search_hits import NARRATION, Call, Entry, hit_of
+from better_compact.store.search_terms import PASSAGE_BITS, PASSAGE_BYTES, distinct_terms_in, passages, terms_in
 
-_MOST_WORDS = 32
-_SNIPPET = 200
-_TYPICAL_LENGTH = 2_000
+_MOST_TERMS = 32
+_READ = 70
+"""Passages that are ranked by their text. The rest keep the index's order."""
+_READ_OF_ONE_RECORD = 3
+_LEAST_SHARE = 0.3
+"""Of the best passage's weight. What has less is no match."""
+
+_SATURATION, _LENGTH_EFFECT = 1.5, 0.6
+"""BM25's k1 and b."""
+_NEIGHBOURS = 0.3
+"""The bonus for two terms that stand side by side, as they do in the query."""
+_KIN, _KIN_LETTERS = 0.5, 4
+"""How often a term counts as found where only a longer or shorter one is, as "bench" is for "benchmark"."""
+_CONTEXT, _CONTEXT_RECORDS = 0.2, 3
+"""The share that a record gets of the best score nearby. An output seldom repeats the words that led to it."""
+_ALIKE = 0.5
+"""The share of their terms past which two passages say the same, so that the second is shown later."""
+_PLACES_KEPT_DISTINCT = 10
+
+# What a session found out is asked for more often than the files that it had open, which can also be read again.
+_KIND_WEIGHTS: dict[str, float] = {NARRATION: 1.2, Kind.REASONING: 0.7, Kind.SKILL: 0.7, Kind.REMINDER: 0.7}
+_TOOL_WEIGHTS = (
+    (re.compile("(?i)todo|task.?(?:create|update|list)|update.?plan"), 0.7),
+    (re.compile("(?i)read|view|edit|write|patch|grep|glob|^ls$|^find$"), 0.85),
+    (re.compile("(?i)task|agent"), 1.1),
+)
+
+
+class Postings(NamedTuple):
+    passages: Mapping[str, Collection[int]]
+    """For each term, the passages that have it. One is its record's number << PASSAGE_BITS, plus its own."""
+    counts: Mapping[str, int]
+    """For each term, how many passages have it. More than are listed where a wide search has left some out."""
+
+
+class Shelf(Protocol):
+    """The transcripts that one search covers."""
+
+    def size(self) -> int:
+        """The number of passages."""
+
+    def postings(self, terms: Sequence[str], records: Collection[int] | None) -> Postings:
+        """Passages outside `records`, where those are given, may be left out."""
+
+    def calls(self, query: Query) -> Iterable[tuple[int, Call]]:
+        """At least those that pass its filters, each with its record's number."""
+
+    def containing(self, text: str, likely: Sequence[int]) -> Collection[int]:
+        """The records that hold `text` in any case. The `likely` ones have all of its terms, and come newest first."""
+
+    def refs(self, records: Collection[int]) -> Mapping[int, Hashable]:
+        """Anything that is equal for records with the same ref."""
+
+    def entry(self, record: int) -> Entry | None:
+        """None for one that is damaged or gone."""
+
+
+def terms_of(entry: Entry, call: Call) -> Iterator[set[str]]:
+    """Of each passage. What the tool was given counts for all that it returned."""
+    shared = distinct_terms_in(to_bytes(f"{call.tool} {call.subject}"))
+    return (distinct_terms_in(entry.data[start:stop]) | shared for start, stop in passages(entry.data))
+
+
+def find(shelf: Shelf, query: Query, limit: int) -> Hits:
+    """Best first: the exact string, then BM25 over its words, then the newest."""
+    text = query.text.strip()
+    if not (text or query.file or query.tool):
+        raise InvalidInput("There is nothing to search for. Give some words or an exact string.")
+    admitted = {n for n, call in shelf.calls(query) if call.passes(query)} if query.file or query.tool else None
+    sequence = terms_in(to_bytes(text))
+    terms = list(dict.fromkeys(sequence))[:_MOST_TERMS]
+    postings, size = shelf.postings(terms, admitted), shelf.size()
+    weights = {term: _rarity(count or size // 50, size) for term, count in postings.counts.items()}
+    matches, complete = _matches(postings, weights, admitted, is_name=text.isascii() and len(text.split()) == 1)
+    exact = set(shelf.containing(text, complete)) if text else admitted or set()
+    exact = exact if admitted is None else exact & admitted
+
+    # The index's order, with each ref once.
+    records = [record for record in matches if record in exact]
+    records += [*sorted(exact - matches.keys(), reverse=True), *(record for record in matches if record not in exact)]
+    first: dict[Hashable, int] = {}
+    refs = shelf.refs(records)
+    for record in records:
+        first.setdefault(refs[record], record)
+
+    hits, ranker = Hits(), _Ranker(text, weights, set(pairwise(sequence)))
+    hits.total = len(first)
+    hits.capped = any(len(postings.passages[term]) < count for term, count in postings.counts.items())
+    read = (_Match(n, entry, matches.get(n, [0])) for n in first.values() if (entry := shelf.entry(n)))
+    shown = set[str]()
+    for entry, passage in ranker.order(read):
+        if len(hits) >= limit:
+            return hits
+        # Two calls may have had the same result.
+        if (hit := hit_of(entry, text, weights, passage)).ref not in shown:
+            shown.add(hit.ref)
+            hits.append(hit)
+    hits.total = len(hits)
+    return hits
+
+
+def _rarity(count: int, size: int) -> float:
+    return math.log(1 + (size - count + 0.5) / (count + 0.5))
+
+
+def _matches(
+    postings: Postings, weights: Mapping[str, float], admitted: Collection[int] | None, *, is_name: bool
+) -> tuple[dict[int, list[int]], list[int]]:
+    """The matching records with their best passages, best first. Then those with every term in one passage."""
+    scores, counts = defaultdict[int, float](float), Counter[int]()
+    for term, found in postings.passages.items():
+        kept = found if admitted is None else [passage for passage in found if passage >> PASSAGE_BITS in admitted]
+        counts.update(kept)
+        weight = weights[term]
+        for passage in kept:
+            scores[passage] += weight
+    least_score = _LEAST_SHARE * max(scores.values(), default=0)
+    # A path or an identifier is one thing, and a few of its parts are not it.
+    least_count = len(weights) / 2 if is_name else 1
+    matches: dict[int, list[int]] = {}
+    for score, passage in sorted(zip(scores.values(), scores, strict=True), reverse=True):
+        if score < least_score:
+            break
+        if counts[passage] >= least_count:
+            record, number = divmod(passage, 1 << PASSAGE_BITS)
+            matches.setdefault(record, []).append(number)
+    complete = {passage >> PASSAGE_BITS for passage, count in counts.items() if count == len(weights)}
+    return matches, sorted(complete, reverse=True)
 
 
 class _Match(NamedTuple):
-    hit: Hit
+    record: int
+    entry: Entry
+    passages: list[int]
+
+
+class _Ranked(NamedTuple):
     closeness: int
     """2 for the exact string, 1 for it in another case, 0 for its words only."""
-    counts: tuple[int, ...]
-    length: int
+    score: float
+    weight: float
+    """Of its kind of content."""
+    entry: Entry
+    passage: int
+    terms: Collection[str]
 
 
-def search(transcripts: Iterable[Path], query: str, limit: int) -> list[Hit]:
-    """Best first: the exact string, then BM25 over its words, then the newest."""
-    query = query.strip()
-    if not query:
-        raise InvalidInput("There is nothing to search for. Give some words or an exact string.")
-    words = list(dict.fromkeys(re.findall(r"\w+", query.lower())))[:_MOST_WORDS]
-    matches: dict[str, _Match] = {}
-    total = 0
-    for kind, ref, text, result_ref, result in _records(transcripts):
-        total += 1
-        if match := _match(kind, ref, text, result_ref, result, query, words):
-            matches[match.hit.ref] = match
-    holding = [sum(match.counts[at] > 0 for match in matches.values()) for at in range(len(words))]
-    weights = [math.log(1 + (total - count + 0.5) / (count + 0.5)) for count in holding]
+class _Ranker(NamedTuple):
+    text: str
+    weights: Mapping[str, float]
+    neighbours: set[tuple[str, str]]
 
-    def merit(match: _Match) -> tuple[int, bool, float]:
-        damping = 0.3 + 0.9 * match.length / _TYPICAL_LENGTH
-        score = sum(weight * count / (count + damping) for weight, count in zip(weights, match.counts, strict=True))
-        return match.closeness, all(match.counts), score
+    def order(self, matches: Iterator[_Match]) -> Iterator[tuple[Entry, int]]:
+        """Each record with its best passage. The order does not depend on how many are taken, so pages agree."""
+        ranked, left = dict[int, _Ranked](), _READ if self.text else 0
+        while left > 0 and (match := next(matches, None)):
+            ranked[match.record] = self._rank(match.entry, match.passages[:_READ_OF_ONE_RECORD])
+            left -= len(match.passages[:_READ_OF_ONE_RECORD])
 
-    return [match.hit for match in heapq.nlargest(limit, reversed(matches.values()), key=merit)]
+        def merit(record: int) -> tuple[int, float, int]:
+            around = range(record - _CONTEXT_RECORDS, record + _CONTEXT_RECORDS + 1)
+            context = max((ranked[near].score for near in around if near != record and near in ranked), default=0)
+            own = ranked[record]
+            return own.closeness, (own.score + (0 if own.closeness else _CONTEXT * context)) * own.weight, record
+
+        best_first = [ranked[record] for record in sorted(ranked, key=merit, reverse=True)]
+        yield from ((each.entry, each.passage) for each in _distinct_first(best_first))
+        yield from ((match.entry, match.passages[0]) for match in matches)
+
+    def _rank(self, entry: Entry, numbers: list[int]) -> _Ranked:
+        bounds, call = list(islice(passages(entry.data), max(numbers) + 1)), entry.call()
+        shared = terms_in(to_bytes(f"{call.tool} {call.subject}")) if max(numbers) else []
+        scored = []
+        for number in numbers:
+            start, stop = bounds[number]
+            terms = terms_in(entry.data[start:stop]) + (shared if number else [])
+            scored.append((self._score(terms, stop - start), -number, terms))
+        score, number, terms = max(scored)
+        whole = from_bytes(entry.data)
+        closeness = 2 if self.text in whole else 1 if self.text.lower() in whole.lower() else 0
+        return _Ranked(closeness, score, _weight_of(entry.kind, call.tool), entry, -number, terms)
+
+    def _score(self, terms: list[str], length: int) -> float:
+        weights = self.weights
+        counts: dict[str, float] = dict(Counter(filter(weights.__contains__, terms)))
+        score = 0.0
+        if len(counts) > 1:
+            side_by_side = self.neighbours.intersection([*pairwise(terms), *pairwise(reversed(terms))])
+            score = _NEIGHBOURS * sum(min(weights.get(term, 0) for term in pair) for pair in sorted(side_by_side))
+        spaced = f" {' '.join(terms)} "
+        for term in weights.keys() - counts.keys():
+            if len(term) >= _KIN_LETTERS and term.isalpha() and f" {term[:_KIN_LETTERS]}" in spaced:
+                shorter = (f" {term[:size]} " for size in range(_KIN_LETTERS, len(term)))
+                counts[term] = _KIN * any(kin in spaced for kin in (f" {term}", *shorter))
+        damping = _SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * length / PASSAGE_BYTES)
+        return score + sum(weights[term] * n * (_SATURATION + 1) / (n + damping) for term, n in sorted(counts.items()))
 
 
-def _records(transcripts: Iterable[Path]) -> Iterator[tuple[str, str, str, str, str]]:
-    for path in transcripts:
-        data = path.read_bytes()
-        for span in spans(data):
-            if span.kind != LISTING:
-                text, result = from_bytes(data[span.start : span.stop]), from_bytes(data[span.result_start : span.stop])
-                yield span.kind, span.ref, text, span.result_ref, result
+@lru_cache(256)
+def _weight_of(kind: str, tool: str) -> float:
+    return next((weight for pattern, weight in _TOOL_WEIGHTS if pattern.search(tool)), _KIND_WEIGHTS.get(kind, 1))
 
 
-def _match(kind: str, ref: str, text: str, result_ref: str, result: str, query: str, words: list[str]) -> _Match | None:
-    lowered = text.lower()
-    closeness = 2 if query in text else 1 if query.lower() in lowered else 0
-    counts = tuple(lowered.count(word) for word in words)
-    # Fewer than half of the words is noise.
-    if not closeness and 2 * sum(map(bool, counts)) < max(len(words), 1):
-        return None
-    needle = (
-        query.lower()
-        if closeness
-        else min((count, word) for count, word in zip(counts, words, strict=True) if count)[1]
-    )
-    source = one_line(text[: len(text) - len(result)].removesuffix("--- result ---\n"), 80) if result_ref else kind
-    if needle in result.lower():
-        ref, text = result_ref, result
-    at = text.find(query) if query in text else text.lower().find(needle)
-    start = max(text.rfind("\n", 0, at) + 1, at - _SNIPPET // 3)
-    hit = Hit(ref, one_line(text[start : start + 2 * _SNIPPET], _SNIPPET), source, text.count("\n", 0, at) + 1)
-    return _Match(hit, closeness, counts, len(lowered))
+def _distinct_first(ranked: list[_Ranked]) -> Iterator[_Ranked]:
+    """A file that was read five times must not take five places. Exact matches all keep theirs."""
+    seen: list[set[str]] = []
+    repeats = []
+    for each in ranked:
+        if each.closeness or len(seen) >= _PLACES_KEPT_DISTINCT:
+            yield each
+            continue
+        terms = set(each.terms)
+        if any(len(terms & other) > _ALIKE * len(terms | other) for other in seen):
+            repeats.append(each)
+        else:
+            seen.append(terms)
+            yield each
+    yield from repeats

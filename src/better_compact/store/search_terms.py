@@ -1,0 +1,124 @@
+"""Cuts text into passages, and passages into the terms that are indexed. No database is needed for either.
+
+An index holds these terms, so a change to what they are needs a new version of the index.
+"""
+
+import re
+import string
+import unicodedata
+from collections.abc import Iterator
+from itertools import chain
+
+PASSAGE_BYTES = 800
+PASSAGE_BITS = 8
+"""The number of a passage within its record fits in these. A very long record has longer passages."""
+_LONGEST_TERM = 12
+"""A longer word is found by its start, and then checked in full."""
+_SHORT_HASH = 7
+
+_COMMON = """a about after all also am an and any are as at be been before being but by can could did do does doing
+for from had has have he her here him his how i if in into is it its just me my no nor not of on or our s she should
+so some such t than that the their them then there these they this those to too us very was we were what when where
+which while who whom whose why will with would you your"""
+STOP_WORDS = frozenset(_COMMON.split())
+
+_APART = string.punctuation.encode() + bytes([*range(32), 127])
+_TO_SPACES = bytes.maketrans(_APART, b" " * len(_APART))
+# Thai, Lao, Burmese, Khmer, kana, Chinese characters and Hangul, whose particles cling to its words.
+_UNSPACED = (
+    "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc-\u30ff"
+    "\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003134f"
+)
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_RUNS = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
+_PARTS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
+_MOST_PARTS = 8
+_HASH = re.compile(f"[0-9a-f]{{{_SHORT_HASH},}}")
+_ENDING = re.compile(
+    r"(?<=...)(?:i[sz]ation|i[sz]e|i[sz]ed|i[sz]ing|ation|ating|ated|ate|(?<=[st])ion|ment|ness|ure|ing|ied|ily|ed|ly|er|y|e)$"
+)
+_DOUBLED = re.compile(r"(?<=..)([b-df-hj-np-rtv-z])\1$")
+_MOST_REMEMBERED = 100_000
+
+
+def passages(text: bytes) -> Iterator[tuple[int, int]]:
+    """The start and stop of each. They end with a line where they can, else with a word, else with a character."""
+    start, size = 0, max(PASSAGE_BYTES, (len(text) >> PASSAGE_BITS) + 1)
+    while start < len(text):
+        stop = start + size
+        if stop + size // 2 >= len(text):
+            stop = len(text)
+        elif after := text.find(b"\n", stop, stop + size) + 1 or text.find(b" ", stop, stop + size) + 1:
+            stop = after
+        else:
+            while stop < len(text) and text[stop] & 0xC0 == 0x80:
+                stop += 1
+        yield start, stop
+        start = stop
+
+
+def terms_in(text: bytes) -> list[str]:
+    """In order, and as often as they occur."""
+    return list(chain.from_iterable(map(_TERMS.__getitem__, words_in(text))))
+
+
+def distinct_terms_in(text: bytes) -> set[str]:
+    return set(chain.from_iterable(map(_TERMS.__getitem__, set(words_in(text)))))
+
+
+def words_in(text: bytes) -> list[bytes]:
+    return text.translate(_TO_SPACES).split()
+
+
+def stem(word: str) -> str:
+    """What "migrate", "migrated" and "migrations" have in common. It need not be a word."""
+    if len(word) > 3 and word[-1] == "s" and word[-2] not in "su":
+        word = word[:-3] + "y" if word.endswith("ies") else word[:-1]
+    return _DOUBLED.sub(r"\1", _ENDING.sub("", word))[:_LONGEST_TERM]
+
+
+class _Terms(dict[bytes, tuple[str, ...]]):
+    """The terms of each word. Most words recur, and a dictionary is several times faster than `lru_cache`."""
+
+    def __missing__(self, word: bytes) -> tuple[str, ...]:
+        text = word.decode("utf-8", "replace")
+        terms = tuple(_of_ascii(text) if text.isascii() else _of_unicode(text))
+        if len(self) > _MOST_REMEMBERED:
+            self.clear()
+        if len(word) < 64:
+            self[word] = terms
+        return terms
+
+
+_TERMS = _Terms()
+
+
+def _of_ascii(word: str) -> list[str]:
+    """The word, and the parts of an identifier such as `parseHTTPHeader`."""
+    lowered = word.lower()
+    if lowered in STOP_WORDS:
+        return []
+    if word.isalpha() and word[1:] == lowered[1:]:
+        return [stem(lowered)]
+    whole = stem(lowered) if word.isalpha() else lowered[:_LONGEST_TERM]
+    if _HASH.fullmatch(lowered):
+        # Git shows the same commit by its start, too.
+        return [lowered[:_SHORT_HASH], whole] if len(word) >= _LONGEST_TERM else [lowered[:_SHORT_HASH]]
+    parts = _PARTS.findall(word)
+    # Base64 falls into many short parts, which mean nothing.
+    if not 1 < len(parts) <= _MOST_PARTS:
+        return [whole]
+    return [whole, *(stem(part) for part in map(str.lower, parts) if len(part) > 1 and part not in STOP_WORDS)]
+
+
+def _of_unicode(word: str) -> Iterator[str]:
+    """A script without spaces gives each pair of neighbouring characters, and its last character alone."""
+    plain = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", word)))
+    for unspaced, spaced in _RUNS.findall(plain):
+        if unspaced:
+            yield from (unspaced[at : at + 2] for at in range(len(unspaced)))
+        elif spaced.isascii():
+            yield from _of_ascii(spaced) if spaced.isalnum() else terms_in(spaced.encode())
+        else:
+            # Inflection changes the end of a word in most such languages.
+            yield spaced.casefold()[: _LONGEST_TERM // 2]
