@@ -129,7 +129,7 @@ def search(
     query = Query(" ".join(words), file, tool)
     project = None if everywhere or session is not None else str(Path.cwd())
     hits = search_archive(
-        FolderStore(), query.text, project=project, session=session, limit=limit, file=file, tool=tool
+        FolderStore(), query.text, project=project, session=session, limit=limit, file=file, tool=tool, by_person=True
     )
     if as_json:
         click.echo(json.dumps([_as_json(hit) | {"total": hits.total} for hit in hits], indent=2))

@@ -71,10 +71,11 @@ def search_archive(
     limit: int = 10,
     file: str | os.PathLike[str] | None = None,
     tool: str | None = None,
+    by_person: bool = False,
 ) -> Hits:
     if not (isinstance(text, str) and isinstance(tool, str | None) and isinstance(file, str | os.PathLike | None)):
         raise InvalidInput("Give the text to search for, and any file or tool to keep to, as strings.")
-    query = Query(text, os.fspath(file or ""), tool or "")
+    query = Query(text, os.fspath(file or ""), tool or "", sees_conversation=session is not None and not by_person)
     return store.archive.search(query, scope_of(store, project=project, session=session), limit)
 
 
@@ -88,7 +89,8 @@ def answer_tool_call(store: Store, arguments: Mapping[str, Any], *, session: str
 
 def run_tool_call(store: Store, arguments: Mapping[str, Any], scope: Scope) -> tuple[str, list[Attachment]]:
     """The same, for a host that flags mistakes: they are raised."""
-    query = Query(*(str(arguments.get(key) or "") for key in ("query", "file", "tool")))
+    words, file, tool = (str(arguments.get(key) or "") for key in ("query", "file", "tool"))
+    query = Query(words, file, tool, sees_conversation=True)
     start, end, page = (_whole_number(arguments, key) for key in ("start_line", "end_line", "page"))
     refs = refs_asked_for(arguments)
     if not refs:

@@ -20,7 +20,7 @@ from better_compact.store.search_hits import NARRATION, Call, Entry, hit_of
 from better_compact.store.search_terms import PASSAGE_BITS, PASSAGE_BYTES, distinct_terms_in, passages, terms_in
 
 _MOST_TERMS = 32
-_READ = 70
+_READ = 80
 """Passages that are ranked by their text. The rest keep the index's order."""
 _READ_OF_ONE_RECORD = 3
 _LEAST_SHARE = 0.3
@@ -28,21 +28,24 @@ _LEAST_SHARE = 0.3
 
 _SATURATION, _LENGTH_EFFECT = 1.5, 0.6
 """BM25's k1 and b."""
+_COVERAGE = 0.6
+"""The bonus for each term that is there at all, however common, as a share of an average term's weight."""
 _NEIGHBOURS = 0.3
 """The bonus for two terms that stand side by side, as they do in the query."""
 _KIN, _KIN_LETTERS = 0.5, 4
 """How often a term counts as found where only a longer or shorter one is, as "bench" is for "benchmark"."""
 _CONTEXT, _CONTEXT_RECORDS = 0.2, 3
 """The share that a record gets of the best score nearby. An output seldom repeats the words that led to it."""
-_ALIKE = 0.5
+_ALIKE = 0.75
 """The share of their terms past which two passages say the same, so that the second is shown later."""
 _PLACES_KEPT_DISTINCT = 10
 
 # What a session found out is asked for more often than the files that it had open, which can also be read again.
-_KIND_WEIGHTS: dict[str, float] = {NARRATION: 1.2, Kind.REASONING: 0.7, Kind.SKILL: 0.7, Kind.REMINDER: 0.7}
+_KIND_WEIGHTS: dict[str, float] = {NARRATION: 1.15, Kind.REASONING: 0.75, Kind.SKILL: 0.75, Kind.REMINDER: 0.75}
+_SAID, _SAID_AND_IN_VIEW = 1.15, 0.8
 _TOOL_WEIGHTS = (
     (re.compile("(?i)todo|task.?(?:create|update|list)|update.?plan"), 0.7),
-    (re.compile("(?i)read|view|edit|write|patch|grep|glob|^ls$|^find$"), 0.85),
+    (re.compile("(?i)read|view|edit|write|patch|grep|glob|^ls$|^find$"), 0.95),
     (re.compile("(?i)task|agent"), 1.1),
 )
 
@@ -78,7 +81,7 @@ class Shelf(Protocol):
 
 def terms_of(entry: Entry, call: Call) -> Iterator[set[str]]:
     """Of each passage. What the tool was given counts for all that it returned."""
-    shared = distinct_terms_in(to_bytes(f"{call.tool} {call.subject}"))
+    shared = distinct_terms_in(call.label)
     return (distinct_terms_in(entry.data[start:stop]) | shared for start, stop in passages(entry.data))
 
 
@@ -104,7 +107,7 @@ def find(shelf: Shelf, query: Query, limit: int) -> Hits:
     for record in records:
         first.setdefault(refs[record], record)
 
-    hits, ranker = Hits(), _Ranker(text, weights, set(pairwise(sequence)))
+    hits, ranker = Hits(), _Ranker(text, weights, set(pairwise(sequence)), query.sees_conversation)
     hits.total = len(first)
     hits.capped = any(len(postings.passages[term]) < count for term, count in postings.counts.items())
     read = (_Match(n, entry, matches.get(n, [0])) for n in first.values() if (entry := shelf.entry(n)))
@@ -170,6 +173,7 @@ class _Ranker(NamedTuple):
     text: str
     weights: Mapping[str, float]
     neighbours: set[tuple[str, str]]
+    sees_conversation: bool
 
     def order(self, matches: Iterator[_Match]) -> Iterator[tuple[Entry, int]]:
         """Each record with its best passage. The order does not depend on how many are taken, so pages agree."""
@@ -190,16 +194,16 @@ class _Ranker(NamedTuple):
 
     def _rank(self, entry: Entry, numbers: list[int]) -> _Ranked:
         bounds, call = list(islice(passages(entry.data), max(numbers) + 1)), entry.call()
-        shared = terms_in(to_bytes(f"{call.tool} {call.subject}")) if max(numbers) else []
+        shared = terms_in(call.label)
         scored = []
         for number in numbers:
             start, stop = bounds[number]
-            terms = terms_in(entry.data[start:stop]) + (shared if number else [])
+            terms = terms_in(entry.data[start:stop]) + (shared if number or call.failed else [])
             scored.append((self._score(terms, stop - start), -number, terms))
         score, number, terms = max(scored)
         whole = from_bytes(entry.data)
         closeness = 2 if self.text in whole else 1 if self.text.lower() in whole.lower() else 0
-        return _Ranked(closeness, score, _weight_of(entry.kind, call.tool), entry, -number, terms)
+        return _Ranked(closeness, score, _weight_of(entry.kind, call.tool, self.sees_conversation), entry, -number, terms)
 
     def _score(self, terms: list[str], length: int) -> float:
         weights = self.weights
@@ -213,12 +217,15 @@ class _Ranker(NamedTuple):
             if len(term) >= _KIN_LETTERS and term.isalpha() and f" {term[:_KIN_LETTERS]}" in spaced:
                 shorter = (f" {term[:size]} " for size in range(_KIN_LETTERS, len(term)))
                 counts[term] = _KIN * any(kin in spaced for kin in (f" {term}", *shorter))
+        score += _COVERAGE * sum(weights.values()) * sum(map(bool, counts.values())) / max(len(weights), 1)
         damping = _SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * length / PASSAGE_BYTES)
         return score + sum(weights[term] * n * (_SATURATION + 1) / (n + damping) for term, n in sorted(counts.items()))
 
 
 @lru_cache(256)
-def _weight_of(kind: str, tool: str) -> float:
+def _weight_of(kind: str, tool: str, sees_conversation: bool) -> float:
+    if kind in (Kind.PROMPT, Kind.SPEECH):
+        return _SAID_AND_IN_VIEW if sees_conversation else _SAID
     return next((weight for pattern, weight in _TOOL_WEIGHTS if pattern.search(tool)), _KIND_WEIGHTS.get(kind, 1))
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from better_compact.core.history import Kind
-from better_compact.core.text import from_bytes, one_line
+from better_compact.core.text import from_bytes, one_line, to_bytes
 from better_compact.store import Hit, Query
 from better_compact.store.search_terms import distinct_terms_in, passages, words_in
 
@@ -42,6 +42,11 @@ class Call(NamedTuple):
     tool: str = ""
     subject: str = ""
     files: tuple[str, ...] = ()
+    failed: bool = False
+
+    @property
+    def label(self) -> bytes:
+        return to_bytes(f"{self.tool} {self.subject}{' failed' * self.failed}")
 
     def passes(self, query: Query) -> bool:
         """An MCP tool also answers to its name without the server's."""
@@ -88,7 +93,8 @@ class Entry(NamedTuple):
         else:
             # Arguments are sorted, so a `path:` within a file's content comes before the real one.
             subject = files[-1] if files else arguments
-        return Call(tool, one_line(subject, _SUBJECT_WIDTH), tuple(dict.fromkeys(files))[-_MOST_FILES:])
+        failed = text.endswith("\n--- error ---\n")
+        return Call(tool, one_line(subject, _SUBJECT_WIDTH), tuple(dict.fromkeys(files))[-_MOST_FILES:], failed)
 
 
 def last_component(path: str) -> str:
