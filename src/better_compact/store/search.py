@@ -203,7 +203,9 @@ class _Ranker(NamedTuple):
         score, number, terms = max(scored)
         whole = from_bytes(entry.data)
         closeness = 2 if self.text in whole else 1 if self.text.lower() in whole.lower() else 0
-        return _Ranked(closeness, score, _weight_of(entry.kind, call.tool, self.sees_conversation), entry, -number, terms)
+        return _Ranked(
+            closeness, score, _weight_of(entry.kind, call.tool, self.sees_conversation), entry, -number, terms
+        )
 
     def _score(self, terms: list[str], length: int) -> float:
         weights = self.weights
