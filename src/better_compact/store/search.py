@@ -20,7 +20,7 @@ from better_compact.store.search_hits import NARRATION, Call, Entry, hit_of
 from better_compact.store.search_terms import PASSAGE_BITS, PASSAGE_BYTES, distinct_terms_in, passages, terms_in
 
 _MOST_TERMS = 32
-_READ = 80
+_READ, _READ_IF_CAPPED = 80, 30
 """Passages that are ranked by their text. The rest keep the index's order."""
 _READ_OF_ONE_RECORD = 3
 _LEAST_SHARE = 0.3
@@ -112,7 +112,7 @@ def find(shelf: Shelf, query: Query, limit: int) -> Hits:
     hits.capped = any(len(postings.passages[term]) < count for term, count in postings.counts.items())
     read = (_Match(n, entry, matches.get(n, [0])) for n in first.values() if (entry := shelf.entry(n)))
     shown = set[str]()
-    for entry, passage in ranker.order(read):
+    for entry, passage in ranker.order(read, _READ_IF_CAPPED if hits.capped else _READ):
         if len(hits) >= limit:
             return hits
         # Two calls may have had the same result.
@@ -175,9 +175,9 @@ class _Ranker(NamedTuple):
     neighbours: set[tuple[str, str]]
     sees_conversation: bool
 
-    def order(self, matches: Iterator[_Match]) -> Iterator[tuple[Entry, int]]:
+    def order(self, matches: Iterator[_Match], to_rank: int) -> Iterator[tuple[Entry, int]]:
         """Each record with its best passage. The order does not depend on how many are taken, so pages agree."""
-        ranked, left = dict[int, _Ranked](), _READ if self.text else 0
+        ranked, left = dict[int, _Ranked](), to_rank if self.text else 0
         while left > 0 and (match := next(matches, None)):
             ranked[match.record] = self._rank(match.entry, match.passages[:_READ_OF_ONE_RECORD])
             left -= len(match.passages[:_READ_OF_ONE_RECORD])

@@ -30,6 +30,8 @@ _SCANNED = 24
 _MANY = 100
 _MOST_LISTED = 500
 """Among more than `_MANY` transcripts, only about this many passages are considered."""
+_MOST_READ, _ENOUGH_EXACT = 300, 50
+"""And only this many records are read for the exact string, or until this many have it."""
 
 _TABLES = {
     "transcripts": "TABLE IF NOT EXISTS transcripts (id INTEGER PRIMARY KEY, name TEXT UNIQUE, stamp TEXT,"
@@ -238,7 +240,7 @@ class _Shelf:
 
     def _holding(self, text: str, records: Sequence[int]) -> set[int]:
         query = "SELECT records.id, ref, start, size FROM json_each(?) JOIN records ON records.id = value"
-        rows, lowered = self._db.execute(query, (json.dumps(records[:_MOST_LISTED]),)), text.lower()
+        rows, lowered = self._db.execute(query, (json.dumps(records),)), text.lower()
         verdicts: dict[int, bool] = {}
         found = set()
         for record, ref, start, size in rows:
@@ -247,6 +249,8 @@ class _Shelf:
                 verdicts[ref] = lowered in data.decode("utf-8", "replace").lower()
             if verdicts[ref]:
                 found.add(record)
+            if len(self._names) > _MANY and (len(found) >= _ENOUGH_EXACT or len(verdicts) >= _MOST_READ):
+                break
         return found
 
     def _scan(self, id: int, needle: bytes) -> Iterator[int]:
