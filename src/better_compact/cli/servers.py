@@ -60,12 +60,12 @@ def proxy(
 @click.option(
     "--project",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    default=".",
-    help="Search the sessions of this folder. Default: the current one.",
+    help="Reach all sessions of this folder. Default: the calling session, else those of the current folder.",
 )
-@click.option("--all", "everywhere", is_flag=True, help="Search every project's sessions.")
-def mcp(project: Path, everywhere: bool) -> None:
+@click.option("--session", metavar="ID", help="Reach this session, for a client that does not name its own.")
+@click.option("--all", "everywhere", is_flag=True, help="Reach every project's sessions.")
+def mcp(project: Path | None, session: str | None, everywhere: bool) -> None:
     """Serve the read-only tools `recall` and `search` to an MCP client, over standard input and output."""
-    from better_compact.mcp import serve
+    from better_compact.mcp import Reach, serve
 
-    serve(FolderStore(), None if everywhere else str(project.absolute()))
+    serve(FolderStore(), Reach(str(project.absolute()) if project else None, session, everywhere))

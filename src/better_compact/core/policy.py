@@ -183,6 +183,8 @@ class Options:
     cuts_when_cold: bool = True
     cache_ttl: float | None = None
     """For a host that does not know the cache's lifetime."""
+    offers: bool = False
+    """Whether a prompt that refers to something archived is followed by the best hits."""
     strict: bool = False
     """Whether a request that would go out over the window raises instead."""
     may_fold: bool = True

@@ -20,7 +20,7 @@ from better_compact.errors import InvalidInput
 from better_compact.formats import format_named, read_wire
 from better_compact.formats.base import Format, apply_patches
 from better_compact.formats.models import window_of
-from better_compact.store import Hit, erasing
+from better_compact.store import Hits, erasing
 from better_compact.store.folder import FolderStore
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Spending, Transport
@@ -57,6 +57,7 @@ class Compactor:
         home: str | os.PathLike[str] | None = None,
         summarizer: Summarizer | Transport | None = None,
         relevance_threshold: float | None = None,
+        offer_recall: bool = False,
         strict: bool = False,
         on_report: Callable[[Report], object] | None = None,
     ) -> None:
@@ -67,7 +68,8 @@ class Compactor:
         if not (on_report is None or callable(on_report)):
             raise InvalidInput(f"on_report must be a function that takes a Report, not {on_report!r}.")
         self._on_report = on_report
-        self._options = replace(options_from(window, preset, cache_ttl, relevance_threshold, max_tokens), strict=strict)
+        self._options = options_from(window, preset, cache_ttl, relevance_threshold, max_tokens)
+        self._options = replace(self._options, strict=strict, offers=offer_recall)
         self._model = model
         self._summarizer = as_summarizer(summarizer)
         self._window = window or (window_of(model) if model else None)
@@ -163,10 +165,23 @@ class Compactor:
         """The exact text behind a ref, or some of its lines. A picture's ref gives a data URL."""
         return recall.line_range(self._store.archive.text(ref), start_line, end_line)
 
-    def search(self, text: str, *, session: str | None = None, limit: int = 10) -> list[Hit]:
-        """Archived content with these words or this exact string, best first: one session's, else this project's."""
-        project, session = (None, self._stored_id(session)) if session else (self._project, None)
-        return recall.search_archive(self._store, text, project=project, session=session, limit=limit)
+    def search(
+        self,
+        text: str,
+        *,
+        session: str | None = None,
+        limit: int = 10,
+        file: str | os.PathLike[str] | None = None,
+        tool: str | None = None,
+    ) -> Hits:
+        """Archived content for a question, words or an exact string, best first: one session's, else this project's.
+
+        `file` and `tool` keep to the calls that name that file or folder, and to those of that tool.
+        """
+        project, session = (self._project, None) if session is None else (None, self._stored_id(session))
+        return recall.search_archive(
+            self._store, text, project=project, session=session, limit=limit, file=file, tool=tool
+        )
 
     def erase(self, session: str) -> list[str]:
         """Remove all that is stored and held of the session with exactly this id. It is safe to repeat.
@@ -202,9 +217,14 @@ class Compactor:
             raise InvalidInput(f"There is no tool definition for {format!r}. Use one of: {', '.join(shapes)}.")
         return shapes[format]
 
-    def run_recall_tool(self, arguments: Mapping[str, Any], *, session: str = "default") -> str:
-        """Answer the model's call of the recall tool. A query searches this session only."""
-        return recall.answer_tool_call(self._store, dict(arguments), session=self._stored_id(session))[0]
+    def run_recall_tool(self, arguments: Mapping[str, Any], *, session: str | None = None) -> str:
+        """Answer the model's call of the recall tool. It reaches only what this session has seen.
+
+        With no `session` that is the default one or, for a ref, the only one that has been prepared here.
+        """
+        ids = {each.id for each in self._sessions} if session is None and recall.refs_asked_for(arguments) else set()
+        id = ids.pop() if len(ids) == 1 else self._stored_id("default" if session is None else session)
+        return recall.answer_tool_call(self._store, arguments, session=id)[0]
 
     def _prepare(
         self,

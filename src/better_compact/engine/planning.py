@@ -61,7 +61,8 @@ class Planning:
     def size(self, plan: Plan | None) -> Size:
         """Of the request under `plan`, before calibration."""
         tokens, thoughts = size_under(self.conversation.history, plan)
-        return Size(self.policy.host.overhead + tokens, thoughts)
+        offered = sum(map(estimate_tokens, self.conversation.offers(plan).values()))
+        return Size(self.policy.host.overhead + tokens + offered, thoughts)
 
     def tokens(self, plan: Plan | None) -> int:
         return self.policy.calibration.real(*self.size(plan))
@@ -143,9 +144,8 @@ class Planning:
         """Must have returned before the plan is used. The transcript takes the whole range, so it reads in order."""
         items = self.conversation.history.items[: proposal.plan.stop]
         removable = (self._originals(item) for item in items if item.kind is not Kind.SYSTEM)
-        self.store.archive.add(
-            self.record.transcript, removable, [*proposal.listings.values(), *receipts(proposal.plan)]
-        )
+        lists = [*proposal.listings.values(), *receipts(proposal.plan)]
+        self.store.archive.add(self.record.transcript, removable, lists, self.conversation.time_of)
 
     def vouch_for(self, plan: Plan) -> None:
         """After summaries have been added to an archived plan."""

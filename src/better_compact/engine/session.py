@@ -19,6 +19,7 @@ from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
 from better_compact.engine.ledger import Bookkeeper
+from better_compact.engine.offers import Offers
 from better_compact.engine.own_output import Originals, knowing_own_notes
 from better_compact.engine.planning import Planning
 from better_compact.engine.status import Report, Status
@@ -82,6 +83,7 @@ class Session:
         """Why a plan was made that no request has carried yet."""
         self._plans = StoredPlans(store, id, format.name, project, source)
         self._books = Bookkeeper(store.ledger, id)
+        self._offers = Offers(store)
         self._jobs: SummaryJobs | None = None
         self._summarizing: tuple[Plan | None, Summarizer | None] = None, None
         self._configured: object = None
@@ -150,6 +152,7 @@ class Session:
             reason = Reason.OVERFLOW
         host, reason = replace(host, usage=host.usage or self._usage), reason or self._reason_owed()
         self._usage, self._overflowed, self.unsent = None, False, None
+        self.conversation.note_request(host.now)
         outcome = self._advance(host, self.options, reason, wait, cancellation, sending=True)
         if self._on_report:
             with self.warnings.surviving():
@@ -255,7 +258,9 @@ class Session:
             self._archived.clear()
         if fresh := [item for item in history.items if item.kind is not Kind.SYSTEM and item.ref not in self._archived]:
             self._plans.register(history)
-            self.store.archive.add(transcript, map(Originals(self.store), fresh))
+            # All of them, so that turns are counted from the start.
+            items = map(Originals(self.store), (item for item in history.items if item.kind is not Kind.SYSTEM))
+            self.store.archive.add(transcript, items, time_of=(conversation or self.conversation).time_of)
             self._archived.update(item.ref for item in fresh)
         return self.store.archive.location(transcript)
 
@@ -355,6 +360,9 @@ class Session:
             except Exception as error:
                 failure = error
                 raise
+        with self._surviving(sending):
+            room = host.window - planning.tokens(plan) if sending and options.offers else 0
+            self._offers.place(self.conversation, plan, self._plans.record, room)
         too_large = self._too_large(planning.tokens(plan), host.window, failure) if sending else ()
         # Once for each plan, so that a summary that failed is not tried again on every request.
         if self._summarizing[0] is not plan or self._summarizing[1] is not self.summarizer:
@@ -408,6 +416,7 @@ class Session:
             return previous
         self._plans.register(self.conversation.history)
         planning.archive(proposal)
+        self.store.archive.index(planning.record.transcript)
         plan = proposal.plan
         if wait > 0:
             plan = planning.await_summaries(plan, planning.summary_room(plan, reason, previous), wait, cancellation)

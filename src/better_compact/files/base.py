@@ -5,7 +5,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
@@ -63,7 +62,7 @@ class SessionFile(ABC):
 
     def time_of(self, message: Message) -> float | None:
         """When one of `messages` or of `recorded()` was written, in seconds since the epoch."""
-        return seconds_of(message.get("timestamp"))
+        return self.format.time_of(message)
 
     @property
     def session(self) -> str:
@@ -123,19 +122,6 @@ class SessionFile(ABC):
 
     def with_lines(self, lines: list[bytes]) -> Self:
         return type(self)(self.source.with_lines(lines))
-
-
-def seconds_of(stamp: object) -> float | None:
-    """From an ISO date, or from seconds or milliseconds since the epoch."""
-    if isinstance(stamp, str):
-        try:
-            moment = datetime.fromisoformat(stamp)
-        except ValueError:
-            return None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    if isinstance(stamp, int | float) and 0 < stamp < 1e14:
-        return stamp / 1000 if stamp > 1e11 else stamp
-    return None
 
 
 # JSON Lines that are edited in place. Every line that no patch concerns stays as its bytes.

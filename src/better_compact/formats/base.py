@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from itertools import compress, count
 from operator import is_not
 from typing import Any, ClassVar
 
 from better_compact.core.assembly import Assembler
-from better_compact.core.history import Action, Kind, Part
+from better_compact.core.history import Action, Item, Kind, Part
 from better_compact.core.layout import REMOVE, Answer, Change, Extra, Joined, Layout, Note, lay_out
 from better_compact.core.order import alternate_roles, lead_replies
 from better_compact.core.plan import Plan
@@ -59,12 +60,29 @@ class Format(ABC):
     def interpret(self, call: Part, result: Part | None) -> Action:
         return tools.interpret(call, result)
 
+    def time_of(self, message: Message) -> float | None:
+        """When it was written, in seconds since the epoch, if it says."""
+        return seconds_of(message.get("timestamp"))
+
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:  # noqa: B027
         """Adjust the patches as a whole, for what no single message can settle."""
 
 
 def without(arguments: Mapping[str, Any], omit: Sequence[str]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in omit}
+
+
+def seconds_of(stamp: object) -> float | None:
+    """From an ISO date, or from seconds or milliseconds since the epoch."""
+    if isinstance(stamp, str):
+        try:
+            moment = datetime.fromisoformat(stamp)
+        except ValueError:
+            return None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if isinstance(stamp, int | float) and 0 < stamp < 1e14:
+        return stamp / 1000 if stamp > 1e11 else stamp
+    return None
 
 
 # Native messages together with the history that they form.
@@ -83,6 +101,8 @@ class Conversation:
         self._rules = format.rules
         self.messages: list[Message] = []
         self._parts: list[Sequence[Part]] = []
+        self._sent_at: list[float] = []
+        self._offers: tuple[Plan | None, Mapping[int, str]] = None, {}
         self._assembler = self._new_assembler()
         self._layout: tuple[Plan | None, Layout] | None = None
         self._patches: Patches | None = None
@@ -119,7 +139,8 @@ class Conversation:
             self._assembler = self._new_assembler()
         for parts in self._parts[assembled:]:
             self._assembler.add(parts)
-        self._layout = None if rebuild else self._layout
+        if rebuild:
+            self._layout, self._offers = None, (None, {})
         self._take_history()
 
     def address(self, model: str | None) -> None:
@@ -141,10 +162,27 @@ class Conversation:
             self._assembler.add(parts)
         self._take_history()
 
+    def note_request(self, now: float) -> None:
+        """Messages that do not say when they were written are dated by the first request that carries them."""
+        del self._sent_at[len(self.messages) :]
+        self._sent_at += [now] * (len(self.messages) - len(self._sent_at))
+
+    def time_of(self, item: Item) -> float | None:
+        at = item.place.message
+        return self.format.time_of(self.messages[at]) or (self._sent_at[at] if at < len(self._sent_at) else None)
+
     def _take_history(self) -> None:
         flaws, self.history = self.history.flaws, self._assembler.history()
         if flaws != self.history.flaws or (self._layout and self._layout[1].hangs_on_the_end):
             self._layout = None
+
+    def offer(self, plan: Plan | None, offers: Mapping[int, str]) -> None:
+        """Notes that follow these messages, for as long as `plan` is the one applied."""
+        if offers != self.offers(plan):
+            self._offers, self._layout = (plan, offers), None
+
+    def offers(self, plan: Plan | None) -> Mapping[int, str]:
+        return self._offers[1] if plan is self._offers[0] else {}
 
     def patches(self, plan: Plan | None) -> Patches:
         """What to change so that the messages follow `plan` and form a valid request."""
@@ -177,6 +215,8 @@ class Conversation:
     def _lay_out(self, plan: Plan | None) -> Layout:
         history = self.history
         layout = lay_out(history, plan, self._rules)
+        for at, text in self.offers(plan).items():
+            layout.after[at].append(Note(text))
         if plan or any(history.flaws):
             if Rule.ROLES_ALTERNATE in self._rules:
                 alternate_roles(layout, history, can_join=self.format.is_wire)

@@ -17,6 +17,7 @@ _COMPACTION: Layout = {
     "automatic": "automatic",
     "preset": "preset",
     "max_tokens": "maxTokens",
+    "offer_recall": "offerRecall",
     "summary_effort": "summaryEffort",
     "trigger_percent": "custom.triggerPercent",
     "target_percent": "custom.targetPercent",

@@ -81,6 +81,9 @@ class Settings:
     max_tokens: int | None = _setting(
         None, Number(LEAST_MAX_TOKENS, 100_000_000, whole=True), "A cap on the context in tokens, under every preset."
     )
+    offer_recall: bool = _setting(
+        False, Flag(), "After a prompt that refers to something archived, add the best hits and their refs."
+    )
 
     trigger_percent: float = _setting(
         _LIGHT.trigger_percent, Number(1, 100), "The custom preset compacts at this share of the window."
@@ -152,6 +155,7 @@ class Settings:
             preset=self.chosen_preset,
             max_tokens=self.max_tokens,
             automatic=self.automatic and self.permission == "allow",
+            offers=self.offer_recall,
             cuts_when_cold=self.idle_enabled,
             cache_ttl=self.cache_ttl,
             relevance_threshold=self.relevance_threshold if self.relevance_filtering else None,

@@ -91,6 +91,8 @@ class Query(NamedTuple):
     """Only calls that name this file or folder. The end of a path will do."""
     tool: str = ""
     """Only calls of this tool, in any case."""
+    sees_conversation: bool = False
+    """Whether the asker is in the session, where prompts and final replies are still in view. They then rank lower."""
 
 
 class _HitFields(NamedTuple):
@@ -123,6 +125,8 @@ class Hits(list[Hit]):
 
     total: int = 0
     """How many there are, with those past the limit."""
+    capped: bool = False
+    """Whether a search of many sessions stopped counting, so that there may be more than `total`."""
 
 
 class Archive(ABC):
@@ -160,8 +164,8 @@ class Archive(ABC):
         """Changes whenever the transcript does, by our hand or another's."""
 
     @abstractmethod
-    def fetch(self, ref: str) -> str | Attachment:
-        """Exactly what was archived under `ref`."""
+    def fetch(self, ref: str, transcripts: Collection[str] | None = None) -> str | Attachment:
+        """Exactly what was archived under `ref`. One that is not in `transcripts`, where given, is unknown."""
 
     @abstractmethod
     def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:

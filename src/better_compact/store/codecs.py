@@ -6,7 +6,8 @@ A decoder raises ValueError for anything but a version that it knows.
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from better_compact.core.plan import Edit, Fold, Plan
@@ -17,6 +18,9 @@ from better_compact.store import LastRequest, SessionRecord
 OPENING = b"Better Compact transcript, version 1\n"
 LISTING = "list"
 """The kind of a record whose lines each start with another record's ref."""
+MOMENT = "moment"
+"""The kind of a record that gives the turn and time of those after it."""
+_MOMENT = re.compile(rb"turn (?:(\d{1,9})|unknown), time (?:(\d{4}-[0-9T:-]+Z)|unknown)")
 _HEADER = re.compile(rb"\n=== ([a-z]+) (bc:\d{18}) (\d{1,12})(?: result (bc:\d{18}) (\d{1,12}))? ===\n")
 
 
@@ -63,6 +67,25 @@ def spans(data: bytes, *, verify: bool = True) -> Iterator[Span]:
             continue
         yield Span(kind, ref, start, stop, result_ref, stop - int(result_size or 0))
         position = stop
+
+
+class Moment(NamedTuple):
+    turn: int | None = None
+    time: float | None = None
+
+
+def encode_moment(moment: Moment) -> Record:
+    when = "unknown"
+    with suppress(TypeError, ValueError, OverflowError, OSError):
+        when = datetime.fromtimestamp(moment.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")  # type: ignore[arg-type]
+    text = f"turn {moment.turn or 'unknown'}, time {when}"
+    return Record(MOMENT, ref_of(text.encode()), text)
+
+
+def decode_moment(data: bytes) -> Moment:
+    """Unknown, for a wording that a later release wrote."""
+    turn, when = found.groups() if (found := _MOMENT.fullmatch(data)) else (None, None)
+    return Moment(int(turn) if turn else None, datetime.fromisoformat(when.decode()).timestamp() if when else None)
 
 
 def damaged_bytes(data: bytes, whole: list[Span]) -> int:

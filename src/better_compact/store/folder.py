@@ -83,13 +83,23 @@ class FolderRecords(Records):
         self.plan_folder = home / "plans"
         self._ids: dict[str, str] = {}
         """By file name, which is a hash of the id."""
+        self._read: dict[tuple[str, int, int, int], SessionRecord | None] = {}
         self._swept = 0.0
 
     def get(self, session: str) -> SessionRecord | None:
         return _record_in(self.folder / f"{key_of(session)}.json")
 
     def all(self) -> Iterator[SessionRecord]:
-        return filter(None, map(_record_in, sorted(self.folder.glob("*.json"))))
+        """A search of a project asks for them all, so a file is read again only once it has been replaced."""
+        known, read = self._read, {}
+        with store_errors(self._home), suppress(FileNotFoundError, NotADirectoryError):
+            for name in sorted(name for name in os.listdir(self.folder) if name.endswith(".json")):  # noqa: PTH208
+                with suppress(FileNotFoundError):
+                    status = os.stat(f"{self.folder}/{name}")  # noqa: PTH116
+                    stamp = name, status.st_ino, status.st_size, status.st_ctime_ns
+                    read[stamp] = known.get(stamp) or _record_in(self.folder / name)
+        self._read = read
+        return filter(None, read.values())
 
     def unreadable(self) -> list[Path]:
         return [path for path in sorted(self.folder.glob("*.json")) if _record_in(path) is None]

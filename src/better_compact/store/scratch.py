@@ -37,7 +37,7 @@ class _NoArchive(Archive):
     def stamp(self, name: str) -> str:
         return ""
 
-    def fetch(self, ref: str) -> str | Attachment:
+    def fetch(self, ref: str, transcripts: Collection[str] | None = None) -> str | Attachment:
         raise UnknownRef(f"A replay does not archive {ref}.")
 
     def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:

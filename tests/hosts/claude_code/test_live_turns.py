@@ -49,9 +49,7 @@ def test_a_long_turn_with_default_settings_costs_at_most_seven_tenths(claude_cod
     with ModelServer() as bare_server, Sandbox() as bare_sandbox:
         bare, _ = ninety_steps(ClaudeCode(bare_sandbox, bare_server).configure(window=1_000_000))
     requests, cuts = server.agent_requests, len(boundaries(host.session_files()[-1]))
-    print(
-        f"${bill:.3f} of ${bare:.3f}, {cuts} cuts, up to {max(each.tokens for each in requests):,}"
-    )
+    print(f"${bill:.3f} of ${bare:.3f}, {cuts} cuts, up to {max(each.tokens for each in requests):,}")
     assert len(prefix_changes(requests)) == cuts and not asides(server) and not server.refusals
     assert quoted(requests[-1], record.USER) == ["Read all the parts."]
     reachable = "\n".join([requests[-1].text, *archived(requests[-1], sandbox.state).values()])

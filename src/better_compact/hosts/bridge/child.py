@@ -133,9 +133,9 @@ def serve(shim: Shim, format: Format, methods: Callable[[Mirrors], Mapping[str, 
 
 def common_methods(sessions: Mirrors) -> dict[str, Method]:
     def recall(request: Request) -> dict[str, Any]:
-        project, session = request.maybe("project", str), request.need("session", str)
+        scope = sessions.store.scope(request.need("session", str))
         arguments = request.maybe("arguments", dict) or {}
-        text, pictures = run_tool_call(sessions.store, arguments, project=project, session=session)
+        text, pictures = run_tool_call(sessions.store, arguments, scope)
         return {"text": text, "images": [{"mimeType": each.media_type, "data": each.data} for each in pictures]}
 
     return {

@@ -104,7 +104,9 @@ class ClaudeCode(Host):
         return None if session is None else ProxyClient(format, session, threshold=_own_threshold)
 
     def mcp_session(self, meta: Mapping[str, Any]) -> str | None:
-        return os.environ.get("CLAUDE_CODE_SESSION_ID")
+        # A server outlives /clear and /resume, and its environment names the session that it was started in.
+        started_in = os.environ.get("CLAUDE_CODE_SESSION_ID")
+        return started_in and (sessions.open_by(os.getppid()) or started_in)
 
 
 def _own_threshold(model: str | None, window: int) -> int:

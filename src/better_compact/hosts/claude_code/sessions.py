@@ -111,6 +111,17 @@ def open_in(session: str, configs: Iterable[Path]) -> int | None:
     return None
 
 
+def open_by(pid: int) -> str | None:
+    """The session that this process has open now."""
+    path = config_folder() / "sessions" / f"{pid}.json"
+    try:
+        note, written = entry_of(path.read_bytes()), path.stat().st_mtime
+    except OSError:
+        return None
+    session = note.get("sessionId")
+    return session if isinstance(session, str) and _still_runs(pid, note.get("procStart"), written) else None
+
+
 def _still_runs(pid: int, start: Any, written: float) -> bool:
     import psutil
 

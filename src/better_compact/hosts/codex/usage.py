@@ -9,9 +9,9 @@ from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageRe
 from better_compact.core.ledger import SUMMARY_TOKENS
 from better_compact.core.text import strings_in
 from better_compact.errors import InvalidInput
-from better_compact.files.base import SessionFile, seconds_of
+from better_compact.files.base import SessionFile
 from better_compact.files.source import MAX_BYTES, Source, entry_of
-from better_compact.formats.base import Message
+from better_compact.formats.base import Message, seconds_of
 from better_compact.hosts.codex.files import Rollout, usage_in
 from better_compact.hosts.codex.format import ITEM_LINE
 from better_compact.hosts.codex.replay import inherited_entries

@@ -11,7 +11,7 @@ from typing import Any
 from better_compact.core.policy import Calibration
 from better_compact.engine.session import Outcome
 from better_compact.errors import InvalidInput
-from better_compact.files.base import DocumentFile, seconds_of
+from better_compact.files.base import DocumentFile
 from better_compact.files.source import Source
 from better_compact.formats.base import Conversation, Message, apply_patches, without
 from better_compact.hosts.opencode.format import (
@@ -52,9 +52,6 @@ class OpenCodeExport(DocumentFile):
 
     def recorded(self) -> list[Message]:
         return self.stored
-
-    def time_of(self, message: Message) -> float | None:
-        return seconds_of(message["info"].get("time", {}).get("created"))
 
     @property
     def session(self) -> str:

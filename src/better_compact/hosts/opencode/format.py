@@ -13,7 +13,7 @@ from better_compact.core.layout import Change, Note
 from better_compact.core.text import to_bytes
 from better_compact.formats.anthropic import reasoning_part
 from better_compact.formats.attachments import sealed_reasoning
-from better_compact.formats.base import Format, Message, without
+from better_compact.formats.base import Format, Message, seconds_of, without
 from better_compact.formats.blocks import Block, attachment_of, text_of
 
 _MARK = "betterCompact"
@@ -54,6 +54,9 @@ class OpenCodeFormat(Format):
             elif change.text is not None:
                 blocks[part.slot] = _with_text(blocks[part.slot], change.text)
         return {**message, "parts": list(blocks.values())}
+
+    def time_of(self, message: Message) -> float | None:
+        return seconds_of(_number(message["info"], "time", "created"))
 
     def note(self, note: Note, beside: Message) -> Message:
         near = beside["info"]

@@ -12,8 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from better_compact.core.cache import CacheUse, Check, expiry_before_message
 from better_compact.core.policy import SHELL_WAY_BACK, HostState, Reason
 from better_compact.engine.session import Outcome
-from better_compact.files.base import seconds_of
-from better_compact.formats.base import Message
+from better_compact.formats.base import Message, seconds_of
 from better_compact.formats.models import UNKNOWN_WINDOW
 from better_compact.hosts.bridge.child import Mirror, Mirrors
 from better_compact.hosts.bridge.protocol import Method, Request
