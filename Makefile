@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test quick lint hosts bench
 
 demo: $(VENV)/.installed
-	$(BIN)/better-compact demo
+	@$(BIN)/better-compact demo
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n auto --dist worksteal
@@ -25,13 +25,16 @@ hosts:
 bench: $(VENV)/.bench-installed
 	$(BIN)/python -m benchmarks
 
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --root-user-action=ignore
+
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
-	touch $@
+	@echo "Installing into $(VENV) ..."
+	@$(PIP) --editable .
+	@touch $@
 
 $(VENV)/.%-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(PIP) --editable '.[$*]'
 	touch $@

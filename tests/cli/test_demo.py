@@ -14,7 +14,10 @@ from support.sandbox import REPO
 
 
 def assert_it_ran(output):
-    assert "Freed by stage" in output and "better-compact recall bc:" in output and output.count(": yes") == 3
+    before, after = output.split("2. After a cut")
+    assert "Read invoices.py" in before and "Read invoices.py" not in after
+    assert all("Tax is now rounded half up" in part for part in (before, after))
+    assert "[Archive record of" in after and "better-compact recall bc:" in after and output.count(": yes") == 3
 
 
 def test_it_compacts_recalls_and_restores_and_leaves_nothing(throwaway_home):

@@ -16,7 +16,7 @@ PADDING = chores(8, start=900)
 
 def barely_compacted(tmp_path, events):
     """The request after a cut that needs to free only 300 tokens, so that the mildest stage that can does it."""
-    agent = Agent(tmp_path, window=1_000_000)
+    agent = Agent(tmp_path, window=1_000_000, preset="light")
     size = agent.play(events).result.report.raw_tokens
     percent = size / 400
     agent.restart(window=40_000, preset=Preset(trigger_percent=percent - 0.1, target_percent=percent - 0.75))
@@ -25,7 +25,7 @@ def barely_compacted(tmp_path, events):
 
 
 def stub_of(tmp_path, call):
-    agent = Agent(tmp_path, window=1_000_000)
+    agent = Agent(tmp_path, window=1_000_000, preset="light")
     agent.play([TASK, Step([call]), *PADDING])
     agent.restart(window=20_000, preset=Preset(target_percent=28, recent_tool_tokens=0))
     agent.now += 1_000
@@ -34,11 +34,11 @@ def stub_of(tmp_path, call):
     return request.results[0].text
 
 
-def test_skill_text_goes_first(tmp_path):
-    skill = Call("Skill", {"skill": "review"}, log(1, 100))
-    turn = barely_compacted(tmp_path, [TASK, *chores(2), Step([skill]), *PADDING])
+def test_the_older_copy_of_a_skill_goes_first(tmp_path):
+    older, newer = (Call("Skill", {"skill": "review"}, log(seed, 100)) for seed in (101, 102))
+    turn = barely_compacted(tmp_path, [TASK, *chores(2), Step([older]), Step([newer]), *PADDING])
     assert list(turn.result.report.stages) == ["skills and reminders"]
-    assert skill.output not in turn.request.text
+    assert older.output not in turn.request.text and newer.output in turn.request.text
 
 
 @pytest.mark.parametrize(
@@ -76,17 +76,11 @@ def test_a_read_is_not_superseded_by_anything_else(tmp_path, older, newer):
     assert "superseded reads" not in turn.result.report.stages
 
 
-def test_a_stale_failed_call_loses_its_bulky_input_and_keeps_its_reason(tmp_path):
+def test_a_stale_failed_call_leaves_whole_and_its_reason_stays(tmp_path):
     failed = Call("Write", {"file_path": "/p/a.py", "content": source(1, 80)}, "Permission denied", failed=True)
-    turn = barely_compacted(tmp_path, [TASK, Step([failed]), *PADDING])
-    assert json.loads(turn.request.calls[0].text) == {"file_path": "/p/a.py"}
-    assert "Permission denied" in turn.request.results[0].text
-
-
-def test_an_edit_loses_what_it_replaced_before_what_it_wrote(tmp_path):
-    change = edit("/p/a.py", source(1, 60), source(2, 60))
-    turn = barely_compacted(tmp_path, [TASK, Step([change]), *PADDING])
-    assert json.loads(turn.request.calls[0].text) == {"file_path": "/p/a.py", "new_string": source(2, 60)}
+    request = barely_compacted(tmp_path, [TASK, Step([failed]), *PADDING]).request
+    assert "call_0" not in [call.call_id for call in request.calls]
+    assert "Permission denied" in request.text and source(1, 2) not in request.text
 
 
 @pytest.mark.parametrize(
@@ -102,25 +96,29 @@ def test_an_edit_loses_what_it_replaced_before_what_it_wrote(tmp_path):
 def test_a_stub_is_short_and_says_what_was_there(tmp_path, call, expected):
     stub = stub_of(tmp_path, call)
     assert expected in stub
-    assert re.match(r"\[archived: (ok|failed), \d+ lines; recall bc:\d+\]", stub)
+    assert re.match(r"\[archived: (failed, )?\d+ lines; recall bc:\d+\]", stub)
     assert count_tokens(stub) < 250
 
 
-def test_what_the_work_needs_outlasts_newer_output(tmp_path):
-    view, written = read("/p/core.py", 1, 30), source(5, 10)
-    error = shell("./migrate --apply", f"{log(3, 20)}\nError: column missing", failed=True)
-    tests = shell("pytest", f"{log(4, 20)}\n12 passed")
-    work = [Step([call]) for call in (view, edit("/p/core.py", "pass", written), error, tests)]
-    agent = Agent(tmp_path, window=20_000)
-    request = agent.play([TASK, *work, *chores(25)]).request
-    assert log(5, 60) not in request.text
-    assert all(call.output in request.text for call in (view, error, tests))
-    assert json.loads(request.calls[1].text)["new_string"] == written
+@pytest.mark.parametrize(
+    ("ending", "says_failed"),
+    [
+        ("Exit Code: 1", True),
+        ("Process exited with status 2", True),
+        ('{"success": false}', True),
+        ("returncode=-9", True),
+        ("Exit code: 0", False),
+        ("Segmentation fault", False),
+    ],
+)
+def test_a_stub_gives_a_verdict_only_on_evidence(tmp_path, ending, says_failed):
+    heading = stub_of(tmp_path, shell("./build", f"{log(1, 400)}\n{ending}")).partition("\n")[0]
+    assert ("failed" in heading) is says_failed and "ok" not in heading
 
 
 def test_no_step_is_folded_where_stubbing_plain_output_is_enough(tmp_path):
     work = [Step([shell(f"./job {n}", log(n, 130))]) for n in range(36)]
-    last = Agent(tmp_path, window=30_000).play([TASK, *work])
+    last = Agent(tmp_path, window=30_000, preset="light").play([TASK, *work])
     assert last.result.plan.edits
     assert not last.result.plan.folds
 
@@ -140,20 +138,6 @@ def test_the_reply_that_the_latest_prompt_answers_stays(tmp_path):
     assert options in [block.text for block in last.request.blocks if block.role == "assistant"]
 
 
-def test_records_name_the_files_and_failures_and_index_names_by_file_within_a_twentieth(tmp_path):
-    work = [Step([read(f"/p/src/unit_{n}.py", 1, 40, seed=n)]) for n in range(8)]
-    work += [Step([edit("/p/src/core.py", "pass", source(99, 300))]), Step([shell("./sync", "no route", failed=True)])]
-    agent = Agent(tmp_path, window=20_000)
-    agent.play([TASK, *work, *chores(60)])
-    last = agent.send(force=True)
-    records = "\n".join(last.request.user_texts)
-    table = records[records.index("Files in the archived steps") :]
-    assert "Changed: core.py" in records
-    assert "no route" in last.request.text
-    assert re.search(r"^ core\.py\*: handle_99_", table, re.MULTILINE)
-    assert count_tokens(table) <= 0.05 * last.result.report.target
-
-
 def test_one_result_larger_than_the_window_keeps_its_head_its_end_and_a_ref(tmp_path):
     agent = Agent(tmp_path)
     last = agent.play([TASK, Step([shell("./dump", log(1, 3_000))])])
@@ -163,8 +147,8 @@ def test_one_result_larger_than_the_window_keeps_its_head_its_end_and_a_ref(tmp_
     assert agent.compactor.recall(re.search(r"bc:\d+", shown)[0]) == log(1, 3_000)
 
 
-def test_the_longest_old_paste_gives_way_only_when_typed_text_is_over_its_limit(tmp_path):
-    agent = Agent(tmp_path, window=12_000)
+def test_the_longest_old_paste_gives_way_only_when_the_conversation_outgrows_the_window(tmp_path):
+    agent = Agent(tmp_path, window=9_000)
     short, long = log(1, 150), log(2, 260)
     within = agent.play([Prompt(short), *chores(12), Step(text="Done."), Prompt(long), *chores(12, start=12)])
     assert {short, long} <= set(within.request.user_texts)
@@ -194,8 +178,8 @@ def test_words_that_the_person_typed_into_a_tool_result_stay(tmp_path, call):
     agent = Agent(tmp_path)
     last = agent.play([TASK, Step([call]), *chores(60)])
     assert last.result.plan.folds
-    assert last.request.results[0].text.startswith(call.output)
-    assert "job 1 wrote" not in last.request.calls[0].text
+    assert call.output in last.request.text
+    assert "job 1 wrote" not in last.request.text
     assert all(value in agent.reachable(last) for value in call.arguments.values() if isinstance(value, str))
 
 

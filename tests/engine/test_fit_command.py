@@ -117,7 +117,7 @@ def test_bad_file_gets_its_cause(run, file, content, cause):
 
 
 def side_model(server):
-    return {"provider": "openai", "model": "local", "baseUrl": server.url, "apiKeyEnv": "SIDE_KEY", "window": 50_000}
+    return {"provider": "openai", "model": "local", "baseUrl": server.url, "apiKeyEnv": "SIDE_KEY", "window": 100_000}
 
 
 def test_side_model_of_the_global_settings_writes_the_summary(run, file, server, throwaway_home):

@@ -41,11 +41,70 @@ def test_a_new_process_knows_that_the_cache_has_expired(tmp_path):
 
 
 def test_the_trigger_cuts_to_the_target(tmp_path):
-    agent = Agent(tmp_path, window=20_000)
+    agent = Agent(tmp_path, window=20_000, preset="light")
     agent.play([*START, *chores(40, start=14)])
     cuts = [turn.result.report for turn in agent.turns if turn.result.report.compacted]
     assert len(cuts) >= 2
     assert all(cut.tokens_before > 17_000 and 5_500 < cut.tokens_after <= 7_000 for cut in cuts)
+
+
+def cuts_of(agent):
+    return [at for at, turn in enumerate(agent.turns) if turn.result.report.compacted]
+
+
+def test_by_default_a_cut_comes_when_it_pays_however_large_the_window(tmp_path):
+    work, window = [START[0], *chores(50, lines=200)], {"window": 1_000_000}
+    auto, light = Agent(tmp_path / "auto", **window), Agent(tmp_path / "light", preset="light", **window)
+    auto.play(work)
+    assert light.play(work).result.plan is None
+    assert set(reasons(auto)) == {"it pays"} and 2 <= len(cuts_of(auto)) <= 10
+    assert sum(turn.request.tokens for turn in auto.turns) < sum(turn.request.tokens for turn in light.turns) / 2
+
+
+def test_the_dearer_a_cut_the_later_it_comes(tmp_path):
+    firsts = []
+    for name, prompt, cache_ttl in (("usual", 1_500, 300), ("hour", 1_500, 3_600), ("more stays", 4_000, 3_600)):
+        agent = Agent(tmp_path / name, window=1_000_000, cache_ttl=cache_ttl)
+        agent.play([Prompt(log(999, prompt)), *chores(45, lines=200)])
+        firsts.append(cuts_of(agent)[0])
+    assert firsts[0] < firsts[1] < firsts[2]
+
+
+def test_a_restart_changes_no_cut(tmp_path):
+    steady, restarted = (Agent(tmp_path / name, window=1_000_000) for name in "ab")
+    for event in [START[0], *chores(25, lines=200)]:
+        steady.play([event])
+        restarted.restart()
+        restarted.play([event])
+    assert cuts_of(steady) == cuts_of(restarted) != []
+
+
+@pytest.mark.parametrize("preset", ["auto", "light"])
+def test_max_tokens_caps_the_context_under_any_preset(tmp_path, preset):
+    agent = Agent(tmp_path, window=1_000_000, preset=preset, max_tokens=8_000)
+    agent.play([*START, *chores(30, start=14)])
+    assert max(turn.result.report.tokens_after for turn in agent.turns) <= 8_000
+    assert len(cuts_of(agent)) <= 8
+
+
+def test_a_known_model_brings_its_cache_lifetime(tmp_path):
+    agent = Agent(tmp_path, window=20_000, model="claude-sonnet-4-5", cache_ttl=None)
+    agent.play([*START, Pause(400)])
+    assert reasons(agent) == ["cold cache"]
+
+
+def test_sealed_reasoning_takes_its_size_from_reported_usage(tmp_path):
+    agent, usage = Agent(tmp_path, window=1_000_000, preset="light"), None
+    agent.play([START[0]])
+    for n in range(12):
+        agent.play([Step([shell(f"./job {n}", log(n, 60))], thinking="Sealed.")])
+        turn = agent.send(usage=agent.turns[-1].request.tokens + 2_000 * (n + 1))
+        usage = turn.request.tokens + 2_000 * (n + 1)
+    assert turn.result.report.tokens_after == pytest.approx(usage, rel=0.02)
+    cut = agent.send(force=True)
+    assert cut.result.report.tokens_after == pytest.approx(
+        cut.request.tokens + 2_000 * len(cut.request.of_kind("thinking")), rel=0.2
+    )
 
 
 @pytest.mark.parametrize("session", ["main", "a fork"])
@@ -104,7 +163,7 @@ def test_thinking_bound_to_a_lost_plan_goes_whatever_the_reason_for_the_cut(tmp_
 
 
 def test_a_smaller_window_cuts_on_the_new_models_first_request_or_at_the_trigger(tmp_path):
-    agent = Agent(tmp_path, window=40_000)
+    agent = Agent(tmp_path, window=40_000, preset="light")
     agent.play([*START, *chores(10, start=14)])
     agent.send(force=True)
     agent.restart(window=30_000, model="claude-haiku-4-5")

@@ -27,7 +27,7 @@ def items(*messages):
 
 @pytest.fixture
 def compactor(tmp_path):
-    return Compactor(window=30_000, home=tmp_path)
+    return Compactor(window=30_000, preset="light", home=tmp_path)
 
 
 def prepare(compactor, messages):
@@ -40,7 +40,7 @@ def test_a_completed_shell_command_fails_by_its_exit_status(compactor, metadata,
     assert items(assistant(call))[0].failed is failed
     mended = assistant(tool("bash", "Built.", command="make"))
     sent = prepare(compactor, [user("Go"), assistant(call), mended, *work(14)]).messages
-    assert sent[1]["parts"][1]["state"]["output"].startswith("[archived: failed" if failed else "[archived: ok")
+    assert sent[1]["parts"][1]["state"]["output"].startswith("[archived: failed" if failed else "[archived: 300 lines")
 
 
 def test_only_what_is_sent_is_counted():
@@ -78,13 +78,12 @@ def test_a_stub_is_what_the_model_sees_in_every_state(state):
     assert message == before
 
 
-def test_skills_go_first_and_the_latest_todo_state_stays(tmp_path):
+def test_the_skill_in_use_and_the_latest_todo_state_stay(tmp_path):
     todos = [tool("todowrite", "saved", todos=[{"content": filler(n, 20)}]) for n in (1, 2)]
-    skill = tool("skill", filler(3, 2_500))
+    skill = tool("skill", filler(3, 300))
     messages = [user("Go"), assistant(todos[0]), assistant(skill), assistant(todos[1]), *work(3)]
-    first = prepare(Compactor(window=38_000, home=tmp_path / "a"), messages)
-    assert list(first.report.stages) == ["skills and reminders"]
-    assert [at for at, message in enumerate(messages) if message not in first.messages] == [2]
+    first = prepare(Compactor(window=38_000, home=tmp_path / "a"), [*messages, *work(30)])
+    assert first.plan.folds and messages[2] in first.messages
 
     deep = prepare(Compactor(window=5_000, home=tmp_path / "b"), [*messages, *work(150)])
     states = [part["state"] for message in deep.messages for part in message["parts"] if "state" in part]
@@ -100,12 +99,12 @@ def test_plan_modes_reminder_moves_without_voiding_the_plan(compactor):
     assert second.plan == first.plan and not second.report.compacted
 
 
-def test_mentioned_files_and_pictures_can_be_recalled_and_typed_text_stays(compactor):
+def test_a_mentioned_file_that_is_too_large_can_be_recalled_and_typed_text_and_pictures_stay(compactor):
     prompt = user("Look at @a.py", text(filler(5, 2_000), synthetic=True), PICTURE)
     typed, file, picture = prepare(compactor, [prompt, *work(40)]).messages[0]["parts"]
     assert typed == prompt["parts"][0]
     assert compactor.recall(re.search(r"bc:\d+", file["text"])[0]) == filler(5, 2_000)
-    assert picture["type"] == "text" and "image/png" in compactor.recall(re.search(r"bc:\d+", picture["text"])[0])
+    assert picture == PICTURE
 
 
 def test_openai_reasoning_leaves_only_with_its_step(compactor):

@@ -25,7 +25,7 @@ BULKY = {
 
 @pytest.fixture
 def compactor(tmp_path):
-    return Compactor(window=30_000, home=tmp_path)
+    return Compactor(window=30_000, preset="light", home=tmp_path)
 
 
 def sent(compactor, *messages):
@@ -45,10 +45,10 @@ def test_each_kind_of_output_leaves_a_ref_that_recalls_it(compactor, kind):
     assert any(LONG in compactor.recall(ref) for ref in REF.findall(outgoing))
 
 
-def test_skill_leaves_and_the_words_typed_after_it_stay(compactor):
-    outgoing = sent(compactor, user(f"{SKILL}\n\nOnly to staging"))
+def test_older_copy_of_a_skill_leaves_and_the_words_typed_after_it_stay(compactor):
+    outgoing = sent(compactor, user(f"{SKILL}\n\nOnly to staging"), *steps("between", 1), user(f"{SKILL}\n\nAgain"))
 
-    assert "long line 200 " not in str(outgoing)
+    assert str(outgoing).count("long line 200 ") == 1
     assert text("Only to staging") in outgoing[1]["content"]
 
 
@@ -105,9 +105,9 @@ def test_read_by_selector_supersedes_nothing(path, verb, covers_lines):
 @settings(max_examples=settings().max_examples * 4)
 @given(mutated([user(SKILL), assistant(THINKING), *(m for each in BULKY.values() for m in each), user("Last")]))
 def test_damaged_messages_are_compacted_or_refused_in_words(tmp_path_factory, messages):
-    compactor = Compactor(window=20_000, home=tmp_path_factory.mktemp("store"))
+    compactor = Compactor(window=30_000, home=tmp_path_factory.mktemp("store"))
     try:
-        report = compactor.prepare(messages, session="s", format="pi").report
+        report = compactor.prepare(messages, session="s", format="pi", force=True).report
     except InvalidInput:
         return
     assert report.warnings == ()

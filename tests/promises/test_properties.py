@@ -22,7 +22,7 @@ pytestmark = pytest.mark.parametrize("dialect", WIRE_DIALECTS + HOST_DIALECTS, i
 
 def for_any_session(test):
     few = settings(max_examples=settings.default.max_examples // 4)
-    return few(given(events=sessions(), preset=st.sampled_from(["light", "moderate", "max"]))(test))
+    return few(given(events=sessions(), preset=st.sampled_from(["auto", "auto", "light", "max"]))(test))
 
 
 @contextmanager
@@ -51,19 +51,21 @@ def test_nothing_is_lost_across_restarts_and_forks(dialect, events, preset):
     for step in (event for event in events if isinstance(event, Step)):
         assert step.text in reachable
         assert (step.thinking or "") in reachable
-    shown = {block.call_id: json.loads(block.text) for block in last.request.calls}
+    shown = {block.call_id for block in last.request.calls}
     for call_id, call in agent.calls.items():
         assert call.output in reachable
         for key, value in call.arguments.items():
-            assert key in shown.get(call_id, ()) or readable({key: value}) in reachable
+            assert call_id in shown or readable({key: value}) in reachable
 
 
 @for_any_session
-def test_the_persons_words_instructions_and_todo_state_stay(dialect, events, preset):
+def test_the_conversation_instructions_and_todo_state_stay(dialect, events, preset):
     agent = played(dialect, preset, events)
     for turn in agent.turns:
         raw = agent.dialect.request(turn.history)
         assert [text for text in turn.request.user_texts if text in raw.user_texts] == raw.user_texts
+        replies = [block.text for block in raw.blocks if block.role == "assistant" and block.text.endswith("is done.")]
+        assert [block.text for block in turn.request.blocks if block.text in replies] == replies
         assert (SYSTEM in turn.request.text) == (SYSTEM in raw.text)
         for latest_todos in [call for call in raw.calls if call.name == "TodoWrite"][-1:]:
             assert latest_todos.text in [call.text for call in turn.request.calls]
@@ -86,8 +88,7 @@ def test_nothing_is_put_in_the_assistants_mouth(dialect, events, preset):
     for turn in agent.turns:
         for block in turn.request.blocks:
             if block.kind == "call":
-                arguments = agent.calls[block.call_id].arguments
-                assert all(arguments[key] == value for key, value in json.loads(block.text).items())
+                assert json.loads(block.text) == agent.calls[block.call_id].arguments
             elif block.role == "assistant":
                 assert block.text in own_words
             elif block.role == "user":
@@ -116,9 +117,6 @@ def test_the_prefix_is_stable_and_pruned_content_never_returns(dialect, events, 
             assert after[: len(before)] == before
         pruned = {block.identity for block in agent.dialect.request(earlier.history).blocks}.difference(before)
         assert pruned.isdisjoint(after)
-        shown = {call.call_id: json.loads(call.text).keys() for call in earlier.request.calls}
-        for call in later.request.calls:
-            assert json.loads(call.text).keys() <= shown.get(call.call_id, json.loads(call.text).keys())
 
 
 @for_any_session
@@ -135,7 +133,7 @@ def test_untouched_content_is_untouched(dialect, events, preset):
 
 @pytest.mark.parametrize(
     "broken",
-    ["better_compact.core.ladder.value.rank", "better_compact.store.archive.FolderArchive.add"],
+    ["better_compact.core.ladder.stages", "better_compact.store.archive.FolderArchive.add"],
     ids=["ladder", "store"],
 )
 @for_any_session

@@ -54,7 +54,7 @@ def test_later_files_win_field_by_field(source, ours, user, project):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ({"preset": "huge"}, 'preset must be one of "light", "moderate", "max", "custom", not "huge"'),
+        ({"preset": "huge"}, 'preset must be one of "auto", "light", "moderate", "max", "custom", not "huge"'),
         ({"automatic": "yes"}, "automatic must be true or false"),
         ({"custom": {"triggerPercent": True}}, "custom.triggerPercent must be a number from 1 to 100"),
         ({"custom": {"triggerPercent": float("nan")}}, "custom.triggerPercent must be a number"),
@@ -94,7 +94,7 @@ def test_files_are_read_again_only_after_a_change(source, user):
     write(user, {"preset": "max"})
     assert source.load().settings.preset == "max"
     user.unlink()
-    assert source.load().settings.preset == "light"
+    assert source.load().settings.preset == "auto"
 
 
 def test_saving_goes_where_it_takes_effect(source, ours, user, project):

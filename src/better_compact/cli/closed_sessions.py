@@ -105,6 +105,7 @@ def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
     return replace(
         options,
         preset=settings.chosen_preset if "preset" in loaded.origins else options.preset,
+        max_tokens=settings.options.max_tokens,
         summarizer=summarizer_for(settings) if options.may_fold and not options.dry_run else None,
         relevance_threshold=settings.relevance_threshold if settings.relevance_filtering else None,
     )

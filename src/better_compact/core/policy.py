@@ -25,7 +25,7 @@ _LEAST_WARM_GAIN = 0.1
 _LEAST_WORTH_A_CUT = 12_000
 _REPLY_SHARE, _LONGEST_REPLY = 0.08, 32_000
 _AFTER_OVERFLOW = 0.75
-_KEPT_SHARE, _MOST_KEPT = 0.5, 33_000
+_KEPT_SHARE, _MOST_KEPT = 0.36, 35_000
 """Findings and files in work get this share of the target, whatever the conversation takes, and no more than this."""
 _AUTO_TAIL = 4_000
 _TAIL_SHARE = 0.2

@@ -35,6 +35,7 @@ class FileOptions:
     preset: Preset = PRESETS["light"]
     window: int | None = None
     """Default: that of the session's model, else `USUAL_WINDOW`."""
+    max_tokens: int | None = None
     target_tokens: int | None = None
     keep_tokens: int | None = None
     aggressive: bool = False
@@ -52,6 +53,7 @@ class FileOptions:
         usual_tail = min(KEEP_TOKENS, window // 8) if self.target_tokens is None else None
         return Options(
             preset=self.preset,
+            max_tokens=self.max_tokens,
             may_fold=self.may_fold,
             keep_tokens=usual_tail if self.keep_tokens is None else self.keep_tokens,
             target_tokens=self.target_tokens,

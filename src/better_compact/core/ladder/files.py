@@ -19,7 +19,7 @@ from better_compact.core.ladder.ranks import is_pinned
 from better_compact.core.text import base_name, one_line, without_elements
 from better_compact.core.tokens import estimate_tokens
 
-HEADING = "The files in work, as they stand at this point, with your edits applied. Other lines were left out."
+HEADING = "The files in work, as they stood after the last archived step, with your edits applied. Lines are left out."
 
 _HORIZON = 400
 """Steps. A file that has not been touched for longer is not in work."""
@@ -45,7 +45,7 @@ _REWRITES_FILES = re.compile(
 )
 _REWRITES_NAMED = re.compile(r"\b(?:sed|perl) .*-\w*i|\b(?:mv|rm|cp|tee|python3?|node|ruby)\b|>")
 _FILE_OPENING = re.compile(r'<file path="(.*)" last_used="(\d{1,9}) steps earlier"( read_only)?(?: note="(.*)")?>')
-_PART_OPENING = re.compile(r"@@ (?:lines (\d{1,6})-(\d{1,6})|(\d{1,6}) lines somewhere)")
+_PART_OPENING = re.compile(r"@@ (?:lines (\d{1,6})-(\d{1,6})|(\d{1,6}) line\(s\) somewhere)")
 
 
 @dataclass
@@ -155,7 +155,7 @@ class FilesInWork:
             marks = ("" if file.is_changed else " read_only") + (f' note="{note}"' if note else "")
             lines.append(f'<file path="{one_line(path, 500)}" last_used="{idle} steps earlier"{marks}>')
             for piece, start, text in _joined(excerpts):
-                where = f"{len(text)} lines somewhere" if piece else f"lines {start + 1}-{start + len(text)}"
+                where = f"{len(text)} line(s) somewhere" if piece else f"lines {start + 1}-{start + len(text)}"
                 lines += [f"@@ {where}", *text]
             lines.append("</file>")
         return "\n".join([HEADING, *lines]) if lines else ""

@@ -36,6 +36,9 @@ _COMMIT_MESSAGE = re.compile(
 )
 _TRAILER = re.compile(r"^(?:Co-[Aa]uthored-[Bb]y|Signed-off-by|.{0,3}Generated with).*", re.MULTILINE)
 _PREAMBLE = re.compile(r"""\A(?:(?:cd |echo |(?:export )?\w+=)(?:"[^"]*"|[^\s;"]+)(?: &&|;|\n)[\s(]*|#.*\n\s*)+""")
+_ONLY_LOOKS = re.compile(r"git (?:status|diff|show|log|blame)\b(?!.*\bpush\b)")
+"""Their answers are soon out of date, and easy to have again."""
+_VERDICT = re.compile(r"\d+ [a-z]{2}|\b(?:ok|pass(?:ed)?|fail(?:ed)?|done|finished|success\w*|error)\b", re.IGNORECASE)
 _COMMAND_WORD = re.compile(r"(?<!\S)[A-Za-z][\w:-]*(?!\S)")
 
 
@@ -160,6 +163,8 @@ def _lines_of(item: Item) -> Iterator[Line]:
         word, lifetime = ("Changed", _LASTING) if action.verb is Verb.EDIT else ("Read", 2 * _SHORT)
         for path in () if item.failed else action.changes or action.paths:
             yield Line(one_line(path, 300), lifetime, estimate_tokens(base_name(path)) + 8, word)
+    elif _ONLY_LOOKS.match(_command(item)) and not (item.failed or "commit " in action.subject):
+        return
     elif made := stubs.things_made(item):
         yield _line(f"{_call(item)} gave {_quoted('output', chr(10).join(made), 500, item)}", _LASTING)
         found = _COMMIT_MESSAGE.search(action.subject, 0, 5_000)
@@ -177,7 +182,8 @@ def _outcome(call: Item, *, whole: bool) -> Line:
             stubs.failure_details(text, bare=not whole) if call.failed else stubs.last_lines(text, 3 if whole else 1)
         )
         text = "\n".join(lines)
-        shown = f"{' failed' if call.failed else ''}, ending {_quoted('output', text, 300, call)}"
+        ending = f", ending {_quoted('output', text, 300, call)}"
+        shown = f" failed{ending}" if call.failed else ending if whole or _VERDICT.search(text) else ""
     else:
         shown = f"{' failed' if call.failed else ''} {_quoted('output', text, 300, call)}" if text else ""
     ref = f" {call.body.ref}" if whole else ""

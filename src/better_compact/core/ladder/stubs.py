@@ -26,7 +26,7 @@ _COMMIT = re.compile(
 )
 _URL_OR_ID = re.compile(
     r"""https?://[^\s"'<>)\]\\]{4,300}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"""
-    r"""|\b(?:\w*(?:ID|Id|_id)|id|identifier)"?: ?"?[\w.-]{4,80}"?"""
+    r"""|"?\b(?:\w*(?:ID|Id|_id)|id|identifier)"?: ?"?[\w.-]{4,80}"?"""
 )
 _MAKES = re.compile(r"(?<![a-z])(?:creat|publish|deploy|upload|submit|push|release|save|comment|post|start|launch)")
 _MOST_MADE = 6

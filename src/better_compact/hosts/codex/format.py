@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from better_compact.core.history import NOTICE_TOPIC, Action, Kind, Part, Read, Verb
+from better_compact.core.history import NOTICE_TOPIC, Action, FileEdit, Kind, Part, Read, Verb
 from better_compact.core.layout import Answer, Change, Note
 from better_compact.core.rules import Rule
 from better_compact.formats import blocks, tools
 from better_compact.formats.base import Format, Message
 from better_compact.formats.openai_chat import RAW_INPUT
 from better_compact.formats.openai_responses import FORMAT as RESPONSES
+from better_compact.formats.shell import edits_in_patch
 
 ITEM_LINE = "response_item"
 OWN_NOTE = "better_compact"
@@ -143,7 +144,11 @@ def interpret_script(call: Part, result: Part | None) -> Action:
     changes = tuple(dict.fromkeys([*patched, *(path for action in shell for path in action.changes)]))
     subject = "; ".join(filter(None, [", ".join(patched), *(action.subject for action in shell)])) or ", ".join(used)
     reads = tuple(Read(read.path, None) for action in shell for read in action.reads)
-    action = Action(Verb.RUN, subject, reads, changes)
+    literals = [each for each in re.findall(_STRING, head) if "*** Begin Patch" in each[:40]] if patched else []
+    edits = tuple(edit for literal in literals for edit in edits_in_patch(_value_of(literal)))
+    # Any other change is one whose text we do not know.
+    unknown = (FileEdit(path) for path in changes if all(edit.path != path for edit in edits))
+    action = Action(Verb.RUN, subject, reads, changes, edits=(*edits, *unknown))
     if "update_plan" in used:
         return replace(action, verb=Verb.TODO, subject="")
     if any(each.verb is Verb.TEST for each in shell):
