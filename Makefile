@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint hosts bench
+.PHONY: demo test quick lint hosts bench docs
 
 demo: $(VENV)/.installed
 	@$(BIN)/better-compact demo
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev-installed
 
 hosts:
 	scripts/install-hosts
+
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/write_commands.py
 
 bench: $(VENV)/.bench-installed
 	$(BIN)/python -m benchmarks

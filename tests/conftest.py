@@ -34,6 +34,16 @@ def pytest_addoption(parser):
     parser.addoption("--update-snapshots", action="store_true", help="write tests/snapshots/stored afresh")
 
 
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    hosts = sum("host" in report.keywords for report in skipped)
+    others = {report.longrepr[2].removeprefix("Skipped: ") for report in skipped if "host" not in report.keywords}
+    if hosts:
+        terminalreporter.line(f"{hosts} tests of real hosts were skipped: `make hosts` installs them.")
+    if others:
+        terminalreporter.line(f"Also skipped: {'; '.join(sorted(others))}")
+
+
 @pytest.fixture(autouse=True)
 def throwaway_home(tmp_path_factory):
     """Keeps every test away from the real home, its agents' folders and their keys."""

@@ -1,6 +1,7 @@
 """The manual's examples run, its commands exist and its links lead somewhere."""
 
 import re
+import runpy
 import sys
 
 import click
@@ -34,6 +35,11 @@ def test_commands_and_their_flags_exist(page):
         flags = {flag for parameter in command.get_params(context) for flag in parameter.opts}
         # What follows --run is the host's.
         assert set(re.findall(r"--[a-z-]+", rest.partition("--run")[0])) <= flags | {"--help"}
+
+
+def test_the_command_reference_is_current():
+    script = runpy.run_path(str(REPO / "scripts" / "write_commands.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run `make docs`."
 
 
 @each_page

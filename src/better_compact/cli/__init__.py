@@ -10,7 +10,7 @@ from better_compact.errors import BetterCompactError, Warnings
 from better_compact.registry import hosts_offering, part_of
 
 _COMMANDS = {
-    "demo": ("demo", "Compact a made-up session in a temporary home, and recall from it."),
+    "demo": ("demo", "Show a made-up session before and after a cut."),
     "compact": ("closed_sessions", "Compact a session file or a list of messages."),
     "restore": ("closed_sessions", "Undo every compaction of a session."),
     "recall": ("archive", "Print exactly what a ref stands for."),

@@ -30,6 +30,8 @@ Worth then falls ever more slowly, since an agent comes back to its own changes 
 """
 _WRITTEN, _READ_OF_CHANGED, _READ = 3.0, 1.5, 0.4
 _LEAST_WORTH = 0.009
+_READ_ONLY_SHARE = 0.4
+"""Of the room. Most files that are read are never changed, and each can be read again."""
 _PART_LINES = 30
 _LONGEST_FILE = 200_000
 _DISTINCTIVE = 20
@@ -226,13 +228,15 @@ class FilesInWork:
                 for source, start, stop in _parts(text):
                     if (worth := self._worth(path, file, source, shown[source])) >= _LEAST_WORTH:
                         candidates.append((-worth, path, piece, start, text.lines[start:stop], source))
-        chosen, paths = [], set()
+        chosen, paths, read_only_room = [], set(), room * _READ_ONLY_SHARE
         for worth, path, piece, start, lines, source in sorted(candidates):
             if room < 20 and worth > -inf:
                 break
             tokens = estimate_tokens("\n".join(lines)) + 8 + (0 if path in paths else estimate_tokens(path) + 45)
-            if tokens <= room or (worth == -inf and tokens - room < self._draft.goal.limit // 4):
-                room -= tokens
+            is_read_only = not self._files[path].is_changed
+            fits = tokens <= (min(room, read_only_room) if is_read_only else room)
+            if fits or (worth == -inf and tokens - room < self._draft.goal.limit // 4):
+                room, read_only_room = room - tokens, read_only_room - tokens * is_read_only
                 paths.add(path)
                 chosen.append(Excerpt(path, piece, start, lines, source, tokens))
         return chosen

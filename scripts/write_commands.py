@@ -1,0 +1,33 @@
+"""Writes docs/commands.md from each command's --help."""
+
+import textwrap
+from pathlib import Path
+
+import click
+
+from better_compact.cli import main
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "commands.md"
+OPENING = """\
+# Commands
+
+<!-- Written by scripts/write_commands.py. To change it, change a command's help and run `make docs`. -->
+
+This is each command's `--help`. A failure prints one message and exits with 1; a wrong option exits with 2. State lives
+in `$BETTER_COMPACT_HOME`, else `~/.better-compact`.
+"""
+
+
+def page() -> str:
+    root = click.Context(main, info_name="better-compact", terminal_width=116, max_content_width=116)
+    sections = [OPENING]
+    for name in main.list_commands(root):
+        command = main.get_command(root, name)
+        assert command
+        usage = command.get_help(click.Context(command, root, name, **command.context_settings))
+        sections.append(f"## {name}\n\n{textwrap.indent(usage, '    ')}\n")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
