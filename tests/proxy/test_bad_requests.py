@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from better_compact.formats.base import MAX_NESTING
-from better_compact.formats.http import MAX_MESSAGES, MAX_VALUES, Refusal, RequestBody, UsageReader, api_at, refusal_in
+from better_compact.formats.http import MAX_MESSAGES, MAX_VALUES, RequestBody, UsageReader, api_at
 from better_compact.formats.models import UNKNOWN_WINDOW
+from better_compact.formats.refusals import TooLong, refusal_in
 from better_compact.proxy import conversations
 from better_compact.proxy.console import Console
 from better_compact.proxy.rewriter import MAX_BODY, ProxyOptions, Rewriter
@@ -57,7 +58,7 @@ def test_damaged_request_changes_in_its_history_only(rewriter, told, dialect, he
     told.clear()
 
     if turn := rewriter.begin(api, json.dumps(body).encode(), headers):
-        rewriter.answer_refusal(turn, Refusal(too_long=True))
+        rewriter.answer_refusal(turn, TooLong())
         sent = json.loads(turn.rewritten) if turn.rewritten else body
         assert sent | {api.history_key: None} == body | {api.history_key: None}
     assert [line for line in told if "Please report" in line] == []
@@ -156,7 +157,7 @@ QUOTE = {"type": "content_block_delta", "delta": {"text": '"usage": {"input_toke
 
 
 def usage_in(events, size):
-    stream, reader = b"".join(b"data: %s\r\n\r\n" % json.dumps(e).encode() for e in events), UsageReader(is_stream=True)
+    stream, reader = b"".join(b"data: %s\r\n\r\n" % json.dumps(e).encode() for e in events), UsageReader("")
     for start in range(0, len(stream), size):
         reader.feed(stream[start : start + size])
     return reader
@@ -173,24 +174,6 @@ def test_usage_is_read_however_the_stream_is_cut(size):
 @given(mutated([START, DELTA, {"response": {"error": {"code": "x"}, "usage": {"prompt_tokens": 3}}}]))
 def test_damaged_usage_gives_a_sound_count_or_none(events):
     assert usage_in(events, 50).input_tokens in (None, *range(1, 1_100))
-
-
-@pytest.mark.parametrize(
-    ("status", "text", "refusal"),
-    [
-        (400, b"prompt is too long: 210000 tokens \\u003e 200000 maximum", Refusal(True, 200_000)),
-        (400, b"input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000", Refusal(True, 200_000)),
-        (400, b"This model's maximum context length is 8192 tokens.", Refusal(True, 8_192)),
-        (400, b"the request exceeds the available context size", Refusal(True)),
-        (400, b'{"code": "context_length_exceeded"}', Refusal(True)),
-        (413, b"<html>", Refusal(True, in_bytes=True)),
-        (400, b"Invalid value for 'tools[0].search_context_size'", None),
-        (400, b"Invalid `signature` in `thinking` block", Refusal(False)),
-        (400, b"tools.0.name: string too long", None),
-    ],
-)
-def test_refusals_that_a_plan_can_answer(status, text, refusal):
-    assert refusal_in(status, text) == refusal
 
 
 def test_a_body_that_was_too_large_teaches_no_window(told):

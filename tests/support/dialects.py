@@ -27,7 +27,7 @@ class Dialect:
         return messages
 
     def request(self, messages):
-        body = {self.history_key: self.on_wire(messages)}
+        body = {"model": self.model, self.history_key: self.on_wire(messages)}
         return Request(self.provider.name, "", {}, b"", body, self.provider.blocks(body))
 
     def _response(self, request, reply: Reply):

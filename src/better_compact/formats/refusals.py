@@ -18,7 +18,7 @@ def _any_of(*wordings: str) -> re.Pattern[str]:
 
 _TOO_LONG = _any_of(
     r"(?:prompt|input|conversation|messages?)(?: is| are)? too long",
-    r"context[ _-]?(?:length|window|limit|size)",
+    r"context (?:length|window|limit|size)|context_?(?:length|window)_?exceeded|exceed_context_size",
     r"maximum (?:number of tokens|(?:allowed )?(?:prompt|input) (?:length|tokens))",
     r"(?:prompt|input) exceeds max",
     r"(?:prompt|input) (?:token count|tokens|length)\b.{0,60}(?:exceed|longer than|should be|must be)",

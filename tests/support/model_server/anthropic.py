@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from .cache import markers
+from .families import check_every_reply_reasons, needs_all_reasoning
 from .reply import Fault, Reply, Usage, new_id, pieces
-from .request import Block, Json, Refusal, Request, as_parts, content_block, result_block, tool_block
+from .request import Block, Json, Refusal, Request, as_parts, content_block, result_block, since_checkpoint, tool_block
 from .signatures import check_thinking, sign_thinking
 
 MAX_CACHE_MARKERS = 4
@@ -32,16 +33,21 @@ class Anthropic:
         system = [
             part for part in as_parts(body.get("system") or None) if not part["text"].startswith("x-anthropic-billing")
         ]
+        said = [_block(message["role"], part) for message in body["messages"] for part in as_parts(message["content"])]
         return [
             *map(tool_block, body.get("tools") or []),
             *(content_block("system", part) for part in system),
-            *(_block(message["role"], part) for message in body["messages"] for part in as_parts(message["content"])),
+            *since_checkpoint(said),
         ]
 
     def check(self, request: Request) -> None:
         _check_content(request)
         _check_pairs(request.body["messages"])
+        _check_system_messages(request.body["messages"])
+        _check_server_tools(request.body["messages"])
         _check_cache_markers(request)
+        if needs_all_reasoning(request):
+            check_every_reply_reasons(request.body["messages"], _has_thinking)
         check_thinking(request.blocks, binds=self.binds_thinking)
 
     def too_long(self, tokens: int, window: int) -> Refusal:
@@ -112,7 +118,42 @@ def _block(role: str, part: Json) -> Block:
             return result_block(part, part["tool_use_id"], part.get("content"))
         case "thinking" | "redacted_thinking":
             return Block(role, "thinking", part.get("thinking", ""), part)
+        case "compaction":
+            return Block(role, "other", part["content"] or "", part)
     return content_block(role, part)
+
+
+def _has_thinking(message: Json) -> bool:
+    return any(part["type"] == "thinking" for part in as_parts(message["content"]))
+
+
+def _check_system_messages(messages: list[Json]) -> None:
+    for index, (message, following) in enumerate(pairwise(messages)):
+        if message["role"] == "system" and following["role"] != "assistant":
+            raise Refusal(
+                "system_placement",
+                f"messages.{index}: role 'system' must be followed by an 'assistant' message or end the array",
+            )
+
+
+def _check_server_tools(messages: list[Json]) -> None:
+    """A call may still be open in the turn under way, which is all since the person last wrote."""
+    waiting: list[str] = []
+    has_searched = False
+    for message in messages:
+        parts = as_parts(message["content"])
+        if waiting and message["role"] == "user" and parts[0]["type"] == "text":
+            raise Refusal("split_server_tool", f"messages: tool use {waiting[0]} was found without its result block")
+        for part in parts:
+            if part["type"] in ("server_tool_use", "mcp_tool_use"):
+                waiting.append(part["id"])
+            elif part["type"].endswith("_tool_result"):
+                if part["tool_use_id"] not in waiting:
+                    raise Refusal("split_server_tool", f"messages: unexpected `tool_use_id` {part['tool_use_id']}")
+                waiting.remove(part["tool_use_id"])
+                has_searched |= part["type"] == "web_search_tool_result"
+            elif not has_searched and any("encrypted_index" in each for each in part.get("citations") or ()):
+                raise Refusal("dangling_citation", "messages: Could not find search result for citation index.")
 
 
 def _check_content(request: Request) -> None:

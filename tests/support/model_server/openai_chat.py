@@ -4,8 +4,10 @@ import json
 import time
 from collections.abc import Iterator
 
+from .families import binds_thinking, check_every_reply_reasons, check_roles_alternate, needs_all_reasoning
 from .reply import Fault, Reply, Usage, new_id, pieces
 from .request import Block, Json, Refusal, Request, as_parts, content_block, digest, result_block, tool_block
+from .signatures import check_thinking, sign_thinking
 
 
 def openai_error(fault: Fault) -> Json:
@@ -29,6 +31,11 @@ class OpenAIChat:
         messages = request.body["messages"]
         _check_content(messages)
         _check_pairs(messages)
+        check_roles_alternate(request)
+        if needs_all_reasoning(request):
+            check_every_reply_reasons(messages, lambda message: "reasoning_content" in message)
+        if binds_thinking(request):
+            check_thinking([block for block in request.blocks if "reasoning_content" not in block.raw], binds=True)
         if self.gemini_signatures:
             _check_thought_signatures(messages)
 
@@ -41,7 +48,10 @@ class OpenAIChat:
 
     def response(self, request: Request, reply: Reply, usage: Usage) -> Json:
         message: Json = {"role": "assistant", "content": reply.text or (None if reply.calls else "")}
-        if reply.thinking is not None:
+        if reply.thinking is not None and binds_thinking(request):
+            signed = {"text": reply.thinking, "signature": sign_thinking(reply.thinking, request.blocks)}
+            message |= {"reasoning": reply.thinking, "reasoning_details": [{"type": "reasoning.text", **signed}]}
+        elif reply.thinking is not None:
             message["reasoning_content"] = reply.thinking
         if reply.calls:
             message["tool_calls"] = [
@@ -82,6 +92,8 @@ class OpenAIChat:
 
 def _deltas(message: Json) -> Iterator[Json]:
     yield {"role": "assistant", "content": ""}
+    if "reasoning_details" in message:
+        yield {key: message[key] for key in ("reasoning", "reasoning_details")}
     for key in ("reasoning_content", "content"):
         yield from ({key: piece} for piece in pieces(message.get(key) or ""))
     for index, call in enumerate(message.get("tool_calls", [])):
@@ -97,6 +109,8 @@ def _blocks(message: Json) -> Iterator[Block]:
         return
     if thinking := message.get("reasoning_content"):
         yield Block(role, "thinking", thinking, {"reasoning_content": thinking})
+    for signed in message.get("reasoning_details") or message.get("thinking_blocks") or ():
+        yield Block(role, "thinking", signed.get("text") or signed.get("thinking", ""), signed)
     yield from (content_block(role, part) for part in as_parts(message.get("content") or None))
     for call in message.get("tool_calls") or []:
         tool = call.get("function") or call["custom"]

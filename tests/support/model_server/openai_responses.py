@@ -7,7 +7,18 @@ from itertools import pairwise
 
 from .openai_chat import openai_error
 from .reply import Reply, ToolCall, Usage, new_id, pieces
-from .request import Block, Json, Refusal, Request, as_parts, content_block, digest, result_block, tool_block
+from .request import (
+    Block,
+    Json,
+    Refusal,
+    Request,
+    as_parts,
+    content_block,
+    digest,
+    result_block,
+    since_checkpoint,
+    tool_block,
+)
 
 _ENCRYPTED = "scripted"
 
@@ -19,13 +30,21 @@ class OpenAIResponses:
     def __init__(self) -> None:
         # Clients may strip item ids, so reasoning is known by its encrypted content.
         self._calls_of_reasoning: dict[str, list[str]] = {}
+        self._stored: dict[str, Json] = {}
 
     def blocks(self, body: Json) -> list[Block]:
         return [
             *map(tool_block, body.get("tools") or []),
             *(content_block("system", part) for part in as_parts(body.get("instructions") or None)),
-            *(block for item in _items(body) for block in _blocks(item)),
+            *since_checkpoint([block for item in _items(body) for block in _blocks(self._resolved(item))]),
         ]
+
+    def _resolved(self, item: Json) -> Json:
+        if item.get("type") != "item_reference":
+            return item
+        if item["id"] not in self._stored:
+            raise Refusal("unknown_reference", f"Item with id '{item['id']}' not found.")
+        return self._stored[item["id"]]
 
     def check(self, request: Request) -> None:
         if not _items(request.body):
@@ -81,6 +100,8 @@ class OpenAIResponses:
             output.append(
                 {"type": "message", "id": new_id("msg"), "role": "assistant", "status": "completed", "content": content}
             )
+        output += map(_call_item, reply.calls)
+        self._stored.update((item["id"], item) for item in output)
         return {
             "id": new_id("resp"),
             "object": "response",
@@ -88,7 +109,7 @@ class OpenAIResponses:
             "model": request.body.get("model"),
             "status": "incomplete" if reply.cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if reply.cut_off else None,
-            "output": [*output, *map(_call_item, reply.calls)],
+            "output": output,
             "usage": {
                 "input_tokens": usage.input,
                 "input_tokens_details": {"cached_tokens": usage.cache_read},
@@ -162,6 +183,8 @@ def _blocks(item: Json) -> list[Block]:
             return [Block("assistant", "call", item["input"], item, item["call_id"], item["name"])]
         case "function_call_output" | "custom_tool_call_output":
             return [result_block(item, item["call_id"], item["output"])]
+        case "compaction":
+            return [Block("system", "other", "A summary, whatever the length of its ciphertext.", item)]
         case kind:
             return [Block("assistant" if kind.endswith("_call") else "system", "other", json.dumps(item), item)]
 
@@ -169,6 +192,7 @@ def _blocks(item: Json) -> list[Block]:
 def _check_pairs(blocks: list[Block]) -> None:
     seen: set[str] = set()
     waiting: list[str] = []
+    may_wait = {block.call_id for block in blocks if block.raw.get("async")}
     for block in blocks:
         if block.kind == "call":
             if block.call_id in seen:
@@ -181,5 +205,5 @@ def _check_pairs(blocks: list[Block]) -> None:
                     "orphan_result", f"No tool call found for function call output with call_id {block.call_id}."
                 )
             waiting.remove(block.call_id)
-    if waiting:
+    if waiting := [call_id for call_id in waiting if call_id not in may_wait]:
         raise Refusal("unanswered_call", f"No tool output found for function call {waiting[0]}.")

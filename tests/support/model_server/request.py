@@ -87,6 +87,12 @@ def result_block(raw: Json, call_id: str, content: str | list[Json] | None) -> B
     return Block("tool", "result", text, raw, call_id, images=sum(block.images for block in inner))
 
 
+def since_checkpoint(blocks: list[Block]) -> list[Block]:
+    """A provider ignores all before its own last compaction."""
+    starts = (at for at, block in enumerate(blocks) if block.raw.get("type") == "compaction")
+    return blocks[max(starts, default=0) :]
+
+
 def tool_block(tool: Json) -> Block:
     name = tool.get("function", tool).get("name") or tool.get("type", "")
     return Block("system", "tool", json.dumps(unmarked(tool), ensure_ascii=False), tool, name=name)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from .anthropic import Anthropic
 from .cache import PromptCache
+from .families import input_limit
 from .openai_chat import OpenAIChat
 from .openai_responses import OpenAIResponses
 from .reply import Answer, Fault, Hang, Reply, Script, Usage
@@ -35,6 +36,10 @@ class ModelServer:
     ):
         self.script = script or in_order()
         self.window = window
+        self.too_long_words: str | None = None
+        """Another provider's wording, with `{tokens}` and `{window}`."""
+        self.most_images: int | None = None
+        self.most_bytes: int | None = None
         self.requests: list[Request] = []
         """Every request for a reply, refused ones included."""
         self.count_requests: list[Request] = []
@@ -76,6 +81,8 @@ class ModelServer:
         endings = {
             "/messages": self.anthropic,
             "/messages/count_tokens": self.anthropic,
+            "/invoke": self.anthropic,
+            ":rawPredict": self.anthropic,
             "/chat/completions": self.chat,
             "/responses": self.responses,
         }
@@ -88,12 +95,23 @@ class ModelServer:
             request.blocks = api.blocks(request.body)
             if not only_count:
                 api.check(request)
-                if self.window is not None and request.tokens > self.window:
-                    raise api.too_long(request.tokens, self.window)
+                self._check_size(api, request)
         except Refusal as refusal:
             request.refusal = refusal
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             request.refusal = Refusal("malformed", f"Invalid request body: {error!r}")
+
+    def _check_size(self, api: Api, request: Request) -> None:
+        if self.most_bytes is not None and len(request.raw) > self.most_bytes:
+            raise Refusal("too_many_bytes", "Request exceeds the maximum size")
+        images = sum(block.images for block in request.blocks)
+        if self.most_images is not None and images > self.most_images:
+            raise Refusal("too_many_images", f"Too much media: 0 document pages + {images} images > {self.most_images}")
+        window = min(filter(None, (self.window, input_limit(request))), default=None)
+        if window is not None and request.tokens > window:
+            if self.too_long_words:
+                raise Refusal("too_long", self.too_long_words.format(tokens=request.tokens, window=window))
+            raise api.too_long(request.tokens, window)
 
     def _answer(self, request: Request) -> Answer:
         try:
@@ -141,7 +159,8 @@ class _Handler(BaseHTTPRequestHandler):
         (model.count_requests if only_count else model.requests).append(request)
         try:
             if refusal := request.refusal:
-                self._send_json(400, api.error(Fault(400, message=refusal.message, code=refusal.code)))
+                status = 413 if refusal.rule == "too_many_bytes" else 400
+                self._send_json(status, api.error(Fault(status, message=refusal.message, code=refusal.code)))
             elif only_count:
                 self._send_json(200, {"input_tokens": request.tokens})
             else:
