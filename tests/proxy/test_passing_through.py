@@ -14,18 +14,11 @@ from better_compact.store.zstandard import zstd
 from support.dialects import AnthropicDialect, ResponsesDialect
 from support.model_server import Fault, Hang, Reply, in_order
 from support.model_server.client import post, sending
-from support.proxy import Talk
+from support.proxy import Talk, ask
 from support.sandbox import wait_until
 
 KEY = "sk-dummy-never-written-down"
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def ask(proxy, method, target, body=None, headers=None):
-    with closing(HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
-        connection.request(method, target, body, headers or {})
-        response = connection.getresponse()
-        return response, response.read()
 
 
 class Canned(BaseHTTPRequestHandler):

@@ -52,6 +52,10 @@ def output(call_id, kind="function_call_output"):
 ASK = {"role": "user", "content": "Hello"}
 REASONING = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "from-elsewhere"}
 MARKED = text(cache_control=MARKER)
+SYSTEM = {"role": "system", "content": "Be brief."}
+SEARCH = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+CITING = text(citations=[{"encrypted_index": "x"}])
 
 CASES = {
     "anthropic": [
@@ -71,6 +75,11 @@ CASES = {
         ("marker_on_thinking", [ASK, assistant(thought(cache_control=MARKER), text()), ASK]),
         ("marker_order", [user(MARKED, text(cache_control=MARKER | {"ttl": "1h"}))]),
         ("unsigned_thinking", [ASK, assistant(thought(signature=""), text()), ASK]),
+        (None, [ASK, SYSTEM, assistant(SEARCH, use("a")), user(result("a")), assistant(FOUND, CITING), ASK, SYSTEM]),
+        ("system_placement", [ASK, SYSTEM, ASK]),
+        ("split_server_tool", [ASK, assistant(FOUND), ASK]),
+        ("split_server_tool", [ASK, assistant(SEARCH), ASK]),
+        ("dangling_citation", [ASK, assistant(CITING), ASK]),
         ("malformed", [{"role": "user"}]),
     ],
     "openai-chat": [
@@ -87,6 +96,8 @@ CASES = {
         ("unanswered_call", [ASK, call("a")]),
         ("orphan_result", [ASK, output("a")]),
         ("duplicate_call_id", [ASK, *[call("a"), output("a")] * 2]),
+        (None, [ASK, call("a") | {"async": True}, ASK]),
+        ("unknown_reference", [ASK, {"type": "item_reference", "id": "rs_1"}]),
         ("reasoning_without_follower", [ASK, REASONING, ASK]),
         ("empty_content", []),
     ],
@@ -107,6 +118,23 @@ def broken_rule(server, protocol, history, **fields):
 )
 def test_rule(server, protocol, rule, history):
     assert broken_rule(server, protocol, history) == rule
+
+
+@pytest.mark.parametrize(
+    ("model", "rule", "history"),
+    [
+        ("devstral-small", "user_after_tool", [ASK, chat_calls("a"), chat_result("a"), ASK]),
+        ("devstral-small", "user_after_user", [ASK, ASK]),
+        ("deepseek-v4-pro", "missing_reasoning", [ASK, assistant(text()), ASK]),
+        ("claude-opus-5.5", "foreign_thinking", [ASK, assistant(text()) | {"thinking_blocks": [thought()]}, ASK]),
+        ("gpt-5.2", "too_long", [user(text("word " * 272_000))]),
+    ],
+)
+def test_rule_of_one_family(server, model, rule, history):
+    tools = [{"type": "function", "function": {"name": "shell"}}]
+
+    assert broken_rule(server, "openai-chat", history, model=model, tools=tools) == rule
+    assert broken_rule(server, "openai-chat", history, tools=tools) is None
 
 
 def test_the_automatic_cache_marker_counts(server):

@@ -3,6 +3,8 @@
 import json
 import re
 import tempfile
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 from better_compact import Compactor
@@ -26,6 +28,13 @@ def reachable_from(text, home):
         seen |= fresh
         texts += map(recall, fresh)
     return "\n".join(texts)
+
+
+def ask(proxy, method, target, body=None, headers=None):
+    with closing(HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
+        connection.request(method, target, body, headers or {})
+        response = connection.getresponse()
+        return response, response.read()
 
 
 class RunningProxy:

@@ -34,7 +34,8 @@ _STATED_WINDOW = _any_of(
     r"with # maximum context",
     r"should be \[\d+, ?#\]",
     r"must be (?:<=|less than) #",
-    r"(?:(?:context|input|prompt|model) (?:length|size|window|tokens)|tokens allowed|limit)"
+    # MiniMax's "limit (2013)" is an error code.
+    r"(?:(?:context|input|prompt|model) (?:length|size|window|tokens)|tokens allowed|limit(?! \())"
     r"(?: is| of|:)? (?:only )?\(?#"
     r"(?![\d,]*\)?(?: tokens\)?)? (?:exceeds|is longer))",
     r"\bn_ctx\W{1,3}#",

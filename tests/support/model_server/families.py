@@ -32,8 +32,12 @@ def check_every_reply_reasons(messages: list[Json], has_reasoning: Callable[[Jso
         )
 
 
-def check_roles_alternate(request: Request) -> None:
-    for before, message in pairwise(request.body["messages"]) if _is(request, "stral") else ():
+def roles_alternate(request: Request) -> bool:
+    return _is(request, "stral")
+
+
+def check_roles_alternate(messages: list[Json]) -> None:
+    for before, message in pairwise(messages):
         if (before["role"], message["role"]) == ("tool", "user"):
             raise Refusal("user_after_tool", "Unexpected role 'user' after role 'tool'")
         if before["role"] == message["role"] == "user":

@@ -4,7 +4,13 @@ import json
 import time
 from collections.abc import Iterator
 
-from .families import binds_thinking, check_every_reply_reasons, check_roles_alternate, needs_all_reasoning
+from .families import (
+    binds_thinking,
+    check_every_reply_reasons,
+    check_roles_alternate,
+    needs_all_reasoning,
+    roles_alternate,
+)
 from .reply import Fault, Reply, Usage, new_id, pieces
 from .request import Block, Json, Refusal, Request, as_parts, content_block, digest, result_block, tool_block
 from .signatures import check_thinking, sign_thinking
@@ -22,6 +28,8 @@ class OpenAIChat:
 
     def __init__(self, *, gemini_signatures: bool):
         self.gemini_signatures = gemini_signatures
+        self.always_alternates = False
+        """As a Mistral model that is served under another name."""
 
     def blocks(self, body: Json) -> list[Block]:
         tools = map(tool_block, body.get("tools") or [])
@@ -31,7 +39,8 @@ class OpenAIChat:
         messages = request.body["messages"]
         _check_content(messages)
         _check_pairs(messages)
-        check_roles_alternate(request)
+        if self.always_alternates or roles_alternate(request):
+            check_roles_alternate(messages)
         if needs_all_reasoning(request):
             check_every_reply_reasons(messages, lambda message: "reasoning_content" in message)
         if binds_thinking(request):
