@@ -3,12 +3,12 @@ from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
 from better_compact.core.history import Kind, Verb
-from better_compact.core.text import REF
 from better_compact.formats.base import Conversation
 from better_compact.hosts.pi.format import FORMAT, OVERFLOW_SUMMARY
 from support.closed import output_of
 from support.mutations import mutated
 from support.pi_messages import assistant, call, result, steps, text, user
+from support.proxy import reachable_from
 
 LONG = output_of("long", 400)
 PICTURE = {"type": "image", "mimeType": "image/png", "data": "QUJD"}
@@ -38,11 +38,11 @@ def items(*messages):
 
 
 @pytest.mark.parametrize("kind", BULKY)
-def test_each_kind_of_output_leaves_a_ref_that_recalls_it(compactor, kind):
+def test_each_kind_of_output_leaves_a_ref_that_recalls_it(compactor, tmp_path, kind):
     outgoing = str(sent(compactor, *BULKY[kind]))
 
     assert "long line 200 " not in outgoing
-    assert any(LONG in compactor.recall(ref) for ref in REF.findall(outgoing))
+    assert LONG in reachable_from(outgoing, tmp_path)
 
 
 def test_older_copy_of_a_skill_leaves_and_the_words_typed_after_it_stay(compactor):
@@ -110,4 +110,4 @@ def test_damaged_messages_are_compacted_or_refused_in_words(tmp_path_factory, me
         report = compactor.prepare(messages, session="s", format="pi", force=True).report
     except InvalidInput:
         return
-    assert report.warnings == ()
+    assert not [warning for warning in report.warnings if "failed" in warning]

@@ -63,19 +63,21 @@ def test_claude_code_for_100_steps_with_system_messages_between_them(start, clau
     claude_code.configure(url=proxy.url, model="claude-opus-5-5")
     server.window, server.anthropic.binds_thinking = 50_000, True
     task = claude_code.long_task(150_000, step_tokens=1_100)
+    # Claude Code reminds a model that has said nothing for some steps.
+    server.script = lambda request: replace(reply, text="") if (reply := task(request)).calls else reply
 
-    result = claude_code.prompt(PROMPT, env={"CLAUDE_CODE_TOTAL_TOKENS_REMINDER": "countdown"}, timeout=500)
+    result = claude_code.prompt(PROMPT, timeout=500)
 
     assert "Done." in result.stdout
     assert len(task.calls) >= 100
     assert_nothing_was_lost(server, sandbox, task, proxy)
-    between = [sum(each["role"] == "system" for each in request.body["messages"]) for request in server.agent_requests]
-    assert between[-1] < 50 and max(between) > 10
+    reminders = [request.text.count("The user hasn't heard") for request in server.agent_requests]
+    assert max(reminders) > 1 and reminders[-1] < max(reminders)
     assert "Primary working directory" in server.agent_requests[-1].text
     import json
 
     json.dump([r.body for r in server.agent_requests[-12:]], open("/tmp/prov/cc.json", "w"))
-    print(len(task.calls), between, proxy.output, len(prefix_changes(server.agent_requests)))
+    print(len(task.calls), reminders, proxy.output, len(prefix_changes(server.agent_requests)))
 
 
 def documented_line(program, proxy):

@@ -12,7 +12,12 @@ from better_compact.formats.base import Format, Message, Patches, without
 from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
 
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
-_TOPICS = ("<total_tokens>", "<system-reminder>\n<total_tokens>", "The task tools haven't", "The TodoWrite tool hasn't")
+_TOPICS = (
+    "The user hasn't heard from you in a while",
+    "The task tools haven't been used",
+    "The TodoWrite tool hasn't been used",
+    "<total_tokens>",
+)
 """How the reminders start that Claude Code repeats."""
 _LOADS_TOOLS = "tool_search_tool"
 
