@@ -2,16 +2,23 @@
 
 import json
 import shutil
+import sys
 import threading
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 
 from better_compact import Compactor, fit
+from better_compact.core.text import ref_of
 from better_compact.files.holdings import adopt_file
+from better_compact.files.reading import read_session
+from better_compact.hosts.bridge.protocol import encode
 from better_compact.store import SessionRecord, key_of
 from better_compact.store.folder import FolderStore
+from better_compact.store.lineage import claim
 from support import closed
+from support import pi_messages as pi
 from support.recorded import run, snapshot
 
 SHARING = Path(__file__).with_name("version-1-forks")
@@ -71,6 +78,44 @@ def test_a_fork_of_a_file_gets_what_its_refs_lead_to_and_nothing_later(tmp_path)
     assert "later-0" in seen_by(closed.SESSION) and "later" not in seen_by("fork")
     run("gc", "--erase", closed.SESSION, "--yes")
     assert closed.output_of("one-0") in closed.reachable(fork)
+
+
+def test_a_fork_made_after_the_hosts_own_summary_can_search_what_that_replaced(tmp_path):
+    dropped = pi.steps("dropped", 2)
+    entries = pi.session(*dropped, *pi.steps("kept"), pi.compaction(len(dropped) + 1, 3), version=3)
+    path = pi.written(entries, tmp_path / "fork.jsonl")
+    delta = {
+        "revision": 1,
+        "length": len(messages := read_session(path).messages),
+        "changed": dict(enumerate(messages)),
+    }
+    asked = {
+        "session": "fork",
+        "project": str(tmp_path),
+        "agentDir": str(tmp_path),
+        "now": 1,
+        "arguments": {"query": "dropped-0"},
+    }
+    with Popen([sys.executable, "-m", "better_compact.hosts.pi.child"], stdin=PIPE, stdout=PIPE) as child:
+        for method, params in (("prepare", {"source": str(path), "delta": delta}), ("recall", {})):
+            child.stdin.write(encode(id=1, method=method, params=asked | params))
+            child.stdin.flush()
+            answer = json.loads(child.stdout.readline())
+            assert "error" not in answer
+    assert "dropped-0 line" in answer["result"]["text"]
+
+
+def test_a_file_that_version_1_compacted_under_two_names_gets_the_refs_of_both():
+    """Its own list leads to a stub, and that to the other transcript."""
+    store, first, second = FolderStore(), "first", "second"
+    original = "What the stub stands for"
+    stub = f"[archived: ok; recall {ref_of(original.encode())}]"
+    listing = f"{ref_of(stub.encode())} call"
+    store.archive.add(key_of(first), (), [original])
+    store.archive.add(key_of(second), (), [stub, listing])
+    record = store.sessions.put(SessionRecord(second, key_of(second), ""))
+    assert claim(store, record, [ref_of(listing.encode())]).parents == (key_of(first),)
+    assert original in seen_by(second)
 
 
 def test_what_fit_left_is_in_the_scope_of_the_session_that_carries_it_on(compactor):

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from better_compact.core.history import History, Kind
+from better_compact.core.ladder.folding import listing_line
 from better_compact.core.plan import Plan
-from better_compact.core.text import REF
+from better_compact.core.text import REF, ref_of, to_bytes
 from better_compact.engine.own_output import Originals, receipts
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.lineage import claim, refs_held_by, refs_of, register
@@ -18,6 +19,14 @@ def _quotes_only(plan: Plan, history: History) -> bool:
     if refs:
         refs.difference_update(ref for item in history.items for ref in (item.ref, item.body.ref))
     return all(any(ref in item.content for item in history.items) for ref in refs)
+
+
+def list_archived(store: Store, session: str, history: History) -> str:
+    """The ref of a list of a history that is archived whole. A fork that holds it inherits all of that."""
+    items = map(Originals(store), (item for item in history.items if item.kind is not Kind.SYSTEM and item.content))
+    listing = "\n".join(dict.fromkeys(map(listing_line, items)))
+    store.archive.add(key_of(session), (), [listing])
+    return ref_of(to_bytes(listing))
 
 
 class StoredPlans:
@@ -72,7 +81,7 @@ class StoredPlans:
     def adopt(self, history: History) -> None:
         """Bring into the session's own transcript what it holds refs to. Most have none, and nothing is written."""
         refs, stored = refs_held_by(self._store, history), self._store.sessions.get(self.record.id)
-        if refs or (stored and stored.transcript != key_of(stored.id)):
+        if refs or (stored and not stored.is_whole):
             self._own(history, refs)
 
     def register(self, history: History) -> None:
@@ -107,6 +116,8 @@ class StoredPlans:
         if was_shared and (plan := self.peek(history)):
             self._archive_under(plan, history)
         self.record = claim(self._store, self.record, refs)
+        if not self.record.is_whole:
+            self.update(lambda record: record._replace(is_whole=True))
 
     def _archive_under(self, plan: Plan, history: History) -> None:
         """From the session's own history, but for the lists that the plan names."""

@@ -17,19 +17,26 @@ from better_compact.files.writing import one_at_a_time
 from better_compact.formats.base import Conversation, Message
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.backups import Backups
-from better_compact.store.codecs import LISTING, spans
+from better_compact.store.codecs import spans
 from better_compact.store.folder import FolderStore
 from better_compact.store.health import Census
 from better_compact.store.lineage import RECEIPT_OPENING, reach, refs_in_file, refs_shown_in, register
 
+_CONTENT = {Kind.PROMPT, Kind.SPEECH, Kind.REASONING, Kind.CALL, Kind.RESULT}
 
-def adopt_file(store: Store, path: Path) -> None:
-    """Bring into a session's scope what its file holds refs to, as a fork that was never compacted needs."""
+
+def adopt_file(store: Store, path: Path, session: str | None = None) -> None:
+    """Bring into a session's scope what came before a fork: what its refs lead to, and what its host summarized."""
     file = read_session(path)
-    session = Session(store, file.session, file.format, project=file.project, source=str(file.path))
+    # A session in a host's database has no file whose end `gc` could go by.
+    source = str(file.path) if path.is_file() else ""
+    held = Session(store, session or file.session, file.format, project=file.project, source=source)
     with reading_errors(path):
-        session.update(file.messages, owned=True)
-    session.adopt()
+        held.update(file.messages, owned=True)
+        recorded = Conversation(held.conversation.format, file.recorded())
+    held.adopt()
+    if any(item.kind is Kind.RECORD for item in held.conversation.history.items):
+        held.archive_all(recorded)
 
 
 def _history(file: SessionFile, messages: list[Message] | None = None) -> History:
@@ -87,8 +94,8 @@ def _contents(store: FolderStore, session: str) -> list[set[str]]:
     """The refs of each record that is the session's own content, and not a note or a stub of ours."""
     path = store.archive.transcript_path(key_of(session))
     data = path.read_bytes() if path.exists() else b""
-    plain = (span for span in spans(data) if span.kind != LISTING and data.find(b"bc:", span.start, span.stop) < 0)
-    return [{span.ref, span.result_ref} - {""} for span in plain if span.kind not in (Kind.RECORD, Kind.REMINDER)]
+    plain = (span for span in spans(data) if span.kind in _CONTENT and data.find(b"bc:", span.start, span.stop) < 0)
+    return [{span.ref, span.result_ref} - {""} for span in plain]
 
 
 # Dead refs, and what can be put back.

@@ -45,6 +45,8 @@ class SessionRecord(NamedTuple):
     """The transcripts that it has copied from."""
     shared: tuple[str, ...] = ()
     """The transcripts of others that it wrote to, as version 1 had forks do. They count only for erasing."""
+    is_whole: bool = False
+    """Whether its history has been searched for refs that lie in other transcripts. Version 1 never did that."""
     pins: tuple[str, ...] = ()
     """Refs and names of files that the person wants kept in view."""
 

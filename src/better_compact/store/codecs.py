@@ -160,6 +160,7 @@ def encode_record(record: SessionRecord) -> bytes:
         copies=record.copies,
         parents=record.parents,
         shared=record.shared,
+        is_whole=record.is_whole,
         pins=record.pins,
     )
 
@@ -176,6 +177,7 @@ def decode_record(data: bytes) -> SessionRecord:
             copies=tuple(fields.get("copies", ())),
             parents=tuple(fields.get("parents", ())),
             shared=tuple(fields.get("shared", ())),
+            is_whole=bool(fields.get("is_whole")),
             pins=tuple(fields.get("pins", ())),
         )
 

@@ -142,7 +142,7 @@ def register(store: Store, first: SessionRecord) -> SessionRecord:
 def claim(store: Store, record: SessionRecord, refs: Iterable[str]) -> SessionRecord:
     """Copy into a registered session's transcript what these refs lead to, as far as the archive still has it."""
     refs = set(refs)
-    if not refs or store.archive.holds_all(record.transcript, refs):
+    if not refs or (record.is_whole and store.archive.holds_all(record.transcript, refs)):
         return record
     holders = store.archive.holders_of(reach(store, refs))
     missing = {ref: names for ref, names in holders.items() if record.transcript not in names}

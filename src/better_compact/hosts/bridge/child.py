@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import better_compact
+from better_compact.core.history import Kind
 from better_compact.engine.recall import run_tool_call
 from better_compact.engine.session import Session, Sessions
-from better_compact.errors import BetterCompactError
+from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.formats.base import Format, Message, Patches
 from better_compact.hosts.bridge.installation import Shim
 from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Method, Peer, Request
@@ -37,6 +38,7 @@ class Mirror(Session):
         super().__init__(store, id, format, project=project, source=source)
         self.state: dict[str, Any] = {}
         """For the host's own use. A restart of the child empties it."""
+        self.source = source
         self._peer = peer
         self._revision: int | None = None
         self._sent: Patches = {}
@@ -102,6 +104,9 @@ class Mirrors:
                 session.catch_up(Request(delta), received)
             yield session
 
+    def held(self, id: str) -> Mirror | None:
+        return next((session for session in self._held if session.id == id), None)
+
     def close(self, id: str) -> None:
         self._held.close(id)
 
@@ -113,8 +118,13 @@ class Mirrors:
         )
 
 
-def serve(shim: Shim, format: Format, methods: Callable[[Mirrors], Mapping[str, Method]]) -> None:
-    """Answer the shim until it closes the pipe or dies."""
+def serve(
+    shim: Shim,
+    format: Format,
+    methods: Callable[[Mirrors], Mapping[str, Method]],
+    file_of: Callable[[Mirror], str | Path] = lambda session: session.source,
+) -> None:
+    """Answer the shim until it closes the pipe or dies. `file_of` says where a session's whole record can be read."""
     # Ctrl-C in the host's terminal reaches this process too, and is meant for the host.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     store = FolderStore()
@@ -126,6 +136,7 @@ def serve(shim: Shim, format: Format, methods: Callable[[Mirrors], Mapping[str, 
             shim.refresh(Path(folder))
     sessions = Mirrors(store, format, peer)
     offered = {**common_methods(sessions), **methods(sessions)}
+    offered["recall"] = _adopting(offered["recall"], sessions, file_of)
     peer.listen(sys.stdin.buffer, {name: _unless_replaced(method, release) for name, method in offered.items()})
     # Threads that still wait for a side model have nobody left to answer them.
     os._exit(0)
@@ -143,6 +154,24 @@ def common_methods(sessions: Mirrors) -> dict[str, Method]:
         "recall": recall,
         "close": lambda request: sessions.close(request.need("session", str)),
     }
+
+
+def _adopting(recall: Method, sessions: Mirrors, file_of: Callable[[Mirror], str | Path]) -> Method:
+    """A fork that was made after the host's own summary has what came before only in its file."""
+
+    def adopted(request: Request) -> Any:
+        from better_compact.files.holdings import adopt_file
+
+        if session := sessions.held(request.need("session", str)):
+            with session.lock:
+                records = (item for item in session.conversation.history.items if item.kind is Kind.RECORD)
+                if not session.state.get("adopted") and any(records) and (path := file_of(session)):
+                    session.state["adopted"] = True
+                    with suppress(InvalidInput):
+                        adopt_file(sessions.store, Path(path), session.id)
+        return recall(request)
+
+    return adopted
 
 
 def _unless_replaced(method: Method, release: object) -> Method:
