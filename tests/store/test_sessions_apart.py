@@ -11,6 +11,8 @@ import pytest
 
 from better_compact import Compactor, fit
 from better_compact.core.text import ref_of
+from better_compact.engine.session import Session
+from better_compact.engine.stored_plans import list_archived
 from better_compact.files.holdings import adopt_file
 from better_compact.files.reading import read_session
 from better_compact.hosts.bridge.protocol import encode
@@ -103,6 +105,16 @@ def test_a_fork_made_after_the_hosts_own_summary_can_search_what_that_replaced(t
             answer = json.loads(child.stdout.readline())
             assert "error" not in answer
     assert "dropped-0 line" in answer["result"]["text"]
+
+
+def test_a_fork_that_holds_the_list_of_a_summarized_history_gets_all_of_it(tmp_path):
+    store, file = FolderStore(), read_session(closed.saved(closed.recorded("one"), tmp_path))
+    parent = Session(store, "parent", file.format)
+    parent.update(file.messages)
+    parent.archive_all()
+    listing = list_archived(store, "parent", parent.conversation.history)
+    claim(store, store.sessions.put(SessionRecord("fork", key_of("fork"), "")), [listing])
+    assert closed.output_of("one-7") in seen_by("fork") and "Please do one" in seen_by("fork")
 
 
 def test_a_file_that_version_1_compacted_under_two_names_gets_the_refs_of_both():

@@ -3,14 +3,16 @@
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from types import UnionType
 from typing import ClassVar, NamedTuple, Self
 
 from better_compact.core.policy import Calibration, HostState
 from better_compact.engine.session import Outcome
+from better_compact.errors import InvalidInput
 from better_compact.files.source import Source, encode
 from better_compact.formats.base import Conversation, Format, Message, apply_patches
 from better_compact.formats.models import known_window, usual_cache_ttl
@@ -35,6 +37,8 @@ class SessionFile(ABC):
     """Whether `compacted` and `restored` only add lines. They are then appended to the file, with no backup."""
     way_back: ClassVar[str] = HostState.way_back
     """How the model recalls a ref in this file's host."""
+    field_types: ClassVar[Mapping[str, type | UnionType]] = {}
+    """Fields of a line that only `compacted` looks at. They are checked first, so that a crash there is ours."""
     format: Format
 
     def __init__(self, source: Source) -> None:
@@ -94,6 +98,12 @@ class SessionFile(ABC):
     def calibration(self, conversation: Conversation) -> Calibration:
         """From the usage that the file records for `conversation`, which holds `messages`."""
         return Calibration()
+
+    def check_fields(self) -> None:
+        for name, kind in self.field_types.items():
+            for number, entry in enumerate(self.source.entries, 1):
+                if name in entry and not isinstance(entry[name], kind):
+                    raise InvalidInput(f"Line {number} of {self.path} has a malformed {name}. Nothing was changed.")
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -108,6 +108,7 @@ def _from_backup(store: FolderStore, file: SessionFile) -> SessionFile:
 def _plan(store: FolderStore, file: SessionFile, options: FileOptions, output: Path | None) -> Outcome:
     holder = str(output.resolve() if output else file.path)
     with reading_errors(file.path):
+        file.check_fields()
         window = options.window or file.window or USUAL_WINDOW
         session = Session(
             store,
