@@ -109,7 +109,7 @@ def _scope(store: Store, reach: Reach, meta: Mapping[str, Any]) -> recall.Scope:
 def _calling_session(store: Store, meta: Mapping[str, Any]) -> str | None:
     for host in reversed(all_hosts()):
         if session := host.mcp_session(meta):
-            if store.sessions.get(session) is None:
+            if not ((record := store.sessions.get(session)) and record.is_whole):
                 _adopt(store, host, session)
             return session
     return None

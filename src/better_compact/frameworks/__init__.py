@@ -127,7 +127,7 @@ class Integration(Compactor):
 
     @cached_property
     def _warnings(self) -> Warnings:
-        return Warnings()
+        return Warnings(self._store.log)
 
 
 def too_long(error: Exception) -> TooLong | None:

@@ -8,14 +8,16 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 
 from better_compact.engine.status import Report
-from better_compact.errors import Warnings
+from better_compact.errors import Log, Warnings
 
 
 class Console:
-    def __init__(self, write: Callable[[str], None], *, shadow: bool = False, as_json: bool = False) -> None:
+    def __init__(
+        self, write: Callable[[str], None], *, shadow: bool = False, as_json: bool = False, log: Log | None = None
+    ) -> None:
         self._write = write
         self._shadow, self._as_json = shadow, as_json
-        self.warnings = Warnings()
+        self.warnings = Warnings(log)
         self._lock = threading.Lock()
         self._requests = self._raw_tokens = self._sent_tokens = 0
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from better_compact.core.history import RECORD_OPENING
 from better_compact.core.policy import HostState, Policy, Reason
 from better_compact.engine.session import Outcome, Session
+from better_compact.engine.stored_plans import list_archived
 from better_compact.errors import DoesNotFit
 from better_compact.hosts.claude_code.handover import ALREADY_IN_VIEW, hand_over
 from better_compact.hosts.claude_code.rows import rows_for
@@ -92,10 +93,12 @@ def archive(call: HookCall) -> dict[str, Any]:
     view = view_of_rows(call, call.request.need("rows", list))
     session = call.open(view)
     transcript = session.archive_all()
+    listing = list_archived(session.store, session.id, session.conversation.history)
     session.note_file(view.source)
     return {
         "text": f"{RECORD_OPENING}, not a message from the user.] Better Compact archived all that the summary above "
-        f"replaces. To get any of it back, {WAY_BACK}, or grep the plain-text transcript: {transcript}"
+        f"replaces, and lists it at {listing}. To get any of it back, {WAY_BACK}, "
+        f"or grep the plain-text transcript: {transcript}"
     }
 
 

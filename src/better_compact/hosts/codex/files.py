@@ -28,6 +28,7 @@ class Rollout(SessionFile):
     appends = True
     format = FORMAT
     way_back = WAY_BACK
+    field_types = {"ordinal": int | None}  # noqa: RUF012
 
     @classmethod
     def recognises(cls, source: Source) -> bool:

@@ -20,7 +20,7 @@ from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.opencode import commands
 from better_compact.hosts.opencode.commands import compacted, dialog_rows, may_we, save_row
 from better_compact.hosts.opencode.format import FORMAT, in_context
-from better_compact.hosts.opencode.host import RECALL_TOOL, SHIM, settings_for
+from better_compact.hosts.opencode.host import RECALL_TOOL, SHIM, database_path, settings_for
 from better_compact.hosts.opencode.state import Call, Model
 from better_compact.settings import SettingsSource
 from better_compact.summaries.summarizer import LEAST_WINDOW
@@ -183,4 +183,4 @@ def leftovers(sessions: list[dict[str, Any]]) -> list[str]:
 
 
 if __name__ == "__main__":
-    serve(SHIM, FORMAT, methods)
+    serve(SHIM, FORMAT, methods, lambda session: database_path() / session.id)

@@ -140,6 +140,7 @@ def _is_system(entry: Entry) -> bool:
 
 class PiFile(LinesFile):
     format = FORMAT
+    field_types = dict.fromkeys(("id", "parentId", "firstKeptEntryId"), str | int | None)
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
