@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import pytest
 
 from better_compact import InvalidInput
 from better_compact.hosts.codex.wrapper import Route, route_of
+from support.bills import billed
 from support.model_server import Hang, Reply, in_order
 from support.reading_task import assert_stayed_within_window
 from support.sandbox import wait_until
@@ -29,7 +31,7 @@ def route(throwaway_home):
     folder = throwaway_home / ".codex"
     folder.mkdir()
     (folder / "config.toml").write_text(CONFIG)
-    (folder / "big.config.toml").write_text('model_provider = "home"\nmodel_context_window = 900000')
+    (folder / "small.config.toml").write_text('model_provider = "home"\nmodel_context_window = 100000')
     (folder / "torn.config.toml").write_text("model = ")
     return lambda line: route_of(line.split(), lambda: "https://usual.example")
 
@@ -41,8 +43,10 @@ def route(throwaway_home):
         ("exec -- -cmodel_provider=home --oss", WORK),
         ("exec -c model_provider=home", HOME),
         ('--config=model_provider="home"', HOME),
-        ("-p big", HOME._replace(window=900_000)),
-        ("-cmodel_provider=work --profile=big", WORK._replace(window=900_000)),
+        ("-p small", HOME._replace(window=90_000)),
+        ("-cmodel_provider=work --profile=small", WORK._replace(window=90_000)),
+        ("-p small -c model_auto_compact_token_limit=70000", HOME._replace(window=70_000)),
+        ("-c model_context_window=1000000", WORK),
         ("-c model_provider=openai", Route("openai_base_url", "https://usual.example", None)),
         (
             "-c model_provider=openai -c openai_base_url=http://a.example",
@@ -112,3 +116,24 @@ def test_terminal_goes_through_the_proxy(codex, server):
     terminal.submit("/quit")
 
     terminal.wait_for("Better Compact: Saved about")
+
+
+@pytest.mark.host
+def test_default_settings_cut_the_bill_of_a_long_task_in_a_large_window(codex, server):
+    def play(*program):
+        task = codex.long_task(10**9)
+        server.script = lambda request: task(request) if len(task.calls) < 100 else Reply("Done.")
+        codex.sandbox.run(*program, "exec", "Read every part.", timeout=600)
+        assert (len(task.calls), task.raw_tokens // 100_000) == (100, 4)
+
+    # Codex cuts a window down to the largest that its catalog allows the model.
+    catalog = json.loads(codex.run("debug", "models", "--bundled").stdout)
+    catalog["models"] = [{**model, "max_context_window": 1_000_000} for model in catalog["models"]]
+    path = codex.sandbox.write(codex.config_dir / "catalog.json", catalog)
+    codex.configure(window=1_000_000, settings=f"model_catalog_json = {json.dumps(str(path))}")
+
+    bare, ours = billed(server, lambda: play(codex.executable)), billed(server, lambda: play(*RUN))
+
+    print(bare, ours, ours / bare, len(server.summary_requests), max(r.tokens for r in server.requests))
+    assert ours <= 0.7 * bare
+    assert server.refusals == server.summary_requests == []

@@ -18,7 +18,7 @@ from better_compact.hosts.codex.sessions import codex_home, rollout_folders, ses
 from better_compact.settings.jsonc import edit_file
 
 _TURN_METADATA = "x-codex-turn-metadata"
-_WINDOW, _SUMMARIZES_AT = 272_000, 0.9
+WINDOW, SUMMARIZES_AT = 272_000, 0.9
 _HOME_VARIABLE = "BETTER_COMPACT_HOME"
 _REMEDY = "Run `better-compact install codex`."
 # Runs the command that follows it, or what is on the PATH once that Python has moved.
@@ -75,7 +75,7 @@ class Codex(Host):
         if format != "openai-responses" or _TURN_METADATA not in headers:
             return None
         # A stated window that is larger means that Codex was told so too.
-        return ProxyClient(self.name, "", WAY_BACK, lambda _, window: int(max(window, _WINDOW) * _SUMMARIZES_AT))
+        return ProxyClient(self.name, "", WAY_BACK, lambda _, window: int(max(window, WINDOW) * SUMMARIZES_AT))
 
     def mcp_session(self, meta: Mapping[str, Any]) -> str | None:
         session = turn.get("thread_id") if isinstance(turn := meta.get(_TURN_METADATA), dict) else None

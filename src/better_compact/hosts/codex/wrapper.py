@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.hosts import ask, own_command
+from better_compact.hosts.codex.host import SUMMARIZES_AT, WINDOW
 from better_compact.hosts.codex.sessions import codex_home
 
 _SYSTEM_CONFIG = Path("/etc/codex/config.toml")
@@ -30,6 +31,7 @@ class Route(NamedTuple):
     """The setting that moves them."""
     upstream: str
     window: int | None
+    """Where Codex would summarize, if its settings bring that forward. A larger window is cut to the model's."""
 
 
 def run(arguments: Sequence[str], proxy_flags: Sequence[str], say: Callable[[str], None]) -> int:
@@ -97,12 +99,14 @@ def route_of(arguments: Sequence[str], usual_upstream: Callable[[], str]) -> Rou
     for _, override in _values_of(arguments, "-c", "--config"):
         key, _, value = override.partition("=")
         settings |= _leaves({key.strip(): _value(value.strip())})
-    provider, window = settings.get("model_provider", "openai"), settings.get("model_context_window")
+    provider = settings.get("model_provider", "openai")
     key = "openai_base_url" if provider == "openai" else f"model_providers.{provider}.base_url"
     upstream = settings.get(key) or (usual_upstream() if provider == "openai" else None)
     if not isinstance(upstream, str):
         raise InvalidInput(f"Codex's provider {provider!r} has no address to lead through the proxy. Set {key}.")
-    return Route(key, upstream, window if isinstance(window, int) and window > 0 else None)
+    shares = {"model_context_window": SUMMARIZES_AT, "model_auto_compact_token_limit": 1}
+    limits = (int(settings[name] * share) for name, share in shares.items() if isinstance(settings.get(name), int))
+    return Route(key, upstream, min((each for each in limits if 0 < each < WINDOW * SUMMARIZES_AT), default=None))
 
 
 def _usual_upstream(program: str) -> str:
