@@ -1,7 +1,9 @@
 """What a search finds, in which order, what its hits say, and the index behind it."""
 
 import pickle
+import random
 import sqlite3
+import uuid
 from contextlib import closing
 
 import pytest
@@ -67,6 +69,7 @@ FINDS = [
     ("ระบบฐานข้อมูลล้มเหลว", "ฐานข้อมูล"),
     ("Соединение с базой данных прервано", "соединения ПРЕРВАНО"),
     ("le déploiement a échoué", "deploiement echoue"),
+    ("файл＿имя", "имя＿файл"),
     ("在GetUserName里面出错", "user name"),
     ("half an emoji \ud83d and a\x00nul", "emoji \ud83d"),
     ('say "NEAR(a b)" OR * AND ^x', '"NEAR(a b)" OR *'),
@@ -116,6 +119,30 @@ def test_the_exact_string_comes_before_another_case_and_that_before_its_words(tm
     texts = ["Cache Miss", "cache miss", "miss miss the cache cache"]
     store = Shelved(tmp_path, *(shell(f"./{n}", text) for n, text in enumerate(texts)), *noise(9))
     assert [(hit.snippet, hit.exact) for hit in store.search("Cache Miss")] == list(zip(texts, [1, 1, 0], strict=True))
+
+
+def test_chinese_words_count_for_more_than_their_characters(tmp_path):
+    texts = ["迁移在连接超时后失败了", "移动超过时间，迁就失误，败兴", "时间到了"]
+    store = Shelved(tmp_path, *(shell(f"./{n}", text) for n, text in enumerate(texts)), *noise(9))
+    assert [hit.snippet for hit in store.search("迁移为什么超时失败")] == texts[:2]
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        lambda chance: str(uuid.UUID(int=chance.getrandbits(128))),
+        lambda chance: chance.randbytes(20).hex(),
+        lambda chance: str(chance.randrange(10**6)),
+        lambda chance: "".join(chr(0x4E00 + chance.randrange(2_000)) for _ in range(9)),
+    ],
+    ids=["uuids", "hashes", "numbers", "chinese"],
+)
+def test_the_index_is_smaller_than_even_the_densest_text_and_all_of_that_is_found(tmp_path, word):
+    chance = random.Random(1)
+    tables = [[word(chance) for _ in range(400)] for _ in range(40)]
+    store = Shelved(tmp_path, *(shell(f"./{n}", " ".join(table)) for n, table in enumerate(tables)))
+    assert all(sought in store.best(sought) for sought in tables[7][:5])
+    assert (tmp_path / "words-1.sqlite").stat().st_size < store.archive.transcript_path("main").stat().st_size
 
 
 def test_copies_of_one_file_do_not_crowd_out_other_matches(tmp_path):

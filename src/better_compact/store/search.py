@@ -17,7 +17,14 @@ from better_compact.core.text import from_bytes, to_bytes
 from better_compact.errors import InvalidInput
 from better_compact.store import Hits, Query
 from better_compact.store.search_hits import NARRATION, Call, Entry, hit_of
-from better_compact.store.search_terms import PASSAGE_BITS, PASSAGE_BYTES, distinct_terms_in, passages, terms_in
+from better_compact.store.search_terms import (
+    PASSAGE_BITS,
+    PASSAGE_BYTES,
+    distinct_terms_in,
+    indexed_terms_in,
+    passages,
+    terms_in,
+)
 
 _MOST_TERMS = 32
 _READ, _READ_IF_CAPPED = 80, 30
@@ -82,7 +89,7 @@ class Shelf(Protocol):
 def terms_of(entry: Entry, call: Call) -> Iterator[set[str]]:
     """Of each passage. What the tool was given counts for all that it returned."""
     shared = distinct_terms_in(call.label)
-    return (distinct_terms_in(entry.data[start:stop]) | shared for start, stop in passages(entry.data))
+    return (indexed_terms_in(entry.data[start:stop]) | shared for start, stop in passages(entry.data))
 
 
 def find(shelf: Shelf, query: Query, limit: int) -> Hits:
@@ -95,7 +102,7 @@ def find(shelf: Shelf, query: Query, limit: int) -> Hits:
     terms = list(dict.fromkeys(sequence))[:_MOST_TERMS]
     postings, size = shelf.postings(terms, admitted), shelf.size()
     weights = {term: _rarity(count or size // 50, size) for term, count in postings.counts.items()}
-    matches, complete = _matches(postings, weights, admitted, is_name=text.isascii() and len(text.split()) == 1)
+    matches, complete = _matches(postings, weights, admitted, _least_terms(text, terms))
     exact = set(shelf.containing(text, complete)) if text else admitted or set()
     exact = exact if admitted is None else exact & admitted
 
@@ -123,12 +130,23 @@ def find(shelf: Shelf, query: Query, limit: int) -> Hits:
     return hits
 
 
+def _least_terms(text: str, terms: Sequence[str]) -> float:
+    """A few parts of a path or an identifier are not it, and neither is one character of a Chinese word."""
+    if text.isascii():
+        return len(terms) / 2 if len(text.split()) == 1 else 1
+    return min(sum(map(_is_syllable, terms)), 2)
+
+
+def _is_syllable(term: str) -> bool:
+    return len(term) == 1 and not term.isascii()
+
+
 def _rarity(count: int, size: int) -> float:
     return math.log(1 + (size - count + 0.5) / (count + 0.5))
 
 
 def _matches(
-    postings: Postings, weights: Mapping[str, float], admitted: Collection[int] | None, *, is_name: bool
+    postings: Postings, weights: Mapping[str, float], admitted: Collection[int] | None, least_count: float
 ) -> tuple[dict[int, list[int]], list[int]]:
     """The matching records with their best passages, best first. Then those with every term in one passage."""
     scores, counts = defaultdict[int, float](float), Counter[int]()
@@ -139,8 +157,6 @@ def _matches(
         for passage in kept:
             scores[passage] += weight
     least_score = _LEAST_SHARE * max(scores.values(), default=0)
-    # A path or an identifier is one thing, and a few of its parts are not it.
-    least_count = len(weights) / 2 if is_name else 1
     matches: dict[int, list[int]] = {}
     for score, passage in sorted(zip(scores.values(), scores, strict=True), reverse=True):
         if score < least_score:
@@ -213,7 +229,9 @@ class _Ranker(NamedTuple):
         score = 0.0
         if len(counts) > 1:
             side_by_side = self.neighbours.intersection([*pairwise(terms), *pairwise(reversed(terms))])
-            score = _NEIGHBOURS * sum(min(weights.get(term, 0) for term in pair) for pair in sorted(side_by_side))
+            for pair in sorted(side_by_side):
+                # Two syllables side by side are likely a word.
+                score += (2 if _is_syllable(pair[0]) else _NEIGHBOURS) * min(weights.get(term, 0) for term in pair)
         spaced = f" {' '.join(terms)} "
         for term in weights.keys() - counts.keys():
             if len(term) >= _KIN_LETTERS and term.isalpha() and f" {term[:_KIN_LETTERS]}" in spaced:

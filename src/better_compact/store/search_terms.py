@@ -7,7 +7,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, filterfalse
 
 PASSAGE_BYTES = 800
 PASSAGE_BITS = 8
@@ -24,13 +24,17 @@ STOP_WORDS = frozenset(_COMMON.split())
 
 _APART = string.punctuation.encode() + bytes([*range(32), 127])
 _TO_SPACES = bytes.maketrans(_APART, b" " * len(_APART))
-# Thai, Lao, Burmese, Khmer, kana, Chinese characters and Hangul, whose particles cling to its words.
-_UNSPACED = (
-    "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc-\u30ff"
-    "\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003134f"
-)
+_UUID_TAIL = re.compile(rb"-(?<=[0-9a-fA-F]{8}-)(?:[0-9a-fA-F]{4}-){3}[0-9a-fA-F]{12}")
+_BYTES_FOR_A_NUMBER = 20
+# Chinese characters, and Hangul, whose particles cling to its words. Pairs of them would outgrow the text.
+_SYLLABLES = "\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003134f"
+_PARTICLES = frozenset("的了吗呢吧什么哪")
+# Thai, Lao, Burmese, Khmer and kana.
+_UNSPACED = "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc-\u30ff"
 _ACCENTS = re.compile("[\u0300-\u036f]")
-_RUNS = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
+_RUNS = re.compile(
+    rf"([{_SYLLABLES}])|([{_UNSPACED}]+)|((?:[^\W_{_SYLLABLES}{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)"
+)
 _PARTS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _MOST_PARTS = 8
 _HASH = re.compile(f"[0-9a-f]{{{_SHORT_HASH},}}")
@@ -66,8 +70,17 @@ def distinct_terms_in(text: bytes) -> set[str]:
     return set(chain.from_iterable(map(_TERMS.__getitem__, set(words_in(text)))))
 
 
+def indexed_terms_in(passage: bytes) -> set[str]:
+    """A table of numbers would take more room in an index than as text, so only some of them are kept."""
+    terms, room = distinct_terms_in(passage), max(len(passage), PASSAGE_BYTES) // _BYTES_FOR_A_NUMBER + 2
+    numbers = [term for term in filterfalse(str.isalpha, terms) if term.isascii()]
+    if len(numbers) > room:
+        terms.difference_update(sorted(numbers, key=lambda term: (abs(len(term) - _SHORT_HASH), term))[room:])
+    return terms
+
+
 def words_in(text: bytes) -> list[bytes]:
-    return text.translate(_TO_SPACES).split()
+    return _UUID_TAIL.sub(b" ", text).translate(_TO_SPACES).split()
 
 
 def stem(word: str) -> str:
@@ -112,13 +125,15 @@ def _of_ascii(word: str) -> list[str]:
 
 
 def _of_unicode(word: str) -> Iterator[str]:
-    """A script without spaces gives each pair of neighbouring characters, and its last character alone."""
+    """A script without spaces gives each syllable, or else each pair of neighbouring letters."""
     plain = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", word)))
-    for unspaced, spaced in _RUNS.findall(plain):
-        if unspaced:
-            yield from (unspaced[at : at + 2] for at in range(len(unspaced)))
+    for syllable, unspaced, spaced in _RUNS.findall(plain):
+        if syllable:
+            yield from {syllable} - _PARTICLES
+        elif unspaced:
+            yield from (unspaced[at : at + 2] for at in range(len(unspaced) - 1))
         elif spaced.isascii():
-            yield from _of_ascii(spaced) if spaced.isalnum() else terms_in(spaced.encode())
+            yield from _of_ascii(spaced)
         else:
             # Inflection changes the end of a word in most such languages.
             yield spaced.casefold()[: _LONGEST_TERM // 2]
