@@ -84,6 +84,13 @@ def test_one_call_recalls_several_refs_and_names_those_that_fail(agent, spelled)
     assert unknown.startswith("=== bc:123 ===\nNothing is archived")
 
 
+def test_of_a_result_that_is_one_long_line_a_query_shows_what_is_around_each_match(tmp_path):
+    agent, pad = Agent(tmp_path, preset="light"), "-" * 1_500
+    agent.play([Prompt("Start."), Step([shell("./json", f"key=1{pad}KEY=2{pad}\nkey=3")]), *chores(12)])
+    answer = agent.compactor.run_recall_tool({"ref": agent.compactor.search("key=2")[0].ref, "query": "key="})
+    assert answer.split("\n") == [f"1: key=1{pad[:199]}…", f"1: …{pad[:200]}KEY=2{pad[:199]}…", "2: key=3"]
+
+
 def test_the_tool_and_the_library_take_filters(agent):
     assert [hit.subject for hit in agent.compactor.search("password", session="alice", file="late")] == ["./late"]
     answer = agent.compactor.run_recall_tool({"query": "password", "tool": "Read"}, session="alice")

@@ -56,6 +56,7 @@ class Shelved:
 FINDS = [
     ("Migrating the ledger failed: connections were refused", "why did the ledger migration fail to connect?"),
     ("const maxRetryAttempts = 7", "how many attempts are retried at most"),
+    ('{"out": "done\\nthrottling began"}', "when was it throttled"),
     ("HTTPServerPort=8443", "http server port"),
     (f"commit {HASH}", HASH[:7]),
     (f"commit {HASH}", HASH[:10]),

@@ -1,6 +1,7 @@
 """Getting archived content back: whole, in part, or by searching. Every host's recall tool is built on this."""
 
 import os
+import re
 import time
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -15,6 +16,7 @@ from better_compact.store import Hit, Hits, Query, Store
 PAGE_CHARACTERS = 16_000
 PAGE_HITS = 10
 _MOST_REFS = 50
+_LONG_LINE, _AROUND_A_MATCH = 2_000, 200
 
 TOOL_NAME = "recall"
 TOOL_DESCRIPTION = (
@@ -103,12 +105,8 @@ def run_tool_call(store: Store, arguments: Mapping[str, Any], scope: Scope) -> t
         if isinstance(content, Attachment):
             return f"[{content.media_type} {ref}]"
         text = line_range(content, start, end)
-        if not query.text:
-            return text or "(empty)"
-        numbered = enumerate(text.split("\n"), start or 1)
         return (
-            "\n".join(f"{n}: {line}" for n, line in numbered if query.text.lower() in line.lower())
-            or "No line matches."
+            (_matching_lines(text, query.text, start or 1) or "No line matches.") if query.text else text or "(empty)"
         )
 
     def one_of_several(ref: str) -> str:
@@ -119,6 +117,18 @@ def run_tool_call(store: Store, arguments: Mapping[str, Any], scope: Scope) -> t
 
     text = _page(recalled(refs[0]) if len(refs) == 1 else "\n\n".join(map(one_of_several, refs)), page or 1)
     return text, _pictures(attachments_in(store, text, scope))
+
+
+def _matching_lines(text: str, query: str, first: int) -> str:
+    """A whole result can be one line of JSON, so of a long line only what is around each match is shown."""
+    pattern, shown = re.compile(re.escape(query), re.IGNORECASE), []
+    for number, line in enumerate(text.split("\n"), first):
+        found, around = pattern.search(line), len(line) if len(line) <= _LONG_LINE else _AROUND_A_MATCH
+        while found:
+            start, stop = max(found.start() - around, 0), found.end() + around
+            shown.append(f"{number}: {'…' * (start > 0)}{line[start:stop]}{'…' * (stop < len(line))}")
+            found = pattern.search(line, max(found.end(), stop - len(query) + 1))
+    return "\n".join(shown)
 
 
 def refs_asked_for(arguments: Mapping[str, Any]) -> list[str]:

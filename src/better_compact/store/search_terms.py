@@ -80,7 +80,8 @@ def indexed_terms_in(passage: bytes) -> set[str]:
 
 
 def words_in(text: bytes) -> list[bytes]:
-    return _UUID_TAIL.sub(b" ", text).translate(_TO_SPACES).split()
+    # Output that is JSON has its line ends as escapes, whose letter would cling to the next word.
+    return _UUID_TAIL.sub(b" ", text.replace(b"\\n", b" ")).translate(_TO_SPACES).split()
 
 
 def stem(word: str) -> str:
