@@ -9,6 +9,7 @@ import pytest
 from better_compact.core.history import Kind
 from better_compact.files.reading import read_session
 from support import corpus
+from support.claude_plugin import is_pruned, rewind_list
 from support.closed import SESSION, contents, items, output_of, project_folder, recorded, saved, typed
 from support.model_server import Hang, Reply, ToolCall, in_order
 from support.sandbox import wait_until
@@ -203,13 +204,19 @@ def test_a_running_session_is_refused_until_it_is_killed(claude_code):
 
 
 @MODES
-def test_resume_reopens_it_in_the_terminal(claude_code, flags):
-    edit = {"file_path": str(claude_code.sandbox.project / "new.txt"), "content": output_of("written")}
-    worked(claude_code, Reply(calls=[ToolCall("Write", edit)]))
+def test_resume_reopens_it_in_the_terminal_where_rewind_still_has_the_code(claude_code, flags):
+    claude_code.sandbox.env["CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING"] = "1"
+    new = claude_code.sandbox.project / "new.txt"
+    worked(claude_code, Reply(calls=[ToolCall("Write", {"file_path": str(new), "content": "written\n"})]))
     terminal = claude_code.sandbox.terminal("better-compact", "claude", "--resume", "--keep-tokens", "3000", *flags)
     assert "Read everything" in terminal.wait_for(claude_code.ready_text)
     claude_code.server.script = in_order(Reply("Carried on"))
     terminal.submit("Go on")
     terminal.wait_for("Carried on")
     sent = claude_code.server.agent_requests[-1].text
-    assert "Read everything" in sent and "written line 100" not in sent and not claude_code.server.refusals
+    assert (
+        "Read everything" in sent
+        and is_pruned(claude_code.server.agent_requests[-1])
+        and not claude_code.server.refusals
+    )
+    assert rewind_list(terminal) == [("Read everything", "new.txt +1"), ("Go on", "No code changes")]

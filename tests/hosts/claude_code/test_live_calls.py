@@ -36,7 +36,7 @@ def ask(tmp_path, monkeypatch):
         ("watch", -61, {}, "cold"),
         ("watch", -61, {"status": "waiting"}, None),
         ("watch", -61, {"ranOn": None}, None),
-        ("watch", -61, {"tokens": 15_000}, None),
+        ("watch", -61, {"tokens": 5_000}, None),
         ("watch", -61, {"tokens": 60_000, "v": 1}, None),
         ("watch", 100, {"threshold": 90_000}, "trigger"),
         ("message", 1, {}, "pays"),

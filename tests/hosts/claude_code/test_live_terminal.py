@@ -1,6 +1,7 @@
 """The real Claude Code in a terminal: what happens between turns."""
 
 import time
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,7 @@ from support.claude_plugin import (
     work,
     writing,
 )
+from support.hosts.base import require
 from support.model_server import Reply, in_order, prefix_changes
 from support.sandbox import wait_until
 
@@ -148,3 +150,35 @@ def test_a_cold_session_waits_for_a_message_which_keeps_its_mention_even_if_inte
         live[-1:] == rewind_list(host.terminal("--resume", path.stem)) == [("Look at @notes.txt please", "new.txt +1")]
     )
     assert not asides(server)
+
+
+def test_the_hosts_own_idle_compaction_prunes_and_ours_does_not_follow_it(claude_code, server, sandbox):
+    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
+    require(library, "libfaketime is not installed")
+    host = install(claude_code, window=1_000_000, model="claude-opus-5-6")
+    clock, log = sandbox.write(sandbox.root / "clock", "+0"), sandbox.root / "debug.log"
+    env = {"LD_PRELOAD": library, "FAKETIME_TIMESTAMP_FILE": clock, "FAKETIME_CACHE_DURATION": 1}
+    env |= {"ENABLE_PROMPT_CACHING_1H": 1, "CLAUDE_CODE_IDLE_COMPACT_MIN_TOKENS": 100_000}
+    # Above the target, so that our own timer is set too.
+    use_settings(host, preset="custom", custom={"triggerPercent": 20, "targetPercent": 5})
+    host.long_task(110_000, step_tokens=6_500)
+    terminal = sandbox.terminal(
+        *(f"{name}={value}" for name, value in env.items()), host.executable, "--debug-file", log
+    )
+    terminal.wait_for(host.ready_text)
+    terminal.submit("Read all the parts.")
+    wait_until(lambda: "askAt" in log.read_text(), 120, terminal.capture)
+
+    def wake(minutes):
+        clock.write_text(f"+{minutes * 60}")
+        time.sleep(1.5)
+        terminal.press("x", "BSpace")
+
+    # The host passes over a timer that is late.
+    wake(54)
+    assert "Compacted while idle" in terminal.wait_for(f"since the prompt cache was about to expire, {PRUNED}")
+    wake(65)
+    time.sleep(2)
+    server.script = in_order()
+    assert is_pruned(say(terminal, server, "And now?"))
+    assert len(boundaries(host.session_files()[-1])) == 1 and not asides(server)
