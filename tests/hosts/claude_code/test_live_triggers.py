@@ -166,7 +166,6 @@ def test_the_hosts_model_summarizes_where_pruning_is_not_enough(claude_code, ser
 
     host.prompt("/compact", resume=True)
     again = next_request(host)
-    print([t[:3000] for r in (last, again) for t in r.user_texts if "Archive rec" in t])
     assert "The large batches go first." in again.text and len(notices(again)) == 1
 
 

@@ -69,6 +69,7 @@ def test_a_long_turn_with_default_settings_costs_at_most_seven_tenths(claude_cod
 def test_the_cap_holds_inside_a_turn_and_pins_outlast_the_cuts(claude_code, server, sandbox):
     host = install(claude_code)
     sandbox.env["CLAUDE_AUTOCOMPACT_PCT_OVERRIDE"] = "90"
+    use_settings(host, offerRecall=True)
     running = Running(host)
     for command in ("max-tokens plenty", "max-tokens 60k", "pin @part-001.txt", "pin bc:1"):
         running.say(f"/better-compact:{command}")
@@ -78,6 +79,9 @@ def test_the_cap_holds_inside_a_turn_and_pins_outlast_the_cuts(claude_code, serv
     assert max(each.tokens for each in server.agent_requests) <= 60_000
     assert is_pruned(request) and task.facts[1] in request.text and task.facts[0] not in request.text
     assert "tokens at the trigger, and archived the rest" in running.told
+
+    server.script = in_order()
+    assert task.facts[2] not in request.text and task.facts[2] in running.say(f"Whose is {task.facts[2][-13:]}").text
 
     ref = next(ref for ref, text in archived(request, sandbox.state).items() if task.facts[0] in text)
     running.say(f"/better-compact:pin {ref}")

@@ -7,6 +7,7 @@ from better_compact.core.history import Item, Kind, Verb
 from better_compact.core.ladder.draft import Draft
 from better_compact.core.ladder.findings import PERSON_SAID, Findings, record_text
 from better_compact.core.ladder.ranks import Rank, is_own_record
+from better_compact.core.ladder.summarized import summary_in
 from better_compact.core.plan import Fold, Stage
 from better_compact.core.text import base_name, one_line, ref_of, to_bytes
 from better_compact.core.tokens import block_tokens
@@ -91,6 +92,9 @@ def fold_pieces(draft: Draft, pieces: Sequence[Piece], findings: Findings, stage
     if stage is Stage.CONVERSATION:
         heading += "\nThe oldest part of the conversation no longer fits. This ref lists every message of it."
     text = record_text(heading, indexes, _quotable(draft, indexes, findings))
+    # A summary was paid for, and outlasts the lines of its record.
+    summaries = [summary_in(item.part.text) for item in map(draft.items.__getitem__, indexes) if is_own_record(item)]
+    text += next(filter(None, reversed(summaries)), "") if stage is Stage.ROLLING else ""
     fold = Fold(indexes, ref, text, block_tokens(text), stage is Stage.ROLLING)
     draft.fold(fold, [piece.fold for piece in pieces if piece.fold], listing, stage)
 

@@ -66,6 +66,14 @@ def without_summaries(plan: Plan) -> Plan:
     return _with_folds(plan, tuple(_removed(fold) if fold.summary else fold for fold in plan.folds))
 
 
+def summary_in(record: str) -> str:
+    """With its label, from a record that was written into a history. Empty where it has none."""
+    _, label, summary = max(
+        (record.rpartition(f"\n{each}\n") for each in (_WHOLE, _PART)), key=lambda found: len(found[0])
+    )
+    return f"\n{_PART}\n{summary}" if label else ""
+
+
 def _added(fold: Fold, written: Written) -> Fold:
     addition = f"\n{_WHOLE if written.items == fold.items else _PART}\n{written.text}"
     tokens = fold.tokens + estimate_tokens(addition)

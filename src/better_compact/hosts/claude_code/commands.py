@@ -1,4 +1,4 @@
-"""The plugin's commands, but for the one that compacts."""
+"""The plugin's commands, but for the one that compacts, and what it offers after a prompt."""
 
 import re
 import time
@@ -10,6 +10,7 @@ from better_compact.core.ladder.stubs import ends_of
 from better_compact.core.ledger import Account, settle
 from better_compact.core.plan import Plan
 from better_compact.core.policy import LEAST_MAX_TOKENS, PRESETS
+from better_compact.engine.offers import offer_for
 from better_compact.engine.status import Status, shares_of
 from better_compact.errors import InvalidInput
 from better_compact.hosts.claude_code.format import FORMAT
@@ -76,6 +77,15 @@ def pin(call: HookCall) -> dict[str, Any]:
 def unpin(call: HookCall) -> dict[str, Any]:
     session, name = call.open(), _pin_named(call)
     return {"text": _pinned(session.pin(name, keep=False) if name else session.record.pins)}
+
+
+def offer(call: HookCall) -> dict[str, Any]:
+    """What the prompt refers to, of all that has left the view. The host stores it beside the prompt."""
+    record = call.store.sessions.get(call.session)
+    if not (record and call.file and call.settings.options.offers):
+        return {}
+    view = "\n".join(part.content for line in call.file.messages for part in FORMAT.parts(line))
+    return {"offer": offer_for(call.store, record.transcript, call.request.need("prompt", str), view)}
 
 
 def _arguments(call: HookCall) -> str:

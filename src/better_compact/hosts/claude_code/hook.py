@@ -23,6 +23,7 @@ _METHODS: dict[str, Callable[[HookCall], dict[str, Any]]] = {
     "status": commands.status,
     "preset": commands.preset,
     "max-tokens": commands.max_tokens,
+    "offer": commands.offer,
     "pin": commands.pin,
     "unpin": commands.unpin,
 }
@@ -35,6 +36,7 @@ def answer(given: IO[bytes]) -> str:
         call = HookCall(Request(_fields(given.read(LONGEST_LINE + 1))), store)
         result = _METHODS[call.request.need("method", str)](call)
         result["warnings"] = list(dict.fromkeys([*call.source.load().problems, *result.get("warnings", ())]))
+        result |= {"offers": True} if call.settings.options.offers else {}
     except Exception as error:
         result = {"error": Warnings(store.log).explain(error)}
     return json.dumps(result)

@@ -5,6 +5,7 @@ import { python, tell } from "./python.mjs";
 
 const SUMMARY_MS = 180_000;
 const MODEL_REQUEST = /\/v1\/messages(\?|$)/;
+const RECORD = /^\[Archive record of the conversation so far/;
 // The host cuts a skill that it restores far beyond this.
 const SURELY_THE_SAME = 8_000;
 
@@ -20,8 +21,10 @@ export function forgetCompactions() {
   latest.clear();
 }
 
-// After each reply. It is stored for a process that compacts before its first request.
-export async function noteReply($) {
+export async function noteReply($, agentId) {
+  // A record that the host never took must not stand in for some later summary.
+  delete latest.get(agentId)?.record;
+  // Stored for a process that compacts before its first request.
   isHeard ??= false;
   if ((await $.store.get("isHeard")) !== isHeard) await $.store.set("isHeard", isHeard);
 }
@@ -64,7 +67,7 @@ async function planned($, fields, signal) {
   }
 }
 
-async function throughTheHost(e, next, record, rows) {
+async function throughTheHost(e, next, record, rows, alone) {
   const tag = `[better-compact ${++count}.${Math.random().toString(36).slice(2)}]`;
   // Reasoning shows as an empty reply. The host would keep that of the last one, which some models then refuse.
   const messages = e.messages.filter((row) => row.role === "user" || row.text || row.toolUses.length || rows.includes(row));
@@ -76,7 +79,9 @@ async function throughTheHost(e, next, record, rows) {
   const [summary, ...kept] = native.messages;
   // Left as it is, the result keeps the ids of its messages. Any other is made of copies.
   const isTheSame = kept.length === rows.length && kept.every(({ handle }, at) => handle === rows[at].handle);
-  return isTheSame ? native : { ...native, messages: [summary, ...rows] };
+  if (isTheSame) return native;
+  // Under /compact the copy of the summary would be stored with no chance to put the record back.
+  return e.trigger === "manual" ? alone : { ...native, messages: [summary, ...rows] };
 }
 
 // Gives the host's result, and a line for the person.
@@ -90,10 +95,10 @@ export async function prune($, e, next, fields) {
   const alone = { messages: [{ role: "user", text: record, toolUses: [] }, ...rows], tokensAfter };
   // The host finds some conversations too short to summarize.
   const failed = (error) => ($.ui.log(`the host's compaction failed: ${error.message}`, { to: "debug" }), alone);
-  const result = isAlone ? alone : await throughTheHost(e, next, record, rows).catch(failed);
+  const result = isAlone ? alone : await throughTheHost(e, next, record, rows, alone).catch(failed);
   next.signal.throwIfAborted();
   if (result.skip) return { result };
-  latest.set(e.agentId, answer);
+  latest.set(e.agentId, { ...answer, record: result === alone ? undefined : record });
   return { result, text };
 }
 
@@ -148,11 +153,17 @@ export function registerCompaction(on) {
   // The host rewords a summary, so the record is put back word for word.
   on("session.append", { door: "compaction" }, ($, e, next) => {
     const left = latest.get(e.agentId);
-    if (!left?.record || e.message.type !== "user") return next(e);
+    const isSummary = left?.record && e.message.content.some(({ text }) => text?.includes(left.record.slice(0, 200)));
+    if (!isSummary) return next(e);
     const content = [{ type: "text", text: left.record }];
-    left.record = undefined;
+    delete left.record;
     return next({ ...e, message: { ...e.message, content } });
   });
+
+  // A record that was handed back by itself is a prompt to the host.
+  on("ui.render", { component: "UserMessage", props: { text: RECORD, isExpanded: false } }, ($, e, next) =>
+    next({ ...e, props: { ...e.props, text: "Better Compact's record of the conversation (ctrl+o shows it)" } }),
+  );
 
   on("session.append", { message: { name: ["invoked_skills", "nested_memory"] } }, ($, e, next) => {
     const { standing = [], pointer } = latest.get(e.agentId) ?? {};

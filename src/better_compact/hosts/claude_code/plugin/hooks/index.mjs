@@ -1,9 +1,10 @@
 // Calls of Claude Code's API: when to ask Python, and how to start a compaction. Python decides.
 
 import { forgetCompactions, nativeSummary, noteReply, prune, registerCompaction, slim } from "./compaction.mjs";
-import { python, tell } from "./python.mjs";
+import { offersFor, python, tell } from "./python.mjs";
 
 const LONGEST_HOLD_MS = 20_000;
+const LONGEST_WAIT_MS = 5_000;
 const SETTLE_MS = 100;
 // Timers stand still while a machine sleeps, so the clock is read again this often.
 const TICK_MS = 30_000;
@@ -141,6 +142,12 @@ async function beforeMessage($) {
   if (why && !lowered) await lowerThreshold($, why);
 }
 
+async function within($, ms, promise, otherwise) {
+  let limit;
+  const late = new Promise((resolve) => (limit = $.clock.after(ms, () => resolve(otherwise))));
+  return Promise.race([promise, late]).finally(() => limit.cancel());
+}
+
 async function afterTools($, { agent_id: agentId, tool_calls: calls }) {
   const loop = loopOf(agentId);
   const returned = JSON.stringify(calls.map((call) => call.tool_response)).length;
@@ -151,7 +158,8 @@ async function afterTools($, { agent_id: agentId, tool_calls: calls }) {
       (answer) => ({ ...answer, steps: loop.steps }),
       (error) => (tell($, error.message), {}),
     );
-  let answer = await loop.answer;
+  // An answer that is slow is taken up at a later step.
+  let answer = await within($, LONGEST_WAIT_MS, loop.answer, {});
   // The threshold is every agent's, so they take turns.
   while (lowered) await lowered.isOver;
   if (loop.steps >= LEAST_STEPS && !loop.isRefused && !answer?.compact) {
@@ -176,7 +184,7 @@ async function* step($, e, next) {
   if (reply.usage) {
     const { input_tokens, cache_read_input_tokens, cache_creation_input_tokens, output_tokens } = reply.usage;
     loop.tokens = input_tokens + (cache_read_input_tokens ?? 0) + (cache_creation_input_tokens ?? 0) + output_tokens;
-    await noteReply($);
+    await noteReply($, e.agentId);
   }
   return reply;
 }
@@ -260,7 +268,8 @@ export function register(on) {
     // A compaction that a watch queued now would run after this turn, and break the cache that the turn has warmed.
     stopWatching();
     await beforeMessage($).catch((error) => tell($, error.message));
-    const entered = await next(e);
+    const offered = await offersFor($, e.text, LONGEST_HOLD_MS).catch((error) => (tell($, error.message), []));
+    const entered = await next(offered.length ? { ...e, context: [...(e.context ?? []), ...offered] } : e);
     if (entered.drop !== undefined) {
       await restoreThreshold($);
       watchAfter($, SETTLE_MS);

@@ -5,6 +5,7 @@ const LONGEST_RUN_MS = 600_000;
 const ON_PATH = "better-compact";
 
 const told = new Set();
+let offers;
 
 export function tell($, text) {
   if (!told.has(text)) $.ui.log(text);
@@ -65,5 +66,12 @@ export async function python($, method, fields, timeoutMs = LONGEST_RUN_MS) {
   const answer = JSON.parse(stdout);
   for (const warning of answer.warnings ?? []) tell($, warning);
   if (answer.error) throw new Error(answer.error);
+  offers = answer.offers;
   return answer;
+}
+
+// What to add after a prompt, where the settings ask for that.
+export async function offersFor($, prompt, timeoutMs) {
+  const { offer } = offers ? await python($, "offer", { prompt }, timeoutMs) : {};
+  return offer ? [offer] : [];
 }
