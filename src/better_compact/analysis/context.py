@@ -83,7 +83,7 @@ def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl
         has_changed = cut_at > (replied or 0)
     elif reply and step is not None and not proxied and store.sessions.get(file.session):
         # After a restore, the last usage is that of the compacted context.
-        as_recorded = Calibration(recording.scale, max(recording.fixed - file.overhead * recording.scale, 0))
+        as_recorded = Calibration(recording.scale, calibration.hidden)
         sent = as_recorded.real(file.overhead + sum(item.tokens for item in history.items[:step]))
         has_changed = reply.tokens < sent * _SHRUNK
         calibration = as_recorded if has_changed else calibration

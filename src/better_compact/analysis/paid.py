@@ -124,7 +124,7 @@ class Till:
     def ring_up(self, bill: Bill, usage: Usage, *, is_subagent: bool = False) -> None:
         for name, replies in threads_of(usage).items():
             before = bill.dollars
-            summaries = sorted(summary for summary in usage.summaries if summary.thread == name)
+            summaries = [] if name else sorted(usage.summaries)
             times = [summary.at for summary in summaries]
             for sequel in in_sequence(replies):
                 reply, previous = sequel.reply, sequel.previous

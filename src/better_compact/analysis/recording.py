@@ -62,7 +62,7 @@ class Recording:
                 if (lines := uncompacted(store, file)) is not None:
                     file = file.with_lines(lines)
             self.file = file
-            self.conversation = Conversation(file.format, file.recorded())
+            self.conversation = Conversation(file.format, found.reader.replayed(file) if found.reader else file.recorded())
             self.requests = list(self._requests())
             self.replies = [request.reply for request in self.requests if request.reply]
             self.state = self._state(window, ttl)
@@ -99,7 +99,7 @@ class Recording:
 
     def _requests(self) -> Iterator[Request]:
         """One before each reply."""
-        summaries = sorted(summary for summary in self.usage.summaries if not summary.thread)
+        summaries = sorted(self.usage.summaries)
         times, clock, last, previous, passed = [summary.at for summary in summaries], 0.0, None, None, 0
         for step in self.history.steps:
             at = self.history.items[step].place.message

@@ -147,7 +147,8 @@ def as_it_ran(recording: Recording, anchors: Anchors) -> Series:
             written = round(summary.tokens * recording.scale) if summary and summary.tokens else SUMMARY_TOKENS
             price = recording.prices.at(before := series.sent[-1].tokens)
             extra = before * price.read + written * price.output
-            series.restart(request, reply.tokens if reply else recording.fixed + written, View(request.items))
+            size = reply.tokens if reply and summary and not summary.replaces_all else recording.fixed + written
+            series.restart(request, size, View(request.items))
         elif reply and reply.tokens < reported * _SHRUNK:
             series.restart(request, reply.tokens, View())
         series.send(request, extra)

@@ -54,13 +54,15 @@ class Summary(NamedTuple):
     tokens: int = 0
     """The size of the summary, where the file holds no usage for the request that wrote it."""
     was_asked: bool = False
-    thread: str = ""
+    replaces_all: bool = False
+    """Whether the host goes on from the summary alone, and keeps no messages beside it."""
 
 
 class Usage(NamedTuple):
     replies: Sequence[Reply] = ()
     """In the order they were made, on every branch."""
     summaries: Sequence[Summary] = ()
+    """Of the main conversation."""
     title: str = ""
     reply_of: Callable[[dict[str, Any]], Reply | None] = lambda message: None
     """The reply that one of the file's `recorded()` messages belongs to."""
@@ -101,6 +103,10 @@ class UsageReader(ABC):
         from better_compact.files.reading import read_session
 
         return read_session(path)
+
+    def replayed(self, file: SessionFile) -> list[dict[str, Any]]:
+        """The messages that a replay takes through the presets."""
+        return file.recorded()
 
     @abstractmethod
     def usage(self, file: SessionFile) -> Usage: ...

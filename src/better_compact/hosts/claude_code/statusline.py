@@ -33,8 +33,8 @@ class Memo(NamedTuple):
     """The file of the session's cuts."""
     ledger_size: int = -1
     cuts: tuple[Cut, ...] = ()
-    prices: dict[str, list[Prices] | None] = {}  # noqa: RUF012
-    """By model, for a short and for a long cache."""
+    prices: dict[str, list[Prices]] = {}  # noqa: RUF012
+    """By model, for a short and for a long cache. Empty where they are not known."""
     offset: int = 0
     """`last` and `balance` are of the transcript up to here."""
     last: Reply | None = None
@@ -136,7 +136,7 @@ def _size_of(path: str) -> int:
 # What is slow.
 
 
-def _afresh(session: str, prices: dict[str, list[Prices] | None]) -> Memo:
+def _afresh(session: str, prices: dict[str, list[Prices]]) -> Memo:
     from better_compact.store import default_home
     from better_compact.store.ledger import FolderLedger
 
@@ -145,11 +145,11 @@ def _afresh(session: str, prices: dict[str, list[Prices] | None]) -> Memo:
     return Memo(path, _size_of(path), tuple(ledger.cuts(session)), prices)
 
 
-def _listed_prices(model: str) -> list[Prices] | None:
+def _listed_prices(model: str) -> list[Prices]:
     from better_compact.formats.prices import list_prices
 
     short, long = (list_prices(model, ttl) for ttl in (SHORT_TTL, LONG_TTL))
-    return [short, long] if short and long else None
+    return [short, long] if short and long else []
 
 
 def _output_of(command: str, given: bytes) -> bytes:
@@ -178,7 +178,7 @@ def _read_memo(path: str) -> Memo:
         if fields["version"] != _VERSION:
             return Memo()
         prices = {
-            model: both and [Prices(tuple(Tier(**tier) for tier in tiers)) for tiers in both]
+            model: [Prices(tuple(Tier(**tier) for tier in tiers)) for tiers in both]
             for model, both in fields["prices"].items()
         }
         return Memo(
@@ -201,7 +201,7 @@ def _write_memo(path: str, memo: Memo) -> None:
         "version": _VERSION,
         "cuts": [cut._asdict() for cut in memo.cuts],
         "prices": {
-            model: both and [[tier._asdict() for tier in prices.tiers] for prices in both]
+            model: [[tier._asdict() for tier in prices.tiers] for prices in both]
             for model, both in memo.prices.items()
         },
         "last": memo.last and memo.last._asdict(),

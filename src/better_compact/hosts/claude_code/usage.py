@@ -89,6 +89,10 @@ class ClaudeCodeUsage(UsageReader):
                 elif first:
                     yield Listed(path, path.stem, written, is_fork="forkedFrom" in first or said != path.stem)
 
+    def replayed(self, file: SessionFile) -> list[Entry]:
+        """Without attachments. Which of them were sent, and in what words, differs with each release."""
+        return [entry for entry in file.recorded() if entry["type"] in ("user", "assistant")]
+
     def usage(self, file: SessionFile) -> Usage:
         entries = file.source.entries
         replies = replies_in(entries)
@@ -128,7 +132,7 @@ def _summaries(entries: Iterable[Entry]) -> Iterator[Summary]:
             seen.add(text(entry.get("uuid")))
             said = "\n".join(strings_in(entry.get("message")))
             if "betterCompact" not in entry and NOTICE_OPENING not in said[:200] and record.read(said) is None:
-                yield Summary(_time_of(entry), estimate_tokens(said), was_asked)
+                yield Summary(_time_of(entry), estimate_tokens(said), was_asked, replaces_all=True)
 
 
 USAGE = ClaudeCodeUsage()
