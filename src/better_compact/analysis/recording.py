@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from itertools import accumulate, pairwise
 from statistics import median
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from better_compact.analysis.catalog import Found
 from better_compact.analysis.paid import usage_in
 from better_compact.analysis.usage import LONG_TTL, SHORT_TTL, Reply, Summary
-from better_compact.core.history import History, Kind
+from better_compact.core.history import History, Kind, Part
 from better_compact.core.policy import HostState
 from better_compact.core.rates import Prices
 from better_compact.core.tokens import block_tokens
@@ -21,7 +22,7 @@ from better_compact.files.base import SessionFile
 from better_compact.files.compaction import USUAL_WINDOW
 from better_compact.files.reading import reading_errors
 from better_compact.files.restoring import uncompacted
-from better_compact.formats.base import Conversation
+from better_compact.formats.base import Conversation, Format, Message
 from better_compact.formats.models import usual_cache_ttl
 from better_compact.formats.prices import list_prices
 from better_compact.store.folder import FolderStore
@@ -62,7 +63,8 @@ class Recording:
                 if (lines := uncompacted(store, file)) is not None:
                     file = file.with_lines(lines)
             self.file = file
-            self.conversation = Conversation(file.format, found.reader.replayed(file) if found.reader else file.recorded())
+            messages = found.reader.replayed(file) if found.reader else file.recorded()
+            self.conversation = Conversation(_reading_once(file.format, messages), messages)
             self.requests = list(self._requests())
             self.replies = [request.reply for request in self.requests if request.reply]
             self.state = self._state(window, ttl)
@@ -79,6 +81,11 @@ class Recording:
     @property
     def history(self) -> History:
         return self.conversation.history
+
+    @cached_property
+    def index_of(self) -> dict[tuple[Part, Part | None], int]:
+        """Each item, by its part and its result."""
+        return {(item.part, item.result): index for index, item in enumerate(self.history.items)}
 
     @property
     def ttl(self) -> float:
@@ -147,3 +154,19 @@ class Recording:
                 least = block_tokens(items[at].part.text) * self.scale
                 sizes[at] = round(max((grown - text * self.scale) / len(thoughts), least))
         return sizes
+
+
+def _reading_once(format: Format, messages: Sequence[Message]) -> Format:
+    """Every replay gets the same parts for these messages, and with them their sizes and hashes."""
+    known: dict[int, Sequence[Part] | None] = dict.fromkeys(map(id, messages))
+
+    def parts(message: Message) -> Sequence[Part]:
+        if (found := known.get(id(message))) is None:
+            found = format.parts(message)
+            if id(message) in known:
+                known[id(message)] = found
+        return found
+
+    once = copy(format)
+    once.parts = parts  # type: ignore[method-assign]
+    return once

@@ -2,23 +2,27 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from better_compact.analysis.recording import Recording, Request
-from better_compact.core.history import History, Item, Verb
+from better_compact.core.history import NOTICE_TOPIC, History, Item, Kind, Part, Verb
 from better_compact.core.ledger import SUMMARY_TOKENS
 from better_compact.core.plan import Plan
 from better_compact.core.policy import Options, Reason
 from better_compact.core.text import strings_in
+from better_compact.engine.own_output import with_parts
 from better_compact.engine.session import Session
 from better_compact.errors import DoesNotFit
+from better_compact.formats.base import Message, apply_patches
 from better_compact.store.scratch import ScratchStore
 
 REREAD_TOKENS = 1_500
 _SHORTEST_ANCHOR = 20
 _LINE_PREFIX = re.compile(r"^(?: *\d+[→\t:]|\+)", re.MULTILINE)
+_LONGEST = 400
+"""Items of raw history."""
 _SHRUNK = 0.7
 """A request that holds less than this of the one before follows a compaction."""
 
@@ -96,8 +100,6 @@ class Series:
     anchors: Anchors
     sent: list[Sent] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
-    plan: Plan | None = None
-    """The last one."""
     _view: View = View()  # noqa: RUF009
     _start: int = 0
     """What to add to the size of the raw items to get that of a request."""
@@ -157,17 +159,28 @@ def as_it_ran(recording: Recording, anchors: Anchors) -> Series:
 
 
 class Replay:
-    """What one `Session` would have sent. It is told the size of each request, as a provider would tell it."""
+    """What one `Session` would have sent. It is told the size of each request, as a provider would tell it.
 
-    def __init__(self, recording: Recording, anchors: Anchors, options: Options) -> None:
+    A cut goes over the whole raw history. So that time grows no faster than the session, a long history is rewritten
+    after a cut, as a host that stores what we return does it.
+    """
+
+    def __init__(self, recording: Recording, anchors: Anchors, options: Options, longest: float = _LONGEST) -> None:
         self.series = Series(recording, anchors)
-        self._recording = recording
-        self._session = Session(ScratchStore(), "replay", recording.file.format, options=options)
+        self._recording, self._longest = recording, longest
+        self._notes: dict[str, tuple[Kind, str]] = {}
+        format = with_parts(recording.conversation.format, self._recognized)
+        self._session = Session(ScratchStore(), "replay", format, options=options)
+        self._messages: list[Message] = []
+        self._taken = 0
 
     @property
     def history(self) -> History:
-        """The one that the last plan is for."""
         return self._session.conversation.history
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._session.plan
 
     def run(self, on_request: Callable[[], object] = lambda: None) -> Series:
         for request in self._recording.requests:
@@ -185,33 +198,41 @@ class Replay:
         session, series, recording = self._session, self.series, self._recording
         usage = series.sent[-1].tokens if series.sent and recording.replies else None
         state = replace(recording.state, now=request.at, usage=usage)
-        session.conversation.follow(recording.conversation, request.messages)
+        self._messages += recording.conversation.messages[self._taken : request.messages]
+        self._taken = request.messages
+        session.update(self._messages, owned=True)
         try:
-            report = session.prepare(state, reason).report
+            outcome = session.prepare(state, reason)
         except DoesNotFit:
-            report = session.look(state).report
-        if report.reason and (plan := session.plan):
-            before, series.plan = series.size(request), plan
+            outcome = session.look(state)
+        if (why := outcome.report.reason) and (plan := outcome.plan):
+            before = series.size(request)
             series.restart(request, *self._under(plan, request))
-            series.cuts.append(
-                Cut(len(series.sent), Reason(report.reason), before, series.size(request), report.stages)
-            )
+            series.cuts.append(Cut(len(series.sent), Reason(why), before, series.size(request), outcome.report.stages))
+            if len(self.history.items) > self._longest:
+                self._notes |= {fold.text: (Kind.RECORD, "") for fold in plan.folds}
+                self._notes[plan.notice] = Kind.REMINDER, NOTICE_TOPIC
+                self._messages = apply_patches(self._messages, outcome.patches)
         series.send(request)
 
+    def _recognized(self, part: Part) -> Part:
+        note = self._notes.get(part.text) if part.kind is Kind.PROMPT else None
+        return replace(part, kind=note[0], name=note[1]) if note else part
+
     def _under(self, plan: Plan, request: Request) -> tuple[int, View]:
-        recording, items = self._recording, self._session.conversation.history.items
-        changed = {*(edit.item for edit in plan.edits), *(index for fold in plan.folds for index in fold.items)}
-        whole = frozenset(range(request.items)) - changed
-        ours = plan.note_tokens + sum(edit.tokens for edit in plan.edits)
+        recording, edits = self._recording, {edit.item: edit for edit in plan.edits}
+        folded = {index for fold in plan.folds for index in fold.items}
+        whole, ours, texts = set(), plan.note_tokens, [plan.notice, *(fold.text for fold in plan.folds)]
+        for index, item in enumerate(self.history.items):
+            if edit := edits.get(index):
+                ours += edit.tokens
+                texts += [] if edit.text is None else [edit.text, *strings_in(item.part.arguments)]
+            elif index in folded:
+                continue
+            elif (recorded := recording.index_of.get((item.part, item.result))) is not None:
+                whole.add(recorded)
+            else:
+                ours += item.tokens
+                texts += [item.body.text, *strings_in(item.part.arguments)]
         tokens = recording.fixed + sum(map(recording.sizes.__getitem__, whole)) + round(ours * recording.scale)
-        return tokens, View(request.items, whole, "\n".join(_texts(plan, items)))
-
-
-def _texts(plan: Plan, items: Sequence[Item]) -> Iterable[str]:
-    yield plan.notice
-    yield from (fold.text for fold in plan.folds)
-    for edit in (edit for edit in plan.edits if edit.text is not None):
-        yield edit.text or ""
-        yield from strings_in(
-            [value for key, value in items[edit.item].part.arguments.items() if key not in edit.omitted]
-        )
+        return tokens, View(request.items, frozenset(whole), "\n".join(texts))

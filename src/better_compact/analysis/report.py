@@ -66,7 +66,7 @@ def report_page(store: FolderStore, now: Context, preset: Preset) -> bytes:
         chart=Chart(len(ours.sent), max([0, *(size for _, size in whole), *(sent.tokens for sent in ours.sent)])),
         freed={stage.value: freed[stage] for stage in Stage if freed[stage]},
         shown=shown,
-        stubs=[] if is_cut else [each for each in entries_of(replay.history, ours.plan, store) if each.originals],
+        stubs=[] if is_cut else [each for each in entries_of(replay.history, replay.plan, store) if each.originals],
         picture_types=_PICTURE_TYPES,
     )
     return page.encode("utf-8", "backslashreplace")
