@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from statistics import median
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from better_compact.formats.prices import list_prices
 from better_compact.store.folder import FolderStore
 
 _STEPS_MEASURED = 15
+_CALLS_REMEMBERED = 100_000
 _LEAST_SCALE, _MOST_SCALE = 0.5, 3.0
 _STRAY_SHARE = 0.1
 """Of the writes to the cache. A subscriber's come with five minutes at times, and an hour is never got unasked."""
@@ -169,4 +170,5 @@ def _reading_once(format: Format, messages: Sequence[Message]) -> Format:
 
     once = copy(format)
     once.parts = parts  # type: ignore[method-assign]
+    once.interpret = lru_cache(_CALLS_REMEMBERED)(format.interpret)  # type: ignore[method-assign]
     return once

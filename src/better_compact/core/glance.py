@@ -6,6 +6,8 @@ from math import ceil
 from better_compact.core.ledger import Account, Balance
 from better_compact.core.rates import Tier
 
+REDRAW_SECONDS = 30
+"""While the cache counts down."""
 _CUTS_SHOWN = 5
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
 
@@ -16,12 +18,14 @@ def status_line(
     cache_left: float | None,
     price: Tier | None,
     balance: Balance | None,
+    opening: str = "",
 ) -> str:
     """As "context 84k/200k · cache 42 min · next $0.04 · saved $1.20". What is not known is left out.
 
     `balance` is None for a session with no cuts. The next message's cost is that of sending the context again.
+    `opening` is for a host that has its own words for the context's size.
     """
-    facts = [f"context {_short(tokens)}/{_short(window)}" if window else f"context {_short(tokens)}"]
+    facts = [opening or "context " + "/".join(map(_short, [tokens, window] if window else [tokens]))]
     is_cold = cache_left is not None and cache_left <= 0
     if cache_left is not None:
         facts.append("cache cold" if is_cold else f"cache {ceil(cache_left / 60)} min")

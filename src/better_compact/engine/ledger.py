@@ -2,13 +2,24 @@
 
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
+from better_compact.core.glance import REDRAW_SECONDS, status_line
 from better_compact.core.ledger import Account, Balance, Cut, Request
-from better_compact.core.policy import Policy
+from better_compact.core.policy import HostState, Policy
 from better_compact.engine.status import Report
 from better_compact.errors import StoreError
+from better_compact.formats.models import UNKNOWN_WINDOW
 from better_compact.formats.prices import list_prices
-from better_compact.store import Ledger
+from better_compact.store import LastRequest, Ledger
+
+
+class Glance(NamedTuple):
+    """For a host's status area."""
+
+    status: str | None
+    redraw: float | None
+    """Seconds until it is out of date by itself."""
 
 
 class Bookkeeper:
@@ -21,6 +32,22 @@ class Bookkeeper:
 
     def account(self) -> Account:
         return Account(tuple(self._ledger.cuts(self._session)), self._ledger.balance(self._session) or Balance())
+
+    def glance(
+        self, host: HostState, last: LastRequest | None, ttl: float | None, expiry: float | None, opening: str
+    ) -> Glance:
+        """From the store alone, so that a process that holds no history can draw it."""
+        if last is None:
+            return Glance(opening or None, None)
+        tokens, balance = last.calibration.real(last.sent, last.thoughts), self._ledger.balance(self._session)
+        if balance and balance.is_rewriting and (cuts := self._ledger.cuts(self._session)):
+            tokens = cuts[-1].after
+        if expiry is None and ttl:
+            expiry = last.at + ttl
+        left, prices = None if expiry is None else expiry - host.now, list_prices(host.model, ttl)
+        window = None if host.window == UNKNOWN_WINDOW else host.window
+        line = status_line(tokens, window, left, prices.at(tokens) if prices else None, balance, opening)
+        return Glance(line, min(left, REDRAW_SECONDS) if left and left > 0 else None)
 
     def note(
         self, report: Report, policy: Policy, cache_ttl: float | None, cache_expiry: float | None, *, sending: bool

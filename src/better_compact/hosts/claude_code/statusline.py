@@ -201,8 +201,7 @@ def _write_memo(path: str, memo: Memo) -> None:
         "version": _VERSION,
         "cuts": [cut._asdict() for cut in memo.cuts],
         "prices": {
-            model: [[tier._asdict() for tier in prices.tiers] for prices in both]
-            for model, both in memo.prices.items()
+            model: [[tier._asdict() for tier in prices.tiers] for prices in both] for model, both in memo.prices.items()
         },
         "last": memo.last and memo.last._asdict(),
         "balance": memo.balance._asdict(),
