@@ -16,6 +16,7 @@ class Assembler:
         self._interpret, self._rules, self._joins_replies = interpret, rules, joins_replies
         self._items: list[Item] = []
         self._tokens = 0
+        self._thoughts: list[int] = []
         self._digests: dict[tuple[int, bool], str] = {}
         self._unchanged = 0
         """How many items still stand as they did in the last history."""
@@ -71,7 +72,7 @@ class Assembler:
         known = self._digests.copy().items()
         self._digests = {key: digest for key, digest in known if key[0] <= self._unchanged}
         self._unchanged = len(self._items)
-        return History(tuple(self._items), flaws, self._tokens, self._digests, self._checkpoint)
+        return History(tuple(self._items), flaws, self._tokens, self._digests, self._checkpoint, tuple(self._thoughts))
 
     def _add_alone(self, part: Part, place: Place) -> None:
         self._replying = self._awaiting_results = False
@@ -94,6 +95,8 @@ class Assembler:
         self._items.append(Item(part, place, self._step, self._interpret, reply=self._reply))
         if part.kind is Kind.CALL:
             self._open(part, index)
+        elif part.kind is Kind.REASONING and not part.ignored:
+            self._thoughts.append(index)
 
     # Calls and their results.
 
@@ -174,7 +177,7 @@ class Assembler:
             item = self._items[index]
             part, result = (each and replace(each, ignored=True, pinned=True) for each in (item.part, item.result))
             self._items[index] = replace(item, part=part or item.part, result=result)
-        self._checkpoint, self._tokens = len(self._items), 0
+        self._checkpoint, self._tokens, self._thoughts = len(self._items), 0, []
 
     def _check_leading(self, part: Part) -> None:
         """Instructions that open the history lead nothing."""

@@ -291,6 +291,8 @@ class History:
     """A history that has only grown takes them over, so that a replay need not hash it again."""
     checkpoint: int = 0
     """The items before this index count for nothing."""
+    thoughts: tuple[int, ...] = ()
+    """The items from there on that are reasoning."""
 
     @lazy
     def steps(self) -> dict[int, list[int]]:
@@ -300,10 +302,6 @@ class History:
             if item.step is not None:
                 steps.setdefault(item.step, []).append(index)
         return steps
-
-    @lazy
-    def thoughts(self) -> list[int]:
-        return [at for at, item in enumerate(self.items) if item.kind is Kind.REASONING and not item.part.ignored]
 
     def digest(self, stop: int, *, exact: bool = False) -> str:
         """The content hash of the first `stop` items. An `exact` one, as version 1 stored, covers instructions too."""

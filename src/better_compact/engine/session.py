@@ -18,7 +18,7 @@ from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
-from better_compact.engine.ledger import Bookkeeper
+from better_compact.engine.ledger import Bookkeeper, Glance
 from better_compact.engine.offers import Offers
 from better_compact.engine.own_output import Originals, knowing_own_notes
 from better_compact.engine.planning import Planning
@@ -306,6 +306,10 @@ class Session:
         assumed = tuple(name for name, is_unknown in unknown.items() if is_unknown)
         pins, account = planning.record.pins, self._books.account()
         return Status(policy, self.conversation.history, plan, report, lifetime, assumed, pins, left, account)
+
+    def glance(self, host: HostState, opening: str = "") -> Glance:
+        """The status line. It needs no history. `opening` replaces its words for the context's size."""
+        return self._books.glance(host, self.last_request, self.cache_ttl(host), self.cache_expiry(host), opening)
 
     def cancel_summaries(self) -> None:
         """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""

@@ -153,15 +153,6 @@ class Conversation:
                 self._assembler.add(parts)
             self._take_history()
 
-    def follow(self, whole: "Conversation", stop: int) -> None:
-        """Grow to the first `stop` messages of `whole`, which has read them already."""
-        start = len(self.messages)
-        self.messages += whole.messages[start:stop]
-        self._parts += whole._parts[start:stop]
-        for parts in self._parts[start:]:
-            self._assembler.add(parts)
-        self._take_history()
-
     def note_request(self, now: float) -> None:
         """Messages that do not say when they were written are dated by the first request that carries them."""
         del self._sent_at[len(self.messages) :]

@@ -26,6 +26,7 @@ def test_a_command_the_dialog_and_idle_compaction(installed, server, sandbox):
     terminal = installed.terminal()
     terminal.submit("Read every part")
     terminal.wait_for("Done.", 180)
+    terminal.wait_for("k/70k · cache ")
     server.script = in_order()
     asked = len(server.requests)
 
@@ -45,6 +46,7 @@ def test_a_command_the_dialog_and_idle_compaction(installed, server, sandbox):
     terminal.wait_for("Compacted from", 240)
     choose(terminal, "/better-compact stats", "Preset moderate")
     assert "The active plan saves" in terminal.capture() and len(server.requests) == asked
+    assert "Cuts: " in terminal.capture()
 
     terminal.submit("Go on")
     wait_until(lambda: len(server.requests) > asked, 60)

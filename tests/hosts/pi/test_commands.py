@@ -40,7 +40,7 @@ def test_commands_over_rpc(host, server):
     rpc = Rpc(host, "-c")
 
     rpc.command("/better-compact-report")
-    assert "compacts only on request" in rpc.wait(lambda: [each for each in rpc.notices if "Context" in each])[0]
+    assert "compacts only when asked" in rpc.wait(lambda: [each for each in rpc.notices if "Context" in each])[0]
     assert rpc.status is None
     assert "idle.enabled" in rpc.command("/better-compact-settings")
     assert "Compacted" in rpc.command("/better-compact")
@@ -50,6 +50,8 @@ def test_commands_over_rpc(host, server):
 
     assert is_pruned(server.agent_requests[-1])
     assert prefix_changes(server.agent_requests[-2:]) == []
+    assert " · saved " in rpc.status
+    assert "(manual): " in rpc.command("/better-compact-report")
     assert len([each for each in rpc.notices if each.startswith("Better Compact: ") and "preset" in each]) == 1
     rpc.request("new_session")
     rpc.wait(lambda: rpc.status is None)

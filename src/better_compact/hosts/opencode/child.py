@@ -11,10 +11,11 @@ from time import time
 from typing import Any
 
 from better_compact.core.cache import CacheUse, Check, cache_expiry
-from better_compact.core.policy import Reason
+from better_compact.core.policy import HostState, Reason
 from better_compact.engine.session import Session
 from better_compact.engine.status import Report
 from better_compact.formats.base import apply_patches
+from better_compact.formats.models import UNKNOWN_WINDOW
 from better_compact.hosts.bridge.child import Mirrors, serve
 from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.opencode import commands
@@ -56,7 +57,15 @@ def methods(sessions: Mirrors) -> dict[str, Method]:
 
         return method
 
+    def glance(request: Request) -> dict[str, Any]:
+        """For the terminal UI, whose process holds no history."""
+        with called(request) as call:
+            state = HostState(window=call.model.window or UNKNOWN_WINDOW, model=call.model.name, now=call.now)
+            state = replace(state, cache_ttl=call.model.cache_lifetime(call.settings))
+            return call.session.glance(state)._asdict() if call.is_served else {}
+
     return {
+        "glance": glance,
         "start": lambda request: {"commands": source(request).load().settings.commands_enabled},
         "in_context": lambda request: in_context(request.need("outline", list), request.maybe("revert", dict)),
         "prompt": about_a_session(prompt),

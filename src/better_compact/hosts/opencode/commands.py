@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from better_compact.core.glance import ledger_lines
 from better_compact.core.policy import Calibration, Reason
 from better_compact.core.text import one_line
 from better_compact.engine.status import Report, Share, Status
@@ -121,6 +122,7 @@ def _context_text(call: Call, status: Status) -> str:
 def _stats_text(call: Call, status: Status) -> str:
     breakdown, plan = status.breakdown, status.plan
     lines = [*_size(call, status), _rule(call, status), _cache(status.cache_left), ""]
+    lines += [*ledger_lines(status.account, call.now), ""] if status.account.cuts else []
     if plan is None:
         return "\n".join([*lines, "No plan is active."])
     lines += [

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from better_compact.core.glance import ledger_lines
 from better_compact.core.policy import Reason
 from better_compact.engine.session import Outcome
 from better_compact.engine.status import Report, Status
@@ -74,6 +75,9 @@ def report_text(status: Status, loaded: Loaded) -> str:
         cut = sum(freed for _, freed in plan.stages)
         rows += [("", f"{name}: {freed / cut:.0%} of the latest cut") for name, freed in plan.stages if freed > 0]
         rows.append(("Archive", plan.transcript))
+    if status.account.cuts:
+        ledger = ledger_lines(status.account, status.policy.host.now)
+        rows += [("" if at else "Ledger", line) for at, line in enumerate(ledger)]
     if now.summaries or now.summaries_pending or now.summary_spending.calls:
         rows.append(("Summaries", f"{now.summaries} in use, {now.summaries_pending} under way; {now.summary_spending}"))
     rows += [("Settings", str(path)) for path in loaded.files]

@@ -91,6 +91,12 @@ class Call:
     def compact(self, reason: Reason | None, *, wait: float = 0) -> Outcome:
         return self._noted(self.session.compact(self.state, reason, wait=wait, cancellation=self.request.cancellation))
 
+    def glance(self) -> Answer:
+        """Shims take a `status` to mean that a plan is active, so without one the line goes as `meter`."""
+        sent = self.session.state.get("sent")
+        line, redraw = self.session.glance(self.state, sent or "")
+        return {"status": line if sent else None, "meter": None if sent else line, "redraw": redraw}
+
     def _noted(self, outcome: Outcome) -> Outcome:
         if outcome.report.compacted:
             self.session.state["planned"] = True
@@ -126,7 +132,7 @@ class Service(ABC):
         """`answer` is what the shim returns from the host's `session_before_compact`."""
 
     def methods(self) -> dict[str, Method]:
-        names = ("prepare", "compact", "host_compaction", "idle", "status", "report", "settings", "save")
+        names = ("prepare", "compact", "host_compaction", "idle", "status", "glance", "report", "settings", "save")
         return {name: getattr(self, name) for name in names}
 
     def prepare(self, request: Request) -> Answer:
@@ -162,6 +168,10 @@ class Service(ABC):
     def status(self, request: Request) -> Answer:
         with self.call(request) as call:
             return self.told(call, call.session.look(call.state))
+
+    def glance(self, request: Request) -> Answer:
+        with self.call(request) as call:
+            return call.glance()
 
     def report(self, request: Request) -> Answer:
         with self.call(request) as call:
@@ -201,4 +211,5 @@ class Service(ABC):
         return message
 
     def told(self, call: Call, outcome: Outcome) -> Answer:
-        return {"status": commands.status_line(outcome), "warnings": outcome.report.warnings}
+        call.session.state["sent"] = commands.status_line(outcome)
+        return {**call.glance(), "warnings": outcome.report.warnings}

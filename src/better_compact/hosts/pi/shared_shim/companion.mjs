@@ -1,6 +1,6 @@
 // One session's link to Python: the calls that both hosts make, and showing what comes back.
 import { Bridge } from "./bridge.mjs";
-import { IdleWatch } from "./idle.mjs";
+import { cacheEntries, IdleWatch } from "./idle.mjs";
 import installed from "./installed.mjs";
 
 const LONG_DEADLINE = 90_000;
@@ -31,6 +31,7 @@ export class Companion {
   session = null;
   idle = new IdleWatch(this);
   #manager;
+  #redraw;
   #told = new Set();
 
   /** `host` holds the differences: `facts`, `history`, `summarize`, `returnToEditor`, `failRun`, `noted`. */
@@ -54,6 +55,7 @@ export class Companion {
 
   close() {
     if (!this.ctx) return;
+    clearTimeout(this.#redraw);
     this.idle.stop();
     shared.companions.delete(this.#manager);
     sharedBridge().forget(this.session);
@@ -92,7 +94,7 @@ export class Companion {
   /** After the session, its branch or its model has changed. */
   refresh() {
     if (!this.ctx?.hasUI) return;
-    this.ask("status").catch((error) => this.failed(error));
+    this.ask("status", { entries: cacheEntries(this.ctx) }).catch((error) => this.failed(error));
     this.idle.check("opened");
   }
 
@@ -120,9 +122,21 @@ export class Companion {
     if (this.ctx.hasUI && result.status !== this.status) {
       this.ctx.ui.setStatus("better-compact", (this.status = result.status) ?? undefined);
     }
+    if (this.ctx.hasUI && result.meter !== this.meter) {
+      this.ctx.ui.setStatus("better-compact-meter", (this.meter = result.meter) ?? undefined);
+    }
+    clearTimeout(this.#redraw);
+    if (this.ctx.hasUI && result.redraw) this.#redraw = setTimeout(() => this.#glance(), result.redraw * 1000).unref();
     for (const warning of result.warnings ?? []) this.warn(warning);
     this.host.noted?.(result);
     return result;
+  }
+
+  /** Counts the cache's time down. A failure is told by the next call that matters. */
+  async #glance() {
+    try {
+      this.#show(await this.call("glance", { entries: cacheEntries(this.ctx) }));
+    } catch {}
   }
 
   #params(more) {
