@@ -6,7 +6,9 @@ import click
 
 from better_compact.cli.terminal import printable
 from better_compact.core.policy import PRESETS
-from better_compact.store.folder import FolderStore
+from better_compact.store import open_store
+
+_store_option = click.option("--store", metavar="URL", help="A postgresql:// URL. Default: the folder.")
 
 
 @click.command("proxy")
@@ -29,6 +31,7 @@ from better_compact.store.folder import FolderStore
 )
 @click.option("--shadow", is_flag=True, help="Change no request, and report what would have been saved.")
 @click.option("--json", "json_logs", is_flag=True, help="Log one JSON object a line.")
+@_store_option
 def proxy(
     upstream: str,
     port: int,
@@ -39,6 +42,7 @@ def proxy(
     project: Path,
     shadow: bool,
     json_logs: bool,
+    store: str | None,
 ) -> None:
     """Compact any agent's requests on their way to the provider. Give the agent the proxy's address as its base URL."""
     from better_compact.proxy.rewriter import ProxyOptions
@@ -51,6 +55,7 @@ def proxy(
         cache_ttl=cache_ttl,
         shadow=shadow,
         json_logs=json_logs,
+        store=store,
         project=str(project.absolute()),
     )
     serve(upstream, port, options, lambda line: click.echo(printable(line)))
@@ -64,8 +69,9 @@ def proxy(
 )
 @click.option("--session", metavar="ID", help="Reach this session, for a client that does not name its own.")
 @click.option("--all", "everywhere", is_flag=True, help="Reach every project's sessions.")
-def mcp(project: Path | None, session: str | None, everywhere: bool) -> None:
+@_store_option
+def mcp(project: Path | None, session: str | None, everywhere: bool, store: str | None) -> None:
     """Serve the read-only tools `recall` and `search` to an MCP client, over standard input and output."""
     from better_compact.mcp import Reach, serve
 
-    serve(FolderStore(), Reach(str(project.absolute()) if project else None, session, everywhere))
+    serve(open_store(url=store), Reach(str(project.absolute()) if project else None, session, everywhere))

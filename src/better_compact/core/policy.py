@@ -19,6 +19,8 @@ _LEAST_SCALE, _MOST_SCALE, _MOST_GUESSED_SCALE = 0.5, 3.0, 1.5
 LEAST_MAX_TOKENS = 1_000
 SHELL_WAY_BACK = "run `better-compact recall REF` or `better-compact search TEXT`"
 TOOL_WAY_BACK = "call the recall tool with a ref or a query"
+SERVICE_WAY_BACK = f"{TOOL_WAY_BACK}, if you have that tool"
+"""A service's files and commands are not its agents'."""
 
 _AHEAD_OF_HOST = 0.95
 _LEAST_WARM_GAIN = 0.1

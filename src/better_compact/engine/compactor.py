@@ -10,7 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from better_compact.core.plan import Plan
-from better_compact.core.policy import LEAST_MAX_TOKENS, TOOL_WAY_BACK, HostState, Options, Preset, Reason, preset_named
+from better_compact.core.policy import (
+    LEAST_MAX_TOKENS,
+    SERVICE_WAY_BACK,
+    HostState,
+    Options,
+    Preset,
+    Reason,
+    preset_named,
+)
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
 from better_compact.engine.session import Session, Sessions
@@ -20,8 +28,7 @@ from better_compact.errors import InvalidInput
 from better_compact.formats import format_named, read_wire
 from better_compact.formats.base import Format, apply_patches
 from better_compact.formats.models import window_of
-from better_compact.store import Hits, erasing
-from better_compact.store.folder import FolderStore
+from better_compact.store import Hits, erasing, open_store
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Spending, Transport
 from better_compact.summaries.jobs import check_wait
@@ -29,8 +36,6 @@ from better_compact.summaries.relevance import checked_threshold, groups_of, pre
 from better_compact.summaries.summarizer import Asker, SpendingTotal, Summarizer, as_summarizer
 from better_compact.summaries.threads import Cancellation
 
-_WAY_BACK = f"{TOOL_WAY_BACK}, if you have that tool"
-"""The program may be a service, whose files and commands are not its agents'."""
 _log = logging.getLogger("better_compact")
 
 
@@ -55,6 +60,7 @@ class Compactor:
         max_tokens: int | None = None,
         cache_ttl: float | None = None,
         home: str | os.PathLike[str] | None = None,
+        store: str | None = None,
         summarizer: Summarizer | Transport | None = None,
         relevance_threshold: float | None = None,
         offer_recall: bool = False,
@@ -63,6 +69,7 @@ class Compactor:
     ) -> None:
         """No model is called without a `summarizer`. A `relevance_threshold` turns relevance filtering on.
 
+        `store` is a postgresql:// URL, in place of the folder `home`.
         If `strict`, a request that would go out over the window raises. `on_report` is called for every request.
         """
         if not (on_report is None or callable(on_report)):
@@ -73,7 +80,7 @@ class Compactor:
         self._model = model
         self._summarizer = as_summarizer(summarizer)
         self._window = window or (window_of(model) if model else None)
-        self._store = FolderStore(home)
+        self._store = open_store(home, store)
         self._project = os.getcwd()  # noqa: PTH109
         self._sessions = Sessions[Session]()
 
@@ -147,9 +154,10 @@ class Compactor:
         return all(each.wait_for_summaries(max(deadline - time.monotonic(), 0)) for each in self._sessions)
 
     def close(self) -> None:
-        """Abort the summaries that are being written. Nothing else needs closing."""
+        """Abort the summaries that are being written, and hang up on the store's server. It can be used again."""
         for session in self._sessions:
             session.cancel_summaries()
+        self._store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -247,7 +255,7 @@ class Compactor:
             now=time.time() if now is None else now,
             overhead=overhead_tokens(*overhead),
             usage=usage,
-            way_back=_WAY_BACK,
+            way_back=SERVICE_WAY_BACK,
         )
         held = self._session(self._stored_id(session), format_named(format))
         with held.lock:

@@ -8,7 +8,7 @@ send(apply_patches(messages, outcome.patches))
 import math
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -18,6 +18,7 @@ from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
+from better_compact.core.text import ref_of
 from better_compact.engine.ledger import Bookkeeper, Glance
 from better_compact.engine.offers import Offers
 from better_compact.engine.own_output import Originals, knowing_own_notes
@@ -87,8 +88,6 @@ class Session:
         self._jobs: SummaryJobs | None = None
         self._summarizing: tuple[Plan | None, Summarizer | None] = None, None
         self._configured: object = None
-        self._usage: int | None = None
-        self._overflowed = False
         self._archived: set[str] = set()
 
     @property
@@ -131,7 +130,10 @@ class Session:
 
     def observe(self, usage: int | None, *, overflowed: bool = False) -> None:
         """What the provider said of the last request, for a driver that sees the answer. It needs no lock."""
-        self._usage, self._overflowed = usage or self._usage, overflowed
+        with suppress(StoreError):
+            if last := self.last_request:
+                answered = last._replace(reported=usage or last.reported, overflowed=overflowed)
+                self.store.sessions.put_last_request(self.id, answered)
 
     # A live history stays whole in its host, and a plan is replayed over it.
 
@@ -148,12 +150,10 @@ class Session:
         A `reason` asks for a cut. A new plan waits for its summaries up to `wait` seconds, or until `cancellation`.
         Later ones wait for the next plan or a cold cache.
         """
-        if self._overflowed and self.options.automatic:
-            reason = Reason.OVERFLOW
-        host, reason = replace(host, usage=host.usage or self._usage), reason or self._reason_owed()
-        self._usage, self._overflowed, self.unsent = None, False, None
+        reason, self.unsent = reason or self._reason_owed(), None
         self.conversation.note_request(host.now)
-        outcome = self._advance(host, self.options, reason, wait, cancellation, sending=True)
+        with self.store.batched(self.id, self.warnings.add_failure):
+            outcome = self._advance(host, self.options, reason, wait, cancellation, sending=True)
         if self._on_report:
             with self.warnings.surviving():
                 self._on_report(outcome.report)
@@ -330,7 +330,12 @@ class Session:
         *,
         sending: bool,
     ) -> Outcome:
-        last = self.last_request
+        last = None
+        with self._surviving(sending):
+            last = self.last_request
+        if sending and last:
+            host = replace(host, usage=last.reported) if last.reported and not host.usage else host
+            reason = Reason.OVERFLOW if last.overflowed and options.automatic else reason
         policy, plan_was_lost = self._policy(host, options, last), False
         with self._surviving(sending):
             plan_was_lost = self._plans.refresh(self.conversation.history, host.window)
@@ -340,8 +345,9 @@ class Session:
         plan_was_lost = plan_was_lost and not any(
             item.part.name == NOTICE_TOPIC for item in self.conversation.history.items
         )
-        prefix_changed = plan_was_lost or bool(previous and self.conversation.instructions_changed)
-        self.conversation.instructions_changed &= not sending
+        items = self.conversation.history.items if policy.binds_reasoning else ()
+        instructions = [item.ref for item in items if item.kind is Kind.SYSTEM]
+        prefix_changed = plan_was_lost or bool(previous and last and _differ(instructions, *last.instructions))
         stale = _why_reasoning_is_stale(policy, previous, is_new_model, prefix_changed)
         if self.summarizer and not self._jobs:
             self._jobs = self._new_jobs()
@@ -378,7 +384,7 @@ class Session:
             with self._surviving(sending):
                 sent, thoughts = planning.size(plan)
                 request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, timing.staying)
-                self.store.sessions.put_last_request(self.id, request)
+                self.store.sessions.put_last_request(self.id, request._replace(instructions=_summed_up(instructions)))
         report = planning.report(previous, plan, reason, *self.warnings.take(), *too_large)
         self._books.note(report, policy, self.cache_ttl(host), self._expiry(host, last), sending=sending)
         return Outcome(self.conversation, plan, self._logged(report))
@@ -476,6 +482,15 @@ class Session:
             if not sending or (isinstance(error, BetterCompactError) and not isinstance(error, StoreError)):
                 raise
             self.warnings.add_failure(error)
+
+
+def _summed_up(instructions: list[str]) -> tuple[int, str]:
+    return len(instructions), ref_of("".join(instructions).encode())
+
+
+def _differ(instructions: list[str], count: int, digest: str) -> bool:
+    """From the last request's. Plans still fit, but reasoning that is bound to a system message is then stale."""
+    return 0 < count <= len(instructions) and _summed_up(instructions[:count]) != (count, digest)
 
 
 def _why_reasoning_is_stale(

@@ -8,7 +8,7 @@ from operator import is_not
 from typing import Any, ClassVar
 
 from better_compact.core.assembly import Assembler
-from better_compact.core.history import Action, Item, Kind, Part
+from better_compact.core.history import Action, Item, Part
 from better_compact.core.layout import REMOVE, Answer, Change, Extra, Joined, Layout, Note, lay_out
 from better_compact.core.order import alternate_roles, lead_replies
 from better_compact.core.plan import Plan
@@ -94,8 +94,6 @@ class Conversation:
     def __init__(self, format: Format, messages: Sequence[Message] = ()) -> None:
         """Takes `messages` as they are, so the caller must not change them afterwards."""
         self.format = format
-        self.instructions_changed = False
-        """Set when a system message is found changed. Plans still fit, but reasoning that is bound to it is stale."""
         self.learned_rules = Rule.NONE
         """Those that the provider's refusals have shown, where the model's name did not. `address` applies them."""
         self._rules = format.rules
@@ -124,11 +122,6 @@ class Conversation:
         rebuild = len(messages) < len(known) or any(
             _identity(fresh[at][1]) != _identity(self._parts[at]) for at in changed
         )
-
-        if rebuild:
-            self.instructions_changed |= any(
-                _instructions(fresh[at][1]) != _instructions(self._parts[at]) for at in changed
-            )
 
         del known[len(messages) :], self._parts[len(messages) :]
         assembled = 0 if rebuild else len(known)
@@ -255,10 +248,6 @@ def apply_patches(messages: Sequence[Any], patches: Patches) -> list[Any]:
 
 def _identity(parts: Sequence[Part]) -> list[tuple[object, ...]]:
     return [(part.kind, part.content, part.call_id, part.failed, part.pinned) for part in parts]
-
-
-def _instructions(parts: Sequence[Part]) -> list[str]:
-    return [part.content for part in parts if part.kind is Kind.SYSTEM]
 
 
 def _plain_copy(value: Any, depth: int) -> Any:

@@ -76,7 +76,7 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
             if (deeper := await self._off_the_loop(self._deeper_patches, call, patches, error)) is None:
                 raise
             response = await handler(_patched(request, deeper))
-        self._observe(call.session, FORMAT, _input_tokens(response))
+        await self._off_the_loop(self._observe, call.session, FORMAT, _input_tokens(response))
         return response
 
 

@@ -160,7 +160,7 @@ def _with_our_hooks(theirs: Any) -> Any:
 
     async def on_llm_end(context: Any, agent: Agent[Any], response: agents.ModelResponse) -> None:
         if request := _REQUEST.get(None):
-            request.runner._observe(request.call.session, _FORMAT, response.usage.input_tokens)
+            await asyncio.to_thread(request.runner._observe, request.call.session, _FORMAT, response.usage.input_tokens)
         await theirs.on_llm_end(context, agent, response)
 
     vars(ours).update({name: getattr(theirs, name) for name in dir(ours) if name.startswith("on_")})

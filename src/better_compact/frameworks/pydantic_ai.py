@@ -65,7 +65,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
     ) -> native.ModelResponse:
         # Tools that run at the provider add each of their rounds to the count.
         if not response.native_tool_calls:
-            self._observe(_session_of(ctx), FORMAT, response.usage.input_tokens)
+            await self._off_the_loop(self._observe, _session_of(ctx), FORMAT, response.usage.input_tokens)
         return response
 
 

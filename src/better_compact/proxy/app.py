@@ -107,7 +107,7 @@ class Proxy:
                         usage.feed(unpack(chunk))
                     if unsent == 0:
                         usage.finish()
-                    self._rewriter.observe(turn, usage)
+                    await self._observe(turn, usage)
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except httpx2.TransportError as error:
             # An answer left unfinished makes the server drop the connection, so the client sees the break too.
@@ -115,8 +115,13 @@ class Proxy:
             return
         if turn and response.is_success:
             usage.finish()
-            self._rewriter.observe(turn, usage)
+            await self._observe(turn, usage)
         await send({"type": "http.response.body"})
+
+    async def _observe(self, turn: Turn, usage: UsageReader) -> None:
+        if (counted := (usage.input_tokens, usage.too_long)) != turn.observed:
+            turn.observed = counted
+            await asyncio.get_running_loop().run_in_executor(self._threads, self._rewriter.observe, turn, usage)
 
     def _unreachable(self, error: httpx2.TransportError) -> _Declined:
         # Only a failure to connect is quoted, since others can quote a header.

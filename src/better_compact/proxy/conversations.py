@@ -94,10 +94,10 @@ def _entry(format: Format, at: int, piece: Raw) -> Entry:
 class Tracked(Session):
     """A conversation behind the proxy."""
 
-    def __init__(self, store: Store, id: str, format: Format, project: str, warnings: Warnings, stem: str = "") -> None:
+    def __init__(self, store: Store, id: str, format: Format, project: str, warnings: Warnings) -> None:
         super().__init__(store, id, format, project=project, warnings=warnings)
         self.conversation.reuses_patches = True
-        self.stem, self.reading, self.splicer = stem, Reading(), Splicer()
+        self.stem, self.reading, self.splicer = "", Reading(), Splicer()
         self.requests = 0
 
 
@@ -130,8 +130,12 @@ class Conversations:
             if tracked := self._by_stem.take(stem):
                 return tracked
             if session := self._store.bookmarks.session_at(stem):
-                return self._tracked(session, format, stem)
+                # Another worker may have served it since we did.
+                held = (self._by_stem.take(each.stem) for each in self._by_stem if each.id == session)
+                tracked = next(held, None) or self._tracked(session, format)
+                tracked.stem = stem
+                return tracked
         return None
 
-    def _tracked(self, session: str, format: Format, stem: str = "") -> Tracked:
-        return Tracked(self._store, session, format, self._project, self._warnings, stem)
+    def _tracked(self, session: str, format: Format) -> Tracked:
+        return Tracked(self._store, session, format, self._project, self._warnings)

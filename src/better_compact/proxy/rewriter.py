@@ -4,14 +4,14 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from msgspec import Raw
 
 from better_compact.core.ladder.payload import attachments_of
 from better_compact.core.plan import sizes_under
-from better_compact.core.policy import PRESETS, HostState, Options, Policy, Reason
+from better_compact.core.policy import PRESETS, SERVICE_WAY_BACK, HostState, Options, Policy, Reason
 from better_compact.core.rules import Payload, Rule
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.status import Report
@@ -49,6 +49,8 @@ class ProxyOptions:
     cache_ttl: float | None = None
     shadow: bool = False
     json_logs: bool = False
+    store: str | None = field(default=None, repr=False)
+    """A URL, which may hold a password."""
     project: str
 
 
@@ -68,6 +70,7 @@ class Turn:
     report: Report | None = None
     rewritten: bytes | None = None
     """What to send, where that is not what came."""
+    observed: tuple[int | None, bool] = None, False
 
 
 class Rewriter:
@@ -123,7 +126,7 @@ class Rewriter:
         return turn.rewritten != refused
 
     def observe(self, turn: Turn, usage: UsageReader) -> None:
-        """Does not block. A figure counts only while its request is the conversation's latest."""
+        """A figure counts only while its request is the conversation's latest."""
         if turn.tracked and turn.report and turn.tracked.requests == turn.number:
             shadow = self._flags.shadow
             # In shadow the provider counted the raw history.
@@ -187,7 +190,7 @@ class Rewriter:
             overhead=sum(_tokens_in(bytes(piece)) for piece in body.overhead),
             threshold=threshold and threshold - _ONE_STEP,
             cache_ttl=lifetime if flags.cache_ttl is None else flags.cache_ttl,
-            way_back=turn.client.way_back,
+            way_back=SERVICE_WAY_BACK if flags.store else turn.client.way_back,
         )
 
     def _learn(self, turn: Turn, refusal: Refusal) -> None:

@@ -16,7 +16,7 @@ from better_compact.proxy.console import Console
 from better_compact.proxy.rewriter import ProxyOptions, Rewriter
 from better_compact.proxy.upstream import Upstream
 from better_compact.settings import SettingsSource
-from better_compact.store.folder import FolderStore
+from better_compact.store import open_store
 
 _LOOPBACK = "127.0.0.1"
 _SWITCH_SECONDS = 0.0002
@@ -32,10 +32,10 @@ def serve(url: str, port: int, options: ProxyOptions, write: Callable[[str], Non
             raise InvalidInput("The upstream is the proxy itself. Give the provider's URL, or another --port.")
         # Shadow plans are never sent, so they must not be found by a later, real run.
         home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="better-compact-")) if options.shadow else None
+        store = open_store(home, None if options.shadow else options.store)
+        store.connect()
         config = uvicorn.Config(
-            Proxy(
-                upstream, Rewriter(FolderStore(home), SettingsSource(), options, console, upstream.url.host), console
-            ),
+            Proxy(upstream, Rewriter(store, SettingsSource(), options, console, upstream.url.host), console),
             interface="asgi3",
             lifespan="off",
             ws="none",

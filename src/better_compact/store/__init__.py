@@ -8,6 +8,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from better_compact.core.ledger import Balance, Cut
 from better_compact.core.plan import Plan
 from better_compact.core.policy import Calibration
 from better_compact.core.text import to_bytes
+from better_compact.errors import InvalidInput, StoreError
 
 PLANS_KEPT = 3
 BRANCH_MARK = "~"
@@ -73,6 +75,11 @@ class LastRequest(NamedTuple):
     """The blocks of reasoning in it."""
     staying: int = 0
     """Of the Work since the last cut, what the last try at a cut would have kept. It spares trying again too soon."""
+    reported: int = 0
+    """What the provider counted, once it has answered. It is stored since another worker may get the next request."""
+    overflowed: bool = False
+    instructions: tuple[int, str] = 0, ""
+    """How many system messages it had, and their hash."""
 
 
 def key_of(session: str) -> str:
@@ -192,6 +199,10 @@ class Records(ABC):
         """Its record and those whose `trunk_of` it is. A store with many sessions does better than this."""
         return [record for record in self.all() if session in (record.id, trunk_of(record.id))]
 
+    def with_relatives(self, sessions: Collection[str]) -> Iterator[SessionRecord]:
+        """At least their records, and those that any chain of `parents`, `shared` or `transcript` ties to them."""
+        return self.all()
+
     @abstractmethod
     def update(
         self, first: SessionRecord, change: Callable[[SessionRecord], SessionRecord], plan: Plan | None = None
@@ -293,6 +304,16 @@ class Store:
         """Keep the traceback of a failure, and say where. Empty if it is left to the `better_compact` logger."""
         return ""
 
+    def batched(self, session: str, on_failure: Callable[[StoreError], object]) -> AbstractContextManager[None]:
+        """Around one request. A server may read the session's state once, and put off small writes until the end."""
+        return nullcontext()
+
+    def connect(self) -> None:
+        """Raise now what the first use would, for a server that cannot be reached."""
+
+    def close(self) -> None:
+        """Let go of any connections. The next use makes them again."""
+
     def scope(self, session: str) -> frozenset[str]:
         """The transcripts that a session's agent may search and recall from. Empty for a session with no archive."""
         return frozenset(record.transcript for record in self.sessions.with_branches(session))
@@ -307,6 +328,23 @@ class Store:
         self.bookmarks.erase(session)
         self.ledger.erase(session)
         self.sessions.erase(session)
+
+
+def open_store(home: str | os.PathLike[str] | None = None, url: str | None = None) -> Store:
+    """The one at `url`, else the folder. No message quotes an argument, which may hold a password."""
+    if re.match(r"\s*postgres(ql)?:/", str(home)) or not (home is None or url is None):
+        raise InvalidInput("Give either a folder as home=, or a postgresql:// URL as store=.")
+    if url is None:
+        from better_compact.store.folder import FolderStore
+
+        return FolderStore(home)
+    if not (isinstance(url, str) and url.strip().startswith(("postgresql://", "postgres://"))):
+        raise InvalidInput("The store must be a URL that starts with postgresql://. Without one, the folder is used.")
+    try:
+        from better_compact.store.postgres import PostgresStore
+    except ImportError as error:
+        raise InvalidInput("A store on PostgreSQL needs an extra: pip install 'better-compact[postgres]'.") from error
+    return PostgresStore(url.strip())
 
 
 def default_home() -> Path:

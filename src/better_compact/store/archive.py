@@ -50,10 +50,10 @@ class FolderArchive(Archive):
                     index, attachment_file, (r for r in records if not index.holds(attachment_file.name, r.ref))
                 )
             self._catch_up(index, text_file)
-            records = (_record_of(item) for item in items if not index.holds(text_file.name, item.ref))
+            records = (record_of(item) for item in items if not index.holds(text_file.name, item.ref))
             lists = (Record(LISTING, ref_of(to_bytes(listing)), listing) for listing in listings)
             fresh = [*records, *(r for r in lists if not index.holds(text_file.name, r.ref))]
-            self._append(index, text_file, fresh, _moments_of(items, {record.ref for record in fresh}, time_of))
+            self._append(index, text_file, fresh, moments_of(items, {record.ref for record in fresh}, time_of))
 
         with store_errors(self._home):
             update_index(self._index, append_both)
@@ -186,7 +186,7 @@ class FolderArchive(Archive):
                 data = _read(self.folder / name, start, size)
                 if ref_of(data) == ref:
                     text = from_bytes(data)
-                    return _attachment_of(text) if name.endswith(_ATTACHMENTS) else text
+                    return attachment_of(text) if name.endswith(_ATTACHMENTS) else text
         return None
 
     def _catch_up_with_all(self, index: Index) -> None:
@@ -227,7 +227,7 @@ class FolderArchive(Archive):
         index.add(path.name, spans(data, verify=False), offset=offset, stamp=_stamp(path))
 
 
-def _moments_of(items: Iterable[Item], refs: Collection[str], time_of: Clock | None) -> dict[str, Moment]:
+def moments_of(items: Iterable[Item], refs: Collection[str], time_of: Clock | None) -> dict[str, Moment]:
     """When each of `refs` first came up. A prompt in several blocks starts one turn."""
     moments: dict[str, Moment] = {}
     turn, prompt, now = 0, -1, time.time()
@@ -252,13 +252,13 @@ def _with_moments(records: Iterable[Record], moments: Mapping[str, Moment]) -> I
         yield record
 
 
-def _record_of(item: Item) -> Record:
+def record_of(item: Item) -> Record:
     if item.result:
         return Record(item.kind, item.ref, item.content, item.result.ref, item.result.content)
     return Record(item.kind, item.ref, item.content)
 
 
-def _attachment_of(text: str) -> Attachment:
+def attachment_of(text: str) -> Attachment:
     media_type, _, data = text.rpartition(";")
     return Attachment(media_type, data)
 

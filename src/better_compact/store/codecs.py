@@ -204,11 +204,15 @@ def encode_last_request(request: LastRequest) -> bytes:
         calibration=[getattr(request.calibration, name) for name in _CALIBRATION],
         thoughts=request.thoughts,
         staying=request.staying,
+        reported=request.reported,
+        overflowed=request.overflowed,
+        instructions=request.instructions,
     )
 
 
 def decode_last_request(data: bytes) -> LastRequest:
     with _fields(data, 1, 2) as fields:
+        count, digest = fields.get("instructions", (0, ""))
         return LastRequest(
             at=float(fields["at"]),
             model=fields["model"],
@@ -216,6 +220,9 @@ def decode_last_request(data: bytes) -> LastRequest:
             calibration=Calibration(**dict(zip(_CALIBRATION, map(float, fields["calibration"]), strict=False))),
             thoughts=int(fields.get("thoughts", 0)),
             staying=int(fields.get("staying", 0)),
+            reported=int(fields.get("reported", 0)),
+            overflowed=bool(fields.get("overflowed")),
+            instructions=(int(count), str(digest)),
         )
 
 

@@ -21,7 +21,7 @@ def conversations_of(store: Store, session: str) -> list[str]:
 
 
 def relatives_of(store: Store, sessions: Collection[str]) -> Relatives:
-    records = {key_of(record.id): record for record in store.sessions.all()}
+    records = {key_of(record.id): record for record in store.sessions.with_relatives(sessions)}
     doomed = set(map(key_of, sessions))
     parents = {key: {*record.parents, record.transcript} - {key} for key, record in records.items()}
     below, above = set(doomed), set(doomed)
@@ -36,7 +36,7 @@ def relatives_of(store: Store, sessions: Collection[str]) -> Relatives:
 def erase(store: Store, sessions: Collection[str]) -> Relatives:
     """By exact ids. Safe to repeat, and a run that was cut short is finished by the next."""
     relatives, doomed = relatives_of(store, sessions), set(map(key_of, sessions))
-    records = {key_of(record.id): record for record in store.sessions.all()}
+    records = {key_of(record.id): record for record in store.sessions.with_relatives(sessions)}
     going = [record for key, record in records.items() if key in doomed]
     written_to = doomed.union(*({record.transcript, *record.shared} for record in going))
     grandparents = {parent for record in going for parent in record.parents}

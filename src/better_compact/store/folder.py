@@ -33,7 +33,7 @@ from better_compact.store.ledger import FolderLedger
 
 T = TypeVar("T")
 
-_LAST_REQUEST_BYTES = 512
+_LAST_REQUEST_BYTES = 1_024
 _UNUSED_SECONDS = 30 * 86_400
 _SWEEP_SECONDS = 3_600
 _LARGEST_LOG = 1 << 20
