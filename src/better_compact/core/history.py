@@ -61,6 +61,8 @@ class FileEdit(NamedTuple):
     """None where the whole file was written."""
     new: str | None = None
     everywhere: bool = False
+    lines: range | None = None
+    """Where it names lines by number, those that the whole lines of `new` replace."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -301,7 +301,7 @@ class Session:
         unknown = {
             "window": is_assumed(host.model) and host.window == known_window(host.model),
             "prices": policy.drops_all_work and (list_prices(host.model, lifetime) is None),
-            "cache lifetime": lifetime and not (host.cache_ttl or host.cache_expiry or self.options.cache_ttl),
+            "cache lifetime": lifetime and not (host.cache_ttl or self.options.cache_ttl),
         }
         assumed = tuple(name for name, is_unknown in unknown.items() if is_unknown)
         pins, account = planning.record.pins, self._books.account()

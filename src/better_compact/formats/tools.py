@@ -7,6 +7,7 @@ from typing import Any
 
 from better_compact.core.history import WHOLE_FILE, Action, FileEdit, Part, Read, Verb
 from better_compact.core.text import elements, without_elements
+from better_compact.formats import hashline
 from better_compact.formats.shell import edits_in_patch, interpret_command
 
 _READERS = {"read", "readfile", "view", "viewfile", "open", "cat"}
@@ -105,12 +106,15 @@ def _action(call: Part, result: Part | None) -> Action:
     file = f"{server}:{path}" if server else path
     if name in _READERS and path.endswith("/SKILL.md"):
         return Action(Verb.SKILL, path)
+    if name in _READERS and (tagged := hashline.read_in(output or "", is_ranged=":" in path[2:])):
+        return Action(Verb.READ, path, reads=(tagged,))
     if name in _READERS and path:
         return Action(Verb.READ, path, reads=() if output is None else _read(file, arguments, output))
     if path and (name in _EDITORS or (name in _PATCHERS and arguments.keys() & _OLD_TEXT_KEYS)):
         return Action(Verb.EDIT, path, changes=(file,), edits=tuple(_edits(file, arguments)))
-    if name in _PATCHERS:
-        edits = tuple(edits_in_patch(_first_text(arguments, ("input", "patchText", "patch"))))
+    if name in _PATCHERS or (name == "edit" and "input" in arguments):
+        patch = _first_text(arguments, ("input", "patchText", "patch"))
+        edits = tuple(hashline.edits_in(patch, output or "") if name == "edit" else ()) or tuple(edits_in_patch(patch))
         paths = tuple(dict.fromkeys(edit.path for edit in edits))
         return Action(Verb.EDIT, ", ".join(paths), changes=paths, edits=edits)
     if name in _SHELLS:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from better_compact.errors import InvalidInput
-from better_compact.settings.jsonc import edit_file, read_file, set_value
+from better_compact.settings.jsonc import edit_file, read_file, remove_key, set_value
 from better_compact.settings.layouts import (
     SettingsFile,
     checked_values,
@@ -53,12 +53,20 @@ class SettingsSource:
         return self._seen[1]
 
     def save(self, name: str, value: Any) -> Path:
-        """Write to the host's file that decides the setting now, else to the person's own file for this host."""
+        """Write to the host's file that decides the setting now, else to the person's own file for this host.
+
+        None takes the setting out of the file that decides it.
+        """
         loaded = self.load()
+        if value is None and (deciding := loaded.origins.get(name)):
+            edit_file(deciding.path, lambda text: remove_key(text, deciding.layout[name].split(".")))
+            return deciding.path
         able = [file for file in self._files if name in file.layout]
         hosts = [file for file in able if file is not self._files[0]]
         file = origin if (origin := loaded.origins.get(name)) and origin in hosts else (hosts or able)[0]
         key = file.layout[name]
+        if value is None:
+            raise InvalidInput(f"{key} is not set. Nothing was changed.")
         if not RULES[name].accepts(value):
             raise InvalidInput(f"{key} must be {RULES[name].wanted}. Nothing was changed.")
         if clash := _clash(replace(loaded.settings, **{name: value})):

@@ -13,7 +13,6 @@ from better_compact.hosts.bridge.protocol import Peer, Request
 from better_compact.hosts.opencode import child
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.hosts.opencode.state import Model
-from better_compact.settings.model import Settings
 from better_compact.store.folder import FolderStore
 from support.opencode_messages import assistant, filler, tool, user
 
@@ -152,10 +151,23 @@ def test_opencodes_threshold(model, threshold):
     assert model.native_threshold == threshold
 
 
-def test_cache_lifetimes():
-    models = [Model(name="claude-x"), Model(name="claude-x", long_cache=True), Model(name="gpt-5.6"), Model()]
-    assert [model.cache_lifetime(Settings()) for model in models] == [300, 3_600, 1_800, None]
-    assert [model.cache_lifetime(Settings(cache_ttl=9)) for model in models] == [300, 3_600, 1_800, 9]
+@pytest.mark.parametrize(
+    ("model", "usually", "is_assumed", "when_set"),
+    [
+        ({"sdk": "@ai-sdk/anthropic"}, "5:00 left", False, "5:00 left"),
+        ({"sdk": "@ai-sdk/anthropic", "cacheTtl": "1h"}, "60:00 left", False, "60:00 left"),
+        ({"sdk": "@ai-sdk/anthropic", "name": "other"}, "5:00 left", False, "0:09 left"),
+        ({}, "5:00 left", True, "0:09 left"),
+        ({"name": "gpt-5.6"}, "30:00 left", True, "0:09 left"),
+        ({"name": "other"}, "not known", False, "0:09 left"),
+    ],
+)
+def test_cache_lifetimes(plugin, model, usually, is_assumed, when_set):
+    plugin.model = CLAUDE | model
+    stats = plugin.call("command", history(1), arguments="stats")["text"]
+    assert f"Prompt cache: {usually}." in stats and ("cache lifetime" in stats) == is_assumed
+    plugin.settings(compaction={"idle": {"cacheTtlSeconds": 9}})
+    assert f"Prompt cache: {when_set}." in plugin.call("command", history(1), arguments="stats")["text"]
 
 
 def test_effort_falls_back_to_a_level_that_the_model_has():
@@ -166,10 +178,39 @@ def test_effort_falls_back_to_a_level_that_the_model_has():
 def test_every_row_of_the_dialog_saves_what_it_shows(plugin):
     for row in plugin.call("dialog")["rows"]:
         text = next((choice for choice in row["choices"] if choice != row["text"]), "50")
-        text = "20" if row["name"] == "target_percent" else text
+        text = {"target_percent": "20", "max_tokens": "150,000"}.get(row["name"], text)
         assert "Saved in" in plugin.call("save", name=row["name"], text=text)
         assert {each["name"]: each["text"] for each in plugin.call("dialog")["rows"]}[row["name"]] == text
     with pytest.raises(InvalidInput, match="recentToolTokens must be a whole number"):
         plugin.call("save", name="recent_tool_tokens", text="lots")
     with pytest.raises(InvalidInput):
         plugin.call("save", name="side_base_url", text="http://127.0.0.1:1")
+
+
+def test_preset_cap_and_pins_by_command(plugin):
+    def said(words, messages=()):
+        return plugin.call("command", list(messages), arguments=words)["text"]
+
+    assert "Preset: auto. Choose one of: auto, light" in said("preset")
+    assert "maxTokens is 30,000. Saved in" in said("max-tokens 30k")
+    assert "Pinned: Docs/My Spec.md." in said("PIN @Docs/My Spec.md")
+    stats = said("stats", history(2))
+    assert "Preset auto: compacts when it pays, and at 30,000 at the latest." in stats
+    assert all(words in stats for words in ("maxTokens is 30,000.", "Pinned: Docs/My Spec.md.", "cache lifetime."))
+    assert plugin.call("prepare", history(9))["patches"]
+
+    assert said("unpin Docs/My Spec.md") == "Nothing is pinned."
+    assert "is not pinned" in said("unpin other.md")
+    assert "maxTokens is off. Saved in" in said("max-tokens off")
+    assert "Nothing was changed" in said("max-tokens lots") and "Nothing was changed" in said("preset huge")
+    assert "Preset: light. Saved in" in said("preset Light")
+    assert "Preset light: compacts at" in said("stats", history(2))
+
+
+def test_attached_picture_and_text_are_named():
+    opening = {"type": "text", "synthetic": True, "text": 'Called the Read tool with the following input: {"filePath":"/p/a.md"}'}
+    picture = {"type": "file", "mime": "image/png", "url": "data:image/png;base64,AAAA"}
+    message = user("See")
+    message["parts"] += [opening, {**opening, "text": "1: Rule"}, {**picture, "filename": "mock-up.png"}, picture]
+
+    assert [part.name for part in FORMAT.parts(message)] == ["", "", "/p/a.md", "mock-up.png", ""]

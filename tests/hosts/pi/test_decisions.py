@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from better_compact.errors import BetterCompactError
 from better_compact.hosts.bridge.child import Mirrors
 from better_compact.hosts.bridge.protocol import Peer, Request
 from better_compact.hosts.omp.child import OmpService
@@ -97,3 +98,57 @@ def test_timer_that_finds_a_cold_model_chosen_waits_for_a_message(facts):
 def test_message_that_joins_a_run_is_never_held(facts):
     assert child(OmpService).idle(facts(after=9_000, moment="message"))["compact"]
     assert not child(OmpService).idle(facts(after=9_000, moment="message", busy=True))["compact"]
+
+
+@pytest.mark.parametrize("service", [PiService, OmpService])
+def test_usual_lifetime_is_assumed_and_said_to_be(facts, service):
+    reply = {"role": "assistant", "provider": "gateway", "model": "claude-opus-4-5", "timestamp": START * 1000}
+    claude = {"provider": "gateway", "id": "claude-opus-4-5", "entries": [reply]}
+
+    report = child(service).report(facts(**claude))["text"]
+
+    assert "5 min left" in report and "taken to be as usual: cache lifetime." in report
+    assert child(service).idle(facts(**claude, after=301, moment="message"))["compact"]
+    assert not child(service).idle(facts(**claude, after=301, moment="message", retention="long"))["compact"]
+    assert "cache lifetime." not in child(service).report(facts(model=CACHED))["text"]
+
+
+@pytest.mark.parametrize("service", [PiService, OmpService])
+def test_report_has_the_rule_the_cap_and_the_pins(facts, service, tmp_path):
+    served = child(service)
+    assert "auto: compacts when it pays, and at 1" in served.report(facts())["text"]
+
+    assert "maxTokens is 60,000. Saved in" in served.save(facts(name="max_tokens", value="60K"))["text"]
+    for name in ("@SPEC.md", '"my notes.txt"', str(tmp_path / "src/a.py"), "./b.py"):
+        served.pin(facts(name=name, keep=True))
+    served.pin(facts(name="./SPEC.md", keep=False))
+
+    report = served.report(facts())["text"]
+    assert "at 60,000 at the latest" in report and "maxTokens is 60,000." in report
+    assert "Pinned: my notes.txt, src/a.py, b.py." in report
+    assert "Pinned: my notes.txt" in served.pin(facts(name=" ", keep=True))["text"]
+
+
+def test_every_value_of_the_settings_list_saves_what_it_shows(facts):
+    omp = child(OmpService)
+    for row in omp.settings(facts())["rows"]:
+        for value in [*(each for each in row["values"] if each != row["currentValue"]), row["currentValue"]]:
+            assert "Saved in" in omp.save(facts(name=row["id"], value=value))["text"]
+            assert {each["id"]: each["currentValue"] for each in omp.settings(facts())["rows"]}[row["id"]] == value
+
+
+@pytest.mark.parametrize(
+    ("method", "params", "words"),
+    [
+        ("save", {"name": "max_tokens", "value": "lots"}, "such as 150k, or off"),
+        ("save", {"name": "max_tokens", "value": "150"}, "from 1000 to"),
+        ("pin", {"name": "a.py", "keep": False}, "is not pinned"),
+        ("pin", {"name": "bc:123456789012345678", "keep": True}, "bc:123456789012345678"),
+    ],
+)
+def test_bad_value_changes_nothing(facts, tmp_path, method, params, words):
+    with pytest.raises(BetterCompactError, match=words):
+        getattr(child(PiService), method)(facts(**params))
+
+    assert not (tmp_path / "better-compact.json").exists()
+    assert status(PiService, facts()).pins == ()

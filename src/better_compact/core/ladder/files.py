@@ -37,6 +37,9 @@ _LONGEST_FILE = 200_000
 _DISTINCTIVE = 20
 _UNKNOWN = "\0"
 _NUMBERED = re.compile(r"^ *(\d{1,6})(?:→|\t|: ?|\| ?)(.*)", re.MULTILINE)
+_TAGGED = re.compile(r"\[[^\n]+#[0-9A-F]{4}\]\n")
+_NUMBERED_TIGHTLY = re.compile(r"^(\d{1,6}):(.*)", re.MULTILINE)
+"""Oh My Pi's reads, which may skip lines."""
 _READ_MORE = re.compile(r"\n+\[[^\n]*(?:[Uu]se offset|more lines)[^\n]*\]\s*\Z")
 _SHELL_FRAME = re.compile(
     r"\A(?:(?:Chunk ID|Wall time|Process exited|Original token|Exit code|Script completed).*\n)+Output:\n+"
@@ -102,12 +105,21 @@ class _File:
         if shifts and (shift := shifts.most_common(1)[0][0]) and shifts[shift] > 2:
             start = max(min(first - 1, first - 1 - shift), 0)
             known.put(start, start - min(shift, 0), [_UNKNOWN] * shift, -1)
-        known.put(first - 1, first - 1 + len(lines), lines, source)
+        for is_skipped, group in groupby(lines, key=_UNKNOWN.__eq__):
+            run = list(group)
+            if not is_skipped:
+                known.put(first - 1, first - 1 + len(run), run, source)
+            first += len(run)
 
     def edit(self, edit: FileEdit, source: int) -> None:
         self.is_changed = True
         if edit.new is None:
             self.note = "this is from before a later change of yours"
+        elif edit.lines is not None:
+            if self.note:
+                # Its numbers are those of a file that we have not seen.
+                self.text, self.loose, self.note = _Text(), [], ""
+            self.text.put(edit.lines.start - 1, edit.lines.stop - 1, edit.new.split("\n")[:-1], source)
         elif edit.old is None:
             self.read(1, edit.new.removesuffix("\n").split("\n") if edit.new else [], source, is_whole=True)
         else:
@@ -294,6 +306,8 @@ def _lines_read(item: Item) -> tuple[int, list[str]] | None:
 
 def _parsed(item: Item) -> tuple[int, list[str]] | None:
     wanted, text = item.action.reads[0].lines, _SHELL_FRAME.sub("", item.body.text)
+    if _TAGGED.match(text) and (shown := {int(at): line for at, line in _NUMBERED_TIGHTLY.findall(text) if int(at)}):
+        return min(shown), [shown.get(at, _UNKNOWN) for at in range(min(shown), max(shown) + 1)]
     if wanted is None or wanted.start > _LONGEST_FILE or "echo " in item.action.subject:
         return None
     numbered = _NUMBERED.findall(text)

@@ -159,7 +159,7 @@ def name_of(item: Item) -> str:
     if item.kind is Kind.CALL:
         return item.action.subject
     if item.kind in (Kind.SKILL, Kind.EVENT) and item.part.name:
-        return item.part.name
+        return one_line(item.part.name, 200)
     found = (_SKILL_NAME if item.kind is Kind.SKILL else _ATTACHED).match(item.part.text)
     name = "".join(found.groups("")) if found else ""
     return one_line(base_name(name.rstrip("/")) if item.kind is Kind.SKILL else name, 200)

@@ -84,7 +84,10 @@ class OmpService(Service):
     def _entry(self, call: Call) -> Answer | None:
         session, request = call.session, call.request
         state = replace(call.state, window=min(call.state.window, _ENTRY_WINDOW))
-        stored = session.rewrite(state, options=replace(session.options, preset=PRESETS["light"]), wait=0)
+        # Whatever the person has chosen for requests, it holds all of the conversation and none of the Work.
+        # That is sure to get Oh My Pi's count below its threshold, which a custom target might not.
+        options = replace(session.options, preset=PRESETS["auto"], max_tokens=None)
+        stored = session.rewrite(state, options=options, wait=0)
         return compaction_entry(session.conversation, stored, snapcompact_text(request.maybe("earlier", dict) or {}))
 
 

@@ -44,7 +44,7 @@ def methods(sessions: Mirrors) -> dict[str, Method]:
             session.configure(
                 loaded, lent=session.hosts_model, model=model.key, window=room and max(room, LEAST_WINDOW)
             )
-            call = Call(session, loaded.settings, model, bool(request.maybe("parent", str)), time())
+            call = Call(session, source(request), loaded.settings, model, bool(request.maybe("parent", str)), time())
             if call.refusal:
                 session.options = replace(session.options, automatic=False)
             yield call
@@ -119,7 +119,7 @@ def idle(call: Call, request: Request) -> dict[str, Any]:
     # Another process may have gone on with the session.
     uses = call.cache_uses if has_history else [state["use"]]
     state["use"] = uses[-1] if uses else state["use"]
-    expiry = cache_expiry(uses, call.model.key, call.state.cache_ttl)
+    expiry = cache_expiry(uses, call.model.key, call.session.cache_ttl(call.state))
     host = replace(call.state, cache_expiry=math.inf if expiry is None else expiry)
     check = call.session.while_idle(host, busy=bool(request.maybe("busy", bool)))
     if check == Check():

@@ -9,8 +9,9 @@ from better_compact.core.glance import ledger_lines
 from better_compact.core.policy import Calibration, Reason
 from better_compact.core.text import one_line
 from better_compact.engine.status import Report, Share, Status
-from better_compact.errors import InvalidInput
+from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.hosts.bridge.protocol import Request
+from better_compact.hosts.commands import cap_text, max_tokens, pin
 from better_compact.hosts.opencode.state import Call
 from better_compact.settings import SettingsSource
 from better_compact.settings.model import ABOUT, RULES, Choice, Flag
@@ -19,13 +20,17 @@ _BAR = 16
 _NAME = 28
 _TOOLS = 6
 _HELP = """\
-Better Compact prunes old context in stages and archives all that it removes.
+Better Compact keeps the conversation, and moves old work to an archive.
 
-/better-compact            compact now
-/better-compact context    where the tokens are
-/better-compact stats      the active plan
-/better-compact help       this text
-/better-compact-settings   change the settings (terminal UI)
+/better-compact                     compact now
+/better-compact context             where the tokens are
+/better-compact stats               when it compacts, and the active plan
+/better-compact preset [NAME]       auto, light, moderate, max or custom
+/better-compact max-tokens [N|off]  cap the context, as in 150k
+/better-compact pin [REF|FILE]      keep it in view through every cut
+/better-compact unpin REF|FILE      let it go
+/better-compact help                this text
+/better-compact-settings            change the settings (terminal UI)
 
 The model sees none of these. It gets archived content back with its recall tool."""
 
@@ -34,6 +39,7 @@ _SECTIONS = {
         "enabled": "Enabled",
         "automatic": "Compact automatically",
         "preset": "Preset",
+        "max_tokens": "Max tokens",
         "idle_enabled": "Compact when the cache expires",
         "summary_effort": "Summary effort",
         "permission": "Permission",
@@ -51,9 +57,12 @@ _FLAGS = {"on": True, "off": False}
 
 
 def run_command(call: Call, request: Request) -> dict[str, Any]:
-    word = request.need("arguments", str).strip().lower()
+    word, value = [*request.need("arguments", str).strip().split(maxsplit=1), "", ""][:2]
+    word = word.lower()
     if not call.settings.commands_enabled:
         return {"text": "Better Compact's commands are off: `commands.enabled` is false."}
+    if word in ("preset", "max-tokens", "pin", "unpin"):
+        return {"text": _change(call, word, value)}
     if word not in ("", "context", "stats"):
         return {"text": _help_text(unknown="" if word == "help" else word)}
     if not call.session.conversation.history.items:
@@ -63,6 +72,19 @@ def run_command(call: Call, request: Request) -> dict[str, Any]:
     status = call.session.status(call.state)
     status = status if call.is_served else replace(status, plan=None)
     return {"text": (_context_text if word == "context" else _stats_text)(call, status)}
+
+
+def _change(call: Call, word: str, value: str) -> str:
+    try:
+        if word == "max-tokens":
+            return max_tokens(call.source, value)
+        if word != "preset":
+            return pin(call.session, value, keep=word == "pin")
+        if not value:
+            return f"Preset: {call.settings.preset}. Choose one of: {', '.join(_choices('preset'))}."
+        return f"Preset: {value.lower()}. Saved in {call.source.save('preset', value.lower())}."
+    except BetterCompactError as error:
+        return str(error)
 
 
 def _compact(call: Call, request: Request) -> dict[str, Any]:
@@ -121,8 +143,7 @@ def _context_text(call: Call, status: Status) -> str:
 
 def _stats_text(call: Call, status: Status) -> str:
     breakdown, plan = status.breakdown, status.plan
-    lines = [*_size(call, status), _rule(call, status), _cache(status.cache_left), ""]
-    lines += [*ledger_lines(status.account, call.now), ""] if status.account.cuts else []
+    lines = [*_size(call, status), _rule(call, status), _cache(status.cache_left), *status.remarks, ""]
     if plan is None:
         return "\n".join([*lines, "No plan is active."])
     lines += [
@@ -134,7 +155,8 @@ def _stats_text(call: Call, status: Status) -> str:
     ]
     if status.report.summary_spending.calls:
         lines.append(f"Summaries since OpenCode started: {status.report.summary_spending}.")
-    return "\n".join([*lines, f"Archived in {plan.transcript}"])
+    ledger = ["", *ledger_lines(status.account, call.now)] if status.account.cuts else []
+    return "\n".join([*lines, f"Archived in {plan.transcript}", *ledger])
 
 
 def _size(call: Call, status: Status) -> Iterator[str]:
@@ -176,7 +198,7 @@ def dialog_rows(source: SettingsSource) -> dict[str, Any]:
             "section": section,
             "title": title,
             "about": ABOUT[name],
-            "text": _text_of(getattr(loaded.settings, name)),
+            "text": _text_of(name, getattr(loaded.settings, name)),
             "choices": _choices(name),
         }
         for section, titles in _SECTIONS.items()
@@ -188,6 +210,8 @@ def dialog_rows(source: SettingsSource) -> dict[str, Any]:
 def save_row(source: SettingsSource, name: str, text: str) -> str:
     if not any(name in titles for titles in _SECTIONS.values()):
         raise InvalidInput(f"The dialog has no setting {name!r}. Restart OpenCode.")
+    if name == "max_tokens":
+        return max_tokens(source, text)
     path = source.save(name, _value_of(text.strip()))
     is_unused = name in _SECTIONS["Custom preset"] and source.load().settings.preset != "custom"
     return f"Saved in {path}." + (" It applies once the preset is custom." if is_unused else "")
@@ -198,7 +222,9 @@ def _choices(name: str) -> list[str]:
     return list(_FLAGS) if isinstance(rule, Flag) else list(rule.options) if isinstance(rule, Choice) else []
 
 
-def _text_of(value: object) -> str:
+def _text_of(name: str, value: Any) -> str:
+    if name == "max_tokens":
+        return cap_text(value)
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 

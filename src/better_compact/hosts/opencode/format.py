@@ -3,7 +3,9 @@
 A message is one step, and a slot is a part's index.
 """
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from better_compact.formats.blocks import Block, attachment_of, text_of
 
 _MARK = "betterCompact"
 _INLINED_FILES = ("text/plain", "application/x-directory")
+_ATTACHING = re.compile(r'Called the Read tool with the following input: \{"filePath":"([^"]+)"')
 _SPOKEN_FOR = {"compaction": "What did we do so far?", "subtask": "The following tool was executed by the user"}
 _SEALED_KEYS = ("reasoningEncryptedContent", "redactedData")
 _TYING_KEYS = ("itemId", "reasoningOpaque", "reasoningEncryptedContent")
@@ -37,7 +40,7 @@ class OpenCodeFormat(Format):
         if not isinstance(blocks, list):
             raise TypeError("parts must be a list")
         if info["role"] == "user":
-            return [part for slot, block in enumerate(blocks) if (part := _user_part(block, slot))]
+            return _named([part for slot, block in enumerate(blocks) if (part := _user_part(block, slot))])
         if info["role"] != "assistant":
             raise ValueError(f"unexpected {info['role']!r} message")
         if not _is_sent(info, blocks):
@@ -85,13 +88,22 @@ def is_note(message: Message) -> bool:
     return any(_MARK in (block.get("metadata") or ()) for block in message["parts"])
 
 
+def _named(parts: list[Part]) -> list[Part]:
+    """The text of an attached file follows a line that names it."""
+    for at, part in enumerate(parts[1:]):
+        if part.kind is Kind.EVENT and not part.name and (found := _ATTACHING.match(parts[at].text)):
+            parts[at + 1] = replace(part, name=found[1])
+    return parts
+
+
 def _user_part(block: Block, slot: int) -> Part | None:
     kind = block["type"]
     if kind in _SPOKEN_FOR:
         return Part(Kind.RECORD, slot, _SPOKEN_FOR[kind], pinned=True)
     if kind == "file" and block["mime"] not in _INLINED_FILES:
-        attachment = attachment_of(block)
-        return Part(Kind.EVENT, slot, "" if attachment else text_of(block, "url"), (attachment,) if attachment else ())
+        attachment, name = attachment_of(block), str(block.get("filename") or "")
+        text = "" if attachment else text_of(block, "url")
+        return Part(Kind.EVENT, slot, text, (attachment,) if attachment else (), name=name)
     if kind != "text" or block.get("ignored"):
         return None
     if not (text := text_of(block)).strip():

@@ -14,6 +14,7 @@ from better_compact.hosts.bridge.child import Mirror
 from better_compact.hosts.bridge.protocol import Request
 from better_compact.hosts.opencode.format import Reply, replies_newest_first, tokens_before
 from better_compact.hosts.opencode.host import RECALL_TOOL
+from better_compact.settings import SettingsSource
 from better_compact.settings.model import Settings
 from better_compact.summaries.exchange import EFFORTS, nearest_effort
 
@@ -78,11 +79,12 @@ class Model:
         return threshold if self.context and threshold > 0 else None
 
     def cache_lifetime(self, settings: Settings) -> float | None:
+        """What OpenCode's cache markers ask for. None leaves it to the person's setting, or the provider's habit."""
         if self.long_cache:
             return _HOUR
         # Others who serve Anthropic's API are sent the same five-minute markers, but may keep a cache longer.
-        marked = _MINUTES_5 if self.sdk == "@ai-sdk/anthropic" else None
-        return usual_cache_ttl(self.name) or settings.cache_ttl or marked
+        may_be_longer = (usual_cache_ttl(self.name) or settings.cache_ttl or _MINUTES_5) != _MINUTES_5
+        return _MINUTES_5 if self.sdk == "@ai-sdk/anthropic" and not may_be_longer else None
 
     def variant_by_effort(self) -> dict[str, str | None]:
         """Where there is no level at or below the one wanted, the model's default is nearer than the session's."""
@@ -98,6 +100,7 @@ class Model:
 @dataclass(frozen=True)
 class Call:
     session: Mirror
+    source: SettingsSource
     settings: Settings
     model: Model
     is_subagent: bool
@@ -141,7 +144,7 @@ class Call:
             if self._replies and self.session.policy(state).calibration == Calibration():
                 threshold -= min(_USUAL_PROMPT, threshold // 4)
         uses = self.cache_uses or [CacheUse(reply.started, reply.model, reply.failed) for reply in self._replies[:1]]
-        expiry = expiry_before_message(uses, self.model.key, state.cache_ttl)
+        expiry = expiry_before_message(uses, self.model.key, self.session.cache_ttl(state))
         return replace(state, threshold=threshold, cache_expiry=expiry)
 
     @property

@@ -10,14 +10,15 @@ from better_compact.engine.session import Outcome
 from better_compact.engine.status import Report, Status
 from better_compact.errors import InvalidInput
 from better_compact.formats.models import UNKNOWN_WINDOW
+from better_compact.hosts.commands import cap_text, max_tokens
 from better_compact.settings import Loaded, SettingsSource
-from better_compact.settings.jsonc import edit_file, remove_key
 from better_compact.settings.layouts import PI
 from better_compact.settings.model import ABOUT, RULES, Settings
 
 _LABELS = {
     "automatic": "Automatic compaction",
     "preset": "Preset",
+    "max_tokens": "Max tokens",
     "summary_effort": "Summary effort",
     "idle_enabled": "Idle compaction",
     "cache_ttl": "Cache lifetime (seconds)",
@@ -29,6 +30,7 @@ _LABELS = {
 }
 ROWS = tuple(name for name in _LABELS if name != "omp_compaction_owner")
 _STEPS: dict[str, list[Any]] = {
+    "max_tokens": [None, 50_000, 100_000, 150_000, 200_000, 400_000],
     "cache_ttl": [None, 300, 1_800, 3_600],
     "trigger_percent": [50, 60, 70, 75, 80, 85, 90, 95],
     "target_percent": [10, 15, 20, 25, 30, 35, 40, 45],
@@ -62,27 +64,34 @@ def nothing_to_do(report: Report) -> str:
 
 def report_text(status: Status, loaded: Loaded) -> str:
     now, plan = status.report, status.plan
-    rows = [("Context", f"{now.tokens_after:,} tokens")]
+    rows = [("Context", f"{now.tokens_after:,} tokens"), ("Preset", loaded.settings.preset)]
     if now.window != UNKNOWN_WINDOW:
         rows = [("Context", f"{now.tokens_after:,} of {now.window:,} tokens ({now.tokens_after / now.window:.0%})")]
         rows.append(("Preset", f"{loaded.settings.preset}: {status.rule}"))
     rows.append(("Cache", _cache(status)))
+    rows += _labelled("Notes", status.remarks)
     if plan is None:
         rows.append(("Plan", "none"))
     else:
         saved = now.raw_tokens - now.tokens_after
         rows.append(("Plan", f"keeps {saved:,} of {now.raw_tokens:,} tokens out of each request"))
-        cut = sum(freed for _, freed in plan.stages)
-        rows += [("", f"{name}: {freed / cut:.0%} of the latest cut") for name, freed in plan.stages if freed > 0]
+        rows += _labelled("Last cut", [f"{name}: {freed:,} freed" for name, freed in status.stages.items()])
         rows.append(("Archive", plan.transcript))
     if status.account.cuts:
         ledger = ledger_lines(status.account, status.policy.host.now)
         rows += [("" if at else "Ledger", line) for at, line in enumerate(ledger)]
     if now.summaries or now.summaries_pending or now.summary_spending.calls:
-        rows.append(("Summaries", f"{now.summaries} in use, {now.summaries_pending} under way; {now.summary_spending}"))
+        spent = f"; {now.summary_spending}" if now.summary_spending.calls else ""
+        rows.append(("Summaries", f"{now.summaries} in use, {now.summaries_pending} under way{spent}"))
+    if status.account.cuts:
+        rows += _labelled("Ledger", ledger_lines(status.account, status.policy.host.now))
     rows += [("Settings", str(path)) for path in loaded.files]
     rows += [("Problem", problem) for problem in loaded.problems]
     return "\n".join(["Better Compact", *(f"  {label:<10}{text}" for label, text in rows)])
+
+
+def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    return [("" if at else label, line) for at, line in enumerate(lines)]
 
 
 def _cache(status: Status) -> str:
@@ -107,7 +116,7 @@ def settings_rows(settings: Settings, names: Sequence[str]) -> list[dict[str, An
             "id": name,
             "label": _LABELS[name],
             "description": ABOUT[name],
-            "currentValue": _shown(getattr(settings, name)),
+            "currentValue": _shown(name, getattr(settings, name)),
             "values": list(_choices(name)),
         }
         for name in names
@@ -123,32 +132,27 @@ def save_setting(source: SettingsSource, name: str, shown: str, names: Sequence[
     """With no value, says what the setting is."""
     if name not in names:
         raise InvalidInput(f"There is no setting {name!r} here.")
+    if name == "max_tokens":
+        return max_tokens(source, shown)
     choices = _choices(name)
     offered = f"Choose one of: {', '.join(choices)}."
     if not shown:
-        return f"{_LABELS[name]}: {_shown(getattr(source.load().settings, name))}. {offered}"
+        return f"{_LABELS[name]}: {_shown(name, getattr(source.load().settings, name))}. {offered}"
     if shown.lower() not in choices:
         raise InvalidInput(f"{_LABELS[name]} cannot be {shown[:40]!r}. {offered}")
-    value = choices[shown.lower()]
-    path = _unset(source, name) if value is None else source.save(name, value)
+    path = source.save(name, choices[shown.lower()])
     later = " for new sessions" if name == "omp_compaction_owner" else ""
     return f"{_LABELS[name]}: {shown.lower()}{later}. Saved in {path}."
 
 
-def _unset(source: SettingsSource, name: str) -> Path:
-    file = source.load().origins.get(name)
-    if file is None:
-        raise InvalidInput(f"{_LABELS[name]} is not set. Nothing was changed.")
-    edit_file(file.path, lambda text: remove_key(text, file.layout[name].split(".")))
-    return file.path
-
-
 def _choices(name: str) -> dict[str, Any]:
     values = _STEPS.get(name) or RULES[name].schema.get("enum") or [True, False]
-    return {_shown(value): value for value in values}
+    return {_shown(name, value): value for value in values}
 
 
-def _shown(value: object) -> str:
+def _shown(name: str, value: Any) -> str:
+    if name == "max_tokens":
+        return cap_text(value)
     if isinstance(value, bool):
         return "on" if value else "off"
     return "not set" if value is None else str(value)

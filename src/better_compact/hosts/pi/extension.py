@@ -16,6 +16,7 @@ from better_compact.formats.base import Message, seconds_of
 from better_compact.formats.models import UNKNOWN_WINDOW
 from better_compact.hosts.bridge.child import Mirror, Mirrors
 from better_compact.hosts.bridge.protocol import Method, Request
+from better_compact.hosts.commands import pin
 from better_compact.hosts.pi import commands
 from better_compact.hosts.pi.format import usage_since
 from better_compact.hosts.pi.host import RECALL_TOOL
@@ -67,10 +68,7 @@ class Call:
     @cached_property
     def state(self) -> HostState:
         window, threshold, last = self.model.window or UNKNOWN_WINDOW, self.limits.threshold, self.session.last_request
-        lifetime = (_CODEX_LIFETIME if self.model.provider == "openai-codex" else self.limits.cache_ttl) or None
-        uses = cache_uses(self.request.maybe("entries", list) or [])
-        expiry = expiry_before_message(uses, self.model.key, lifetime or self.loaded.settings.cache_ttl)
-        return HostState(
+        state = HostState(
             window=window,
             model=self.model.id,
             # The host's clock, which also stamps its messages.
@@ -79,11 +77,20 @@ class Call:
             # A reserve meant for large windows leaves a small one no room to work in.
             threshold=None if threshold is None else max(threshold, min(window // 2, _LEAST_THRESHOLD)),
             usage=usage_since(self.session.conversation.messages, last.at) if last else None,
-            cache_ttl=lifetime,
-            # The host refreshes the cache unseen, so only its entries tell.
-            cache_expiry=math.inf if expiry is None else expiry,
+            cache_ttl=self._lifetime(),
             way_back=_WAY_BACK,
         )
+        # The host refreshes the cache unseen, so only its entries tell.
+        uses = cache_uses(self.request.maybe("entries", list) or [])
+        expiry = expiry_before_message(uses, self.model.key, self.session.cache_ttl(state))
+        return replace(state, cache_expiry=math.inf if expiry is None else expiry)
+
+    def _lifetime(self) -> float | None:
+        """None leaves it to the person's setting or the provider's usual one. 0 is for one that nobody knows."""
+        if self.model.provider == "openai-codex":
+            return _CODEX_LIFETIME
+        is_unusual = self.request.maybe("retention", str) in ("long", "none")
+        return self.limits.cache_ttl or (0 if is_unusual and not self.loaded.settings.cache_ttl else None)
 
     def prepare(self, reason: Reason | None = None) -> Outcome:
         return self._noted(self.session.prepare(self.state, reason, cancellation=self.request.cancellation))
@@ -132,8 +139,8 @@ class Service(ABC):
         """`answer` is what the shim returns from the host's `session_before_compact`."""
 
     def methods(self) -> dict[str, Method]:
-        names = ("prepare", "compact", "host_compaction", "idle", "status", "glance", "report", "settings", "save")
-        return {name: getattr(self, name) for name in names}
+        names = ("prepare", "compact", "host_compaction", "idle", "status", "report", "settings", "save", "pin")
+        return {name: getattr(self, name) for name in (*names, "glance")}
 
     def prepare(self, request: Request) -> Answer:
         with self.call(request) as call:
@@ -185,6 +192,10 @@ class Service(ABC):
     def save(self, request: Request) -> Answer:
         name, value = request.need("name", str), request.need("value", str).strip()
         return {"text": commands.save_setting(self.source(request), name, value, self.panel_rows)}
+
+    def pin(self, request: Request) -> Answer:
+        with self.sessions.synced(request) as session:
+            return {"text": pin(session, request.need("name", str), keep=request.need("keep", bool))}
 
     def source(self, request: Request) -> SettingsSource:
         project = Path(request.need("project", str)) if request.maybe("trusted", bool) else None

@@ -10,7 +10,7 @@ from better_compact.core.history import NOTICE_TOPIC, Action, Kind, Part, Verb
 from better_compact.core.layout import Answer, Change, Note
 from better_compact.core.rules import PAIRED_CALLS
 from better_compact.core.text import readable
-from better_compact.formats import blocks, tools
+from better_compact.formats import blocks, hashline, tools
 from better_compact.formats.anthropic import reasoning_part
 from better_compact.formats.attachments import sealed_reasoning
 from better_compact.formats.base import Format, Message, without
@@ -95,9 +95,10 @@ class PiFormat(Format):
         if call.name == "read" and isinstance(path, str):
             if path.startswith("skill://") or path.endswith("/SKILL.md"):
                 return Action(Verb.SKILL, path)
-            # Oh My Pi also reads pages and ranges by path. Neither says which lines of which file came back.
+            # Oh My Pi also reads pages and ranges by path. Only a header says which lines of which file came back.
             if "://" in path or _OMP_READ_SELECTOR.search(path):
-                return Action(Verb.READ, path)
+                read = hashline.read_in(result.text, is_ranged=True) if result and not result.failed else None
+                return Action(Verb.READ, path, reads=(read,) if read else ())
         return tools.interpret(call, result)
 
 
@@ -172,7 +173,7 @@ def _custom_kind(message: Message) -> Kind:
 
 def _file_part(file: Block, slot: int) -> Part:
     content = [_text(f"{file['path']}\n{file.get('content') or ''}"), *filter(None, [file.get("image")])]
-    return Part(Kind.EVENT, slot, *blocks.flatten(content))
+    return Part(Kind.EVENT, slot, *blocks.flatten(content), name=text_of(file, "path"))
 
 
 def _rewritten_files(files: list[Block], changes: Sequence[tuple[Part, Change]]) -> Any:

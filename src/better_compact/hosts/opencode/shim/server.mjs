@@ -107,7 +107,7 @@ async function server(context) {
       opencode.config = config;
       (config.agent ??= {})[AGENT] = { ...DEFINITION };
       const started = await bridge.call("start", { project }, { deadline: 10_000 }).catch(() => ({ commands: true }));
-      const description = "Compact now, or: context, stats, help";
+      const description = "Compact now, or: context, stats, preset, max-tokens, pin, unpin, help";
       if (started.commands) (config.command ??= {})[COMMAND] = { template: "Better Compact", description };
     }),
 

@@ -31,10 +31,15 @@ export const saving = (name) => async (companion, value) => (await companion.cal
 export function addCommands(api) {
   const compact = async (companion, instructions) => (await companion.compact({ instructions })).text;
   const report = async (companion, _, ctx) => (await companion.ask("report", { entries: cacheEntries(ctx) })).text;
-  const presets = ["light", "moderate", "max", "custom"];
+  const pinning = (keep) => async (companion, name) => (await companion.call("pin", { name, keep })).text;
+  const presets = ["auto", "light", "moderate", "max", "custom"];
+  const caps = ["off", "100k", "150k", "200k", "400k"];
   addCommand(api, "better-compact", "Compact now, losing nothing. Words after it say what to keep", compact);
   addCommand(api, "better-compact-report", "Show the context, the plan and the cache", report);
   addCommand(api, "better-compact-preset", "Choose when and how deeply to compact", saving("preset"), presets);
+  addCommand(api, "better-compact-max-tokens", "Cap the context, in tokens", saving("max_tokens"), caps);
+  addCommand(api, "better-compact-pin", "Keep a ref or a file in view through every cut", pinning(true));
+  addCommand(api, "better-compact-unpin", "Let a pinned ref or file go", pinning(false));
   addCommand(api, "better-compact-settings", "Change Better Compact's settings", settings);
 }
 

@@ -1,0 +1,59 @@
+"""Oh My Pi's reads and edits by line number, as the files in work follow them."""
+
+import pytest
+
+from better_compact.core.history import WHOLE_FILE, FileEdit, Read
+from better_compact.core.ladder.files import HEADING
+from better_compact.core.policy import HostState
+from better_compact.engine.session import Session
+from better_compact.formats.base import apply_patches
+from better_compact.formats.hashline import edits_in, read_in
+from better_compact.hosts.pi.format import FORMAT
+from better_compact.store.folder import FolderStore
+from support.pi_messages import assistant, call, result, steps, user
+
+READ = "[a.py#1A2B]\n1:one\n2:  two\n3:three\n4:four"
+
+
+def file_after(*patches, read=READ):
+    messages = [user("Go"), assistant(call("read", "read", path="a.py")), result("read", read)]
+    for at, patch in enumerate(patches):
+        messages += [assistant(call(str(at), "edit", input=f"[a.py#1A2B]\n{patch}")), result(str(at), "[a.py#3C4D]")]
+    session = Session(FolderStore(), "s", FORMAT)
+    session.update(messages := [*messages, *steps("more")])
+    *_, notice = (each for each in apply_patches(messages, session.rewrite(HostState(window=200_000)).patches) if "betterCompact" in each)
+    opening, *lines = notice["content"][0]["text"].partition(HEADING)[2].partition("</file>")[0].strip().split("\n")
+    return "note=" in opening, lines
+
+
+@pytest.mark.parametrize(
+    ("patches", "lines"),
+    [
+        (["PUT 1.=1:\n+a\n+b\nPUT 3.=4:\n+ c"], ["a", "b", "  two", " c"]),
+        (["CUT 2.=3\nPUT >4:\n+\n+end"], ["one", "four", "", "end"]),
+        (["PUT <1:\r\n+top\r\n", "PUT 2.=2:\n+1"], ["top", "1", "  two", "three", "four"]),
+        (["PUT 2.=2:\n+2\nPUT <2:\n+a\nPUT >1:\n+b"], ["one", "a", "b", "2", "three", "four"]),
+    ],
+)
+def test_numbers_are_those_of_the_file_before_the_call(patches, lines):
+    assert file_after(*patches) == (False, [f"@@ lines 1-{len(lines)}", *lines])
+
+
+@pytest.mark.parametrize("patch", ["PUT 1*:\n+x", "CUT 1.=2 @kept", "PUT >$:\n+x", "MV b.py", "REM"])
+def test_edit_that_cannot_be_followed_is_noted_and_voids_the_old_numbers(patch):
+    assert file_after(patch)[0]
+    assert file_after(patch, "PUT 3.=3:\n+new") == (False, ["@@ lines 3-3", "new"])
+
+
+def test_edit_that_the_host_warns_of_is_not_trusted():
+    assert list(edits_in("[a.py#1A2B]\nCUT 1.=1", "[a.py#3C4D]\n1:x\n\nWarnings:\nMoved")) == [FileEdit("a.py")]
+
+
+def test_lines_that_a_read_skips_are_neither_shown_nor_taken_as_read():
+    skipping = "[a.py#1A2B]\n1:def f():\n…\n7:    return 1\n\n[…5ln elided]"
+
+    assert file_after("PUT 1.=1:\n+def g():", read=skipping)[1] == ["@@ lines 1-1", "def g():", "@@ lines 7-7", "    return 1"]
+    assert read_in(skipping, is_ranged=False) == Read("a.py", None)
+    assert read_in(READ, is_ranged=False) == Read("a.py", WHOLE_FILE)
+    assert read_in(READ, is_ranged=True) == Read("a.py", range(1, 5))
+    assert read_in(f"{READ}\n\n[Showing lines 1-4 of 9]", is_ranged=False) == Read("a.py", range(1, 5))
