@@ -46,7 +46,7 @@ def test_busy_session_is_checked_again():
 @pytest.mark.parametrize(("now", "expiry", "is_cold"), [(299, 300, False), (300, 300, True), (1e9, None, False)])
 def test_message_after_expiry_compacts_first(now, expiry, is_cold):
     session = Session(ScratchStore(), "s", FORMAT)
-    assert session.is_cold(HostState(window=1, now=now, cache_expiry=expiry)) is is_cold
+    assert session.cache(HostState(window=1, now=now, cache_expiry=expiry)).invites_a_cut is is_cold
 
 
 def test_clock_that_jumps_ahead_is_noticed_at_the_next_check():

@@ -27,7 +27,9 @@ def edit(host, path, request):
 
 
 def lines_shown(request, name):
-    (shown,) = re.findall(rf'<file path="[^"]*{name}"[^\n]*>\n(.*?)\n</file>', request.text.split(HEADING)[1], re.DOTALL)
+    (shown,) = re.findall(
+        rf'<file path="[^"]*{name}"[^\n]*>\n(.*?)\n</file>', request.text.split(HEADING)[1], re.DOTALL
+    )
     _, *parts = re.split(r"^@@ lines (\d+)-\d+\n", f"{shown}\n", flags=re.MULTILINE)
     runs = zip(map(int, parts[::2]), parts[1::2], strict=True)
     return {number: line for first, text in runs for number, line in enumerate(text.splitlines(), first)}
@@ -38,7 +40,9 @@ def test_edited_file_is_shown_as_it_stands_and_an_attachment_keeps_its_name(host
     sandbox.run("better-compact", "install", host.program)
     sandbox.write(sandbox.state / "settings.json", {"maxTokens": 45_000})
     source = sandbox.write(sandbox.project / "rows.py", SOURCE)
-    sandbox.write(sandbox.project / "SPEC.md", "".join(f"Rule {n}: every row is checked {n} times.\n" for n in range(900)))
+    sandbox.write(
+        sandbox.project / "SPEC.md", "".join(f"Rule {n}: every row is checked {n} times.\n" for n in range(900))
+    )
     # Oh My Pi leaves the bodies out of a plain read, and refuses to edit lines that it has not shown.
     reads = [source, f"{source}:12-32"] if host.program == "omp" else [source]
     task = LongTask(host.tools, sandbox.project, 60_000, step_tokens=6_000)

@@ -21,7 +21,11 @@ def file_after(*patches, read=READ):
         messages += [assistant(call(str(at), "edit", input=f"[a.py#1A2B]\n{patch}")), result(str(at), "[a.py#3C4D]")]
     session = Session(FolderStore(), "s", FORMAT)
     session.update(messages := [*messages, *steps("more")])
-    *_, notice = (each for each in apply_patches(messages, session.rewrite(HostState(window=200_000)).patches) if "betterCompact" in each)
+    *_, notice = (
+        each
+        for each in apply_patches(messages, session.rewrite(HostState(window=200_000)).patches)
+        if "betterCompact" in each
+    )
     opening, *lines = notice["content"][0]["text"].partition(HEADING)[2].partition("</file>")[0].strip().split("\n")
     return "note=" in opening, lines
 
@@ -52,7 +56,12 @@ def test_edit_that_the_host_warns_of_is_not_trusted():
 def test_lines_that_a_read_skips_are_neither_shown_nor_taken_as_read():
     skipping = "[a.py#1A2B]\n1:def f():\n…\n7:    return 1\n\n[…5ln elided]"
 
-    assert file_after("PUT 1.=1:\n+def g():", read=skipping)[1] == ["@@ lines 1-1", "def g():", "@@ lines 7-7", "    return 1"]
+    assert file_after("PUT 1.=1:\n+def g():", read=skipping)[1] == [
+        "@@ lines 1-1",
+        "def g():",
+        "@@ lines 7-7",
+        "    return 1",
+    ]
     assert read_in(skipping, is_ranged=False) == Read("a.py", None)
     assert read_in(READ, is_ranged=False) == Read("a.py", WHOLE_FILE)
     assert read_in(READ, is_ranged=True) == Read("a.py", range(1, 5))

@@ -21,7 +21,8 @@ from better_compact.core.policy import (
 )
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
-from better_compact.engine.session import Session, Sessions
+from better_compact.engine.session import Session
+from better_compact.engine.session_cache import SessionCache
 from better_compact.engine.status import Report
 from better_compact.engine.summarizing import window_of_side_model
 from better_compact.errors import InvalidInput
@@ -82,7 +83,7 @@ class Compactor:
         self._window = window or (window_of(model) if model else None)
         self._store = open_store(home, store)
         self._project = os.getcwd()  # noqa: PTH109
-        self._sessions = Sessions[Session]()
+        self._sessions = SessionCache[Session]()
 
     def prepare(
         self,

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from better_compact.core.glance import REDRAW_SECONDS, status_line
 from better_compact.core.ledger import Account, Balance, Cut, Request
-from better_compact.core.policy import HostState, Policy
+from better_compact.core.policy import Policy
+from better_compact.engine.prompt_cache import PromptCache
 from better_compact.engine.status import Report
 from better_compact.errors import StoreError
 from better_compact.formats.models import UNKNOWN_WINDOW
 from better_compact.formats.prices import list_prices
-from better_compact.store import LastRequest, Ledger
+from better_compact.store import Ledger
 
 
 class Glance(NamedTuple):
@@ -33,10 +34,9 @@ class Bookkeeper:
     def account(self) -> Account:
         return Account(tuple(self._ledger.cuts(self._session)), self._ledger.balance(self._session) or Balance())
 
-    def glance(
-        self, host: HostState, last: LastRequest | None, ttl: float | None, expiry: float | None, opening: str
-    ) -> Glance:
+    def glance(self, cache: PromptCache, opening: str) -> Glance:
         """From the store alone, so that a process that holds no history can draw it."""
+        host, last, ttl, expiry = cache.host, cache.last, cache.lifetime, cache.expiry
         if last is None:
             return Glance(opening or None, None)
         tokens, balance = last.calibration.real(last.sent, last.thoughts), self._ledger.balance(self._session)
@@ -49,13 +49,13 @@ class Bookkeeper:
         line = status_line(tokens, window, left, prices.at(tokens) if prices else None, balance, opening)
         return Glance(line, min(left, REDRAW_SECONDS) if left and left > 0 else None)
 
-    def note(
-        self, report: Report, policy: Policy, cache_ttl: float | None, cache_expiry: float | None, *, sending: bool
-    ) -> None:
+    def note(self, report: Report, policy: Policy, cache: PromptCache, *, sending: bool) -> None:
         """A live session's request, or a cut between two."""
         if not (report.compacted or (sending and report.transcript)):
             return
         host = policy.host
+        if report.compacted:
+            self._log(report)
         with suppress(StoreError):
             balance = self._ledger.balance(self._session) or Balance()
             if report.compacted:
@@ -63,9 +63,8 @@ class Bookkeeper:
                 had_plan = report.tokens_before != report.raw_tokens
                 balance = (balance if had_plan else balance.level()).after_cut(cut)
             if sending:
-                is_cold = cache_expiry is not None and host.now > cache_expiry
-                prices = list_prices(host.model, cache_ttl)
-                balance = balance.after_request(Request(host.now, report.tokens_after, is_cold, prices))
+                prices = list_prices(host.model, cache.lifetime)
+                balance = balance.after_request(Request(host.now, report.tokens_after, cache.has_expired, prices))
             self._ledger.put_balance(self._session, balance)
 
     def expect_rewrite(self, report: Report, policy: Policy) -> None:
@@ -77,6 +76,13 @@ class Bookkeeper:
         if cut:
             with suppress(StoreError):
                 self._ledger.add(self._session, cut)
+
+    def _log(self, report: Report) -> None:
+        import logging
+
+        facts = self._session, report.tokens_before, report.tokens_after, report.reason
+        extra = {"session": self._session, "report": report}
+        logging.getLogger("better_compact").info("Cut session %r from %d to %d tokens (%s).", *facts, extra=extra)
 
     def _cut(self, report: Report, policy: Policy) -> Cut:
         host, spent = policy.host, max(report.summary_spending.cost - self._spent, 0)

@@ -12,13 +12,13 @@ from better_compact.core.ladder.draft import Goal, Surroundings
 from better_compact.core.ladder.ranks import is_conversation
 from better_compact.core.ladder.stubs import STUB_LINE
 from better_compact.core.ladder.summarized import LABEL_TOKENS, room_for, without_summaries
-from better_compact.core.plan import Plan, Size, size_under, sizes_under
+from better_compact.core.plan import Plan, Size, Stage, size_under, sizes_under
 from better_compact.core.policy import Policy, Reason
 from better_compact.core.text import REF
 from better_compact.core.tokens import estimate_tokens
 from better_compact.engine.own_output import Originals, receipts
 from better_compact.engine.status import Report, shares_of
-from better_compact.errors import DoesNotFit, UnknownRef
+from better_compact.errors import DoesNotFit, UnknownRef, Warnings
 from better_compact.formats.base import Conversation
 from better_compact.store import SessionRecord, Store
 from better_compact.summaries.exchange import Relay
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from better_compact.summaries.threads import Cancellation
 
 _LEAST_GAIN = 100
+_NEAR_THE_LIMIT = 0.9
 _OLD_STEPS = "old calls and their stubs"
 
 
@@ -194,6 +195,15 @@ class Planning:
         transport = self.summarizer and self.summarizer.transport
         spending = transport.spending if isinstance(transport, Relay) else jobs.spent.spending
         return replace(report, summaries_pending=jobs.pending, summary_spending=spending)
+
+    def warn_of_the_limit(self, plan: Plan | None, warnings: Warnings) -> None:
+        tokens, limit = self.tokens(plan), self.policy.options.target_tokens or self.policy.limit
+        if plan and Stage.CONVERSATION in dict(plan.stages):
+            outgrown = f"The conversation itself has outgrown the limit of {limit:,} tokens"
+            warnings.add(f"{outgrown}, so its oldest and longest parts were archived, with refs.", "gave way")
+        elif tokens > limit * _NEAR_THE_LIMIT:
+            staying = f"What stays after a cut takes {tokens:,} of {limit:,} tokens"
+            warnings.add(f"{staying}. Past that, the oldest of the conversation is archived.", "near the limit")
 
     def does_not_fit(self, plan: Plan | None, limit: int) -> DoesNotFit:
         parts = _remaining(self.conversation.history, plan)

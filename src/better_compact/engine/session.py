@@ -5,31 +5,28 @@ outcome = session.prepare(HostState(window=200_000, now=time.time()))
 send(apply_patches(messages, outcome.patches))
 """
 
-import math
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from better_compact.core.cache import Check, while_idle
 from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
-from better_compact.core.text import ref_of
 from better_compact.engine.ledger import Bookkeeper, Glance
 from better_compact.engine.offers import Offers
 from better_compact.engine.own_output import Originals, knowing_own_notes
 from better_compact.engine.planning import Planning
+from better_compact.engine.prompt_cache import PromptCache, instructions_in, summed_up
 from better_compact.engine.status import Report, Status
 from better_compact.engine.stored_plans import StoredPlans
 from better_compact.engine.timing import Timing
 from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, StoreError, Warnings
 from better_compact.formats.base import Conversation, Format, Patches
-from better_compact.formats.models import binds_reasoning, input_limit, is_assumed, known_window, usual_cache_ttl
-from better_compact.formats.prices import list_prices
+from better_compact.formats.models import binds_reasoning, input_limit
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
 if TYPE_CHECKING:
@@ -39,8 +36,6 @@ if TYPE_CHECKING:
     from better_compact.summaries.jobs import SummaryJobs
     from better_compact.summaries.summarizer import Summarizer
     from better_compact.summaries.threads import Cancellation
-
-_NEAR_THE_LIMIT = 0.9
 
 
 @dataclass(frozen=True)
@@ -217,7 +212,7 @@ class Session:
         self._plans.register(self.conversation.history)
         planning.archive(proposal)
         if Stage.CONVERSATION in dict(proposal.plan.stages):
-            self._warn_of_the_limit(planning, proposal.plan)
+            planning.warn_of_the_limit(proposal.plan, self.warnings)
         plan = planning.await_summaries(proposal.plan, room, wait, cancellation)
         for warning in planning.abandon_summaries(wait):
             self.warnings.add(warning)
@@ -235,8 +230,8 @@ class Session:
     def reason_due(self, host: HostState) -> Reason | None:
         """Why a rewrite should be made now, if one should: it pays, the cache is cold, or the trigger is passed."""
         planning = replace(self.planning(host), summarizer=None, jobs=None)
-        timing = Timing(planning, None, self.cache_ttl(host), staying=0)
-        reason = timing.reason(is_cold=self.is_cold(host), is_new_model=False)
+        timing = Timing(planning, None, self.cache(host).lifetime, staying=0)
+        reason = timing.reason(is_cold=self.cache(host).invites_a_cut, is_new_model=False)
         return reason if reason and timing.accepts(planning.propose(reason), reason) else None
 
     def pin(self, name: str, *, keep: bool = True) -> tuple[str, ...]:
@@ -264,26 +259,10 @@ class Session:
             self._archived.update(item.ref for item in fresh)
         return self.store.archive.location(transcript)
 
-    # The cache's clock, and the status.
+    # How it stands.
 
-    def cache_ttl(self, host: HostState) -> float | None:
-        """The host's word, else the person's, else the provider's usual one."""
-        stated = self.options.cache_ttl if host.cache_ttl is None else host.cache_ttl
-        return usual_cache_ttl(host.model) if stated is None else stated
-
-    def cache_expiry(self, host: HostState) -> float | None:
-        """None where the cache's lifetime is not known, or nothing has been sent."""
-        return self._expiry(host, self.last_request if host.cache_expiry is None else None)
-
-    def is_cold(self, host: HostState) -> bool:
-        """Whether to cut before a message is sent, because that is free."""
-        expiry = self.cache_expiry(host)
-        return self.options.automatic and self.options.cuts_when_cold and expiry is not None and host.now >= expiry
-
-    def while_idle(self, host: HostState, *, busy: bool) -> Check:
-        """For a session that has run since it was opened. One that was opened cold waits for a message."""
-        is_on = self.options.automatic and self.options.cuts_when_cold
-        return while_idle(self.cache_expiry(host) if is_on else None, now=host.now, busy=busy)
+    def cache(self, host: HostState) -> PromptCache:
+        return PromptCache(self.options, host, self.last_request)
 
     def policy(self, host: HostState) -> Policy:
         return self._policy(host, self.options, self.last_request)
@@ -294,22 +273,14 @@ class Session:
 
     def status(self, host: HostState) -> Status:
         """It changes nothing."""
-        policy, plan, expiry = self.policy(host), self.stored_plan(), self.cache_expiry(host)
+        policy, plan, cache = self.policy(host), self.stored_plan(), self.cache(host)
         planning = Planning(self.store, self.record, self.conversation, policy, self.summarizer, self._jobs)
-        report, left = planning.report(plan, plan, None), None if expiry is None else expiry - host.now
-        lifetime = self.cache_ttl(host)
-        unknown = {
-            "window": is_assumed(host.model) and host.window == known_window(host.model),
-            "prices": policy.drops_all_work and (list_prices(host.model, lifetime) is None),
-            "cache lifetime": lifetime and not (host.cache_ttl or self.options.cache_ttl),
-        }
-        assumed = tuple(name for name, is_unknown in unknown.items() if is_unknown)
-        pins, account = planning.record.pins, self._books.account()
-        return Status(policy, self.conversation.history, plan, report, lifetime, assumed, pins, left, account)
+        report, account = planning.report(plan, plan, None), self._books.account()
+        return Status(policy, self.conversation.history, plan, report, cache, planning.record.pins, account)
 
     def glance(self, host: HostState, opening: str = "") -> Glance:
         """The status line. It needs no history. `opening` replaces its words for the context's size."""
-        return self._books.glance(host, self.last_request, self.cache_ttl(host), self.cache_expiry(host), opening)
+        return self._books.glance(self.cache(host), opening)
 
     def cancel_summaries(self) -> None:
         """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""
@@ -340,15 +311,12 @@ class Session:
         with self._surviving(sending):
             plan_was_lost = self._plans.refresh(self.conversation.history, host.window)
         previous = plan = self.plan
-        is_new_model = last is not None and last.model != (host.model or "")
+        cache, instructions = PromptCache(options, host, last), instructions_in(self.conversation.history, policy)
         # A caller that stores what we return has the plan in its history, and has not lost it.
         plan_was_lost = plan_was_lost and not any(
             item.part.name == NOTICE_TOPIC for item in self.conversation.history.items
         )
-        items = self.conversation.history.items if policy.binds_reasoning else ()
-        instructions = [item.ref for item in items if item.kind is Kind.SYSTEM]
-        prefix_changed = plan_was_lost or bool(previous and last and _differ(instructions, *last.instructions))
-        stale = _why_reasoning_is_stale(policy, previous, is_new_model, prefix_changed)
+        stale = cache.why_reasoning_is_stale(policy, instructions, previous, plan_was_lost=plan_was_lost)
         if self.summarizer and not self._jobs:
             self._jobs = self._new_jobs()
         planning = Planning(
@@ -360,9 +328,8 @@ class Session:
             self._jobs,
             reasoning_is_stale=stale is not None or reason is Reason.HISTORY_CHANGE,
         )
-        expiry = self._expiry(host, last) if options.cuts_when_cold else None
-        is_cold = expiry is not None and host.now > expiry
-        timing, failure = Timing(planning, previous, self.cache_ttl(host), last.staying if last else 0), None
+        is_cold, is_new_model = options.cuts_when_cold and cache.has_expired, cache.is_for_another_model
+        timing, failure = Timing(planning, previous, cache.lifetime, last.staying if last else 0), None
         with self._surviving(sending):
             try:
                 if reason := reason or stale or timing.reason(is_cold=is_cold, is_new_model=is_new_model):
@@ -384,10 +351,10 @@ class Session:
             with self._surviving(sending):
                 sent, thoughts = planning.size(plan)
                 request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, timing.staying)
-                self.store.sessions.put_last_request(self.id, request._replace(instructions=_summed_up(instructions)))
+                self.store.sessions.put_last_request(self.id, request._replace(instructions=summed_up(instructions)))
         report = planning.report(previous, plan, reason, *self.warnings.take(), *too_large)
-        self._books.note(report, policy, self.cache_ttl(host), self._expiry(host, last), sending=sending)
-        return Outcome(self.conversation, plan, self._logged(report))
+        self._books.note(report, policy, cache, sending=sending)
+        return Outcome(self.conversation, plan, report)
 
     def _too_large(self, tokens: int, window: int, failure: Exception | None) -> list[str]:
         """Said of every such request, since the provider will refuse it."""
@@ -397,15 +364,6 @@ class Session:
         if self.options.strict:
             raise failure if isinstance(failure, BetterCompactError) else DoesNotFit(text) from failure
         return [text] if failure else []
-
-    def _logged(self, report: Report) -> Report:
-        if report.compacted:
-            import logging
-
-            facts = self.id, report.tokens_before, report.tokens_after, report.reason
-            log = logging.getLogger("better_compact")
-            log.info("Cut session %r from %d to %d tokens (%s).", *facts, extra={"session": self.id, "report": report})
-        return report
 
     def _replan(
         self,
@@ -421,7 +379,7 @@ class Session:
         best = proposal.plan if proposal else previous
         if planning.tokens(best) > window:
             raise planning.does_not_fit(best, window)
-        self._warn_of_the_limit(planning, best)
+        planning.warn_of_the_limit(best, self.warnings)
         if not timing.accepts(proposal, reason) or proposal is None:
             return previous
         self._plans.register(self.conversation.history)
@@ -432,15 +390,6 @@ class Session:
             plan = planning.await_summaries(plan, planning.summary_room(plan, reason, previous), wait, cancellation)
         self._plans.keep(plan)
         return plan
-
-    def _warn_of_the_limit(self, planning: Planning, plan: Plan | None) -> None:
-        tokens, limit = planning.tokens(plan), planning.policy.options.target_tokens or planning.policy.limit
-        if plan and Stage.CONVERSATION in dict(plan.stages):
-            outgrown = f"The conversation itself has outgrown the limit of {limit:,} tokens"
-            self.warnings.add(f"{outgrown}, so its oldest and longest parts were archived, with refs.", "gave way")
-        elif tokens > limit * _NEAR_THE_LIMIT:
-            staying = f"What stays after a cut takes {tokens:,} of {limit:,} tokens"
-            self.warnings.add(f"{staying}. Past that, the oldest of the conversation is archived.", "near the limit")
 
     def _reason_owed(self) -> Reason | None:
         """A plan made between requests has not been cached yet, so changing it once more is free."""
@@ -463,12 +412,6 @@ class Session:
             )
         return Policy(options, host, calibration, binds_reasoning(host.model))
 
-    def _expiry(self, host: HostState, last: LastRequest | None) -> float | None:
-        if host.cache_expiry is not None:
-            return None if host.cache_expiry == math.inf else host.cache_expiry
-        lifetime = self.cache_ttl(host)
-        return last.at + lifetime if last and lifetime is not None else None
-
     def _new_jobs(self) -> "SummaryJobs":
         from better_compact.summaries.jobs import SummaryJobs
 
@@ -482,68 +425,3 @@ class Session:
             if not sending or (isinstance(error, BetterCompactError) and not isinstance(error, StoreError)):
                 raise
             self.warnings.add_failure(error)
-
-
-def _summed_up(instructions: list[str]) -> tuple[int, str]:
-    return len(instructions), ref_of("".join(instructions).encode())
-
-
-def _differ(instructions: list[str], count: int, digest: str) -> bool:
-    """From the last request's. Plans still fit, but reasoning that is bound to a system message is then stale."""
-    return 0 < count <= len(instructions) and _summed_up(instructions[:count]) != (count, digest)
-
-
-def _why_reasoning_is_stale(
-    policy: Policy, plan: Plan | None, is_new_model: bool, plan_was_lost: bool
-) -> Reason | None:
-    if not policy.binds_reasoning:
-        return None
-    if plan_was_lost:
-        return Reason.HISTORY_CHANGE
-    return Reason.MODEL_CHANGE if plan and not plan.voids_reasoning and is_new_model else None
-
-
-S = TypeVar("S", bound=Session)
-
-
-class Sessions(Generic[S]):
-    """Those that a process holds in memory. One that is dropped is found again in the store. Thread-safe."""
-
-    def __init__(self, most: int = 64, most_memory: float = math.inf) -> None:
-        self._most, self._most_memory = most, most_memory
-        self._held: dict[Hashable, S] = {}
-        self._lock = threading.RLock()
-
-    def __iter__(self) -> Iterator[S]:
-        with self._lock:
-            return iter(list(self._held.values()))
-
-    def get(self, key: Hashable, make: Callable[[], S]) -> S:
-        with self._lock:
-            self._held[key] = session = self._held.pop(key, None) or make()
-            while len(self._held) > 1 and self._is_full():
-                self.close(next(iter(self._held)))
-            return session
-
-    @contextmanager
-    def without(self, ids: Collection[str]) -> Iterator[None]:
-        """Drop these sessions, and keep any request that is under way in one from running beside the block."""
-        with self._lock:
-            dropped = [self._held.pop(key) for key, each in list(self._held.items()) if each.id in ids]
-        with ExitStack() as locks:
-            for session in dropped:
-                session.cancel_summaries()
-                locks.enter_context(session.lock)
-                session.cancel_summaries()
-            yield
-
-    def take(self, key: Hashable) -> S | None:
-        with self._lock:
-            return self._held.pop(key, None)
-
-    def close(self, key: Hashable) -> None:
-        if session := self.take(key):
-            session.cancel_summaries()
-
-    def _is_full(self) -> bool:
-        return len(self._held) > self._most or sum(each.memory for each in self._held.values()) > self._most_memory

@@ -12,6 +12,9 @@ from better_compact.core.ledger import Account
 from better_compact.core.plan import Plan, size_under, sizes_under
 from better_compact.core.policy import Calibration, Policy
 from better_compact.core.text import one_line
+from better_compact.engine.prompt_cache import PromptCache
+from better_compact.formats.models import is_assumed, known_window
+from better_compact.formats.prices import list_prices
 from better_compact.summaries.exchange import Spending
 
 _KINDS = {
@@ -27,9 +30,6 @@ _KINDS = {
     Kind.RESULT: "tool traffic",
 }
 _LONGEST_NAME = 80
-
-
-# What a compaction did, for people and for scripts.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +66,6 @@ class Report:
         return {"compacted": self.compacted, **asdict(self)}
 
 
-# Where the tokens are: by kind, by tool and by item, in the raw history and under a plan.
-
-
 class Share(NamedTuple):
     name: str
     """Session text, on one line. It may still hold control characters."""
@@ -80,7 +77,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Each list is ordered by what is sent, largest first."""
+    """Where the tokens are. Each list is ordered by what is sent, largest first."""
 
     kinds: tuple[Share, ...]
     """They add up to the whole request."""
@@ -150,14 +147,30 @@ class Status:
     plan: Plan | None
     report: Report
     """How the next request would go out."""
-    cache_ttl: float | None
-    assumed: tuple[str, ...]
-    """What is not known of the model, and is taken to be as usual: "window", "prices" or "cache lifetime"."""
+    cache: PromptCache
     pins: tuple[str, ...]
-    cache_left: float | None
-    """Seconds, below 0 once it has expired. None where that is not known."""
     account: Account = Account()  # noqa: RUF009
     """The cuts that were really made, and what they have saved."""
+
+    @property
+    def cache_ttl(self) -> float | None:
+        return self.cache.lifetime
+
+    @property
+    def cache_left(self) -> float | None:
+        """Seconds, below 0 once it has expired. None where that is not known."""
+        return None if self.cache.expiry is None else self.cache.expiry - self.cache.host.now
+
+    @property
+    def assumed(self) -> tuple[str, ...]:
+        """What is not known of the model, and is taken to be as usual."""
+        host, lifetime = self.cache.host, self.cache.lifetime
+        unknown = {
+            "window": is_assumed(host.model) and host.window == known_window(host.model),
+            "prices": self.policy.drops_all_work and list_prices(host.model, lifetime) is None,
+            "cache lifetime": lifetime and not (host.cache_ttl or self.cache.options.cache_ttl),
+        }
+        return tuple(name for name, is_unknown in unknown.items() if is_unknown)
 
     @cached_property
     def breakdown(self) -> Breakdown:

@@ -41,9 +41,9 @@ def max_tokens(source: SettingsSource, text: str) -> str:
 
 def pin(session: Session, text: str, *, keep: bool) -> str:
     """With no `text`, says what is pinned."""
-    if not (name := _name_in(text, session.record.project)):
-        return f"{_pinned(session.record.pins)} Name a ref or a file to {'pin' if keep else 'unpin'} it."
-    pinned = _pinned(session.pin(name, keep=keep))
+    if not (name := name_in(text, session.record.project)):
+        return f"{pins_text(session.record.pins)} Name a ref or a file to {'pin' if keep else 'unpin'} it."
+    pinned = pins_text(session.pin(name, keep=keep))
     if not keep:
         return pinned
     if name.startswith("bc:"):
@@ -51,7 +51,7 @@ def pin(session: Session, text: str, *, keep: bool) -> str:
     return f"{pinned} What the agent has read or written of that file is kept at each cut from now on."
 
 
-def _name_in(text: str, project: str | None) -> str:
+def name_in(text: str, project: str | None) -> str:
     """Hosts complete a file's name after an @, and quote one with spaces. Calls may name it from the project on."""
     name = text.strip().removeprefix("@").strip("\"'").removeprefix("./")
     with suppress(ValueError):
@@ -59,5 +59,5 @@ def _name_in(text: str, project: str | None) -> str:
     return name
 
 
-def _pinned(pins: tuple[str, ...]) -> str:
+def pins_text(pins: tuple[str, ...]) -> str:
     return f"Pinned: {one_line(', '.join(pins), 1_000)}." if pins else "Nothing is pinned."

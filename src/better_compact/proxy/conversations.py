@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from better_compact.core.history import ASSISTANT_KINDS, Kind
-from better_compact.engine.session import Session, Sessions
+from better_compact.engine.session import Session
+from better_compact.engine.session_cache import SessionCache
 from better_compact.errors import InvalidInput, Warnings
 from better_compact.formats.base import Format, read_message
 from better_compact.formats.http import Splicer, parse
@@ -107,7 +108,7 @@ class Conversations:
     def __init__(self, store: Store, project: str, warnings: Warnings) -> None:
         self._store, self._project, self._warnings = store, project, warnings
         store.bookmarks.sweep()
-        self._by_stem = Sessions[Tracked](MOST_IN_MEMORY, MOST_BYTES_IN_MEMORY)
+        self._by_stem = SessionCache[Tracked](MOST_IN_MEMORY, MOST_BYTES_IN_MEMORY)
         self._lock = threading.Lock()
 
     def read(self, format: Format, pieces: Sequence[Raw]) -> Reading:

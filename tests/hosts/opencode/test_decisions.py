@@ -208,7 +208,11 @@ def test_preset_cap_and_pins_by_command(plugin):
 
 
 def test_attached_picture_and_text_are_named():
-    opening = {"type": "text", "synthetic": True, "text": 'Called the Read tool with the following input: {"filePath":"/p/a.md"}'}
+    opening = {
+        "type": "text",
+        "synthetic": True,
+        "text": 'Called the Read tool with the following input: {"filePath":"/p/a.md"}',
+    }
     picture = {"type": "file", "mime": "image/png", "url": "data:image/png;base64,AAAA"}
     message = user("See")
     message["parts"] += [opening, {**opening, "text": "1: Rule"}, {**picture, "filename": "mock-up.png"}, picture]

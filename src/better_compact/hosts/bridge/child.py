@@ -11,7 +11,8 @@ from typing import Any
 import better_compact
 from better_compact.core.history import Kind
 from better_compact.engine.recall import run_tool_call
-from better_compact.engine.session import Session, Sessions
+from better_compact.engine.session import Session
+from better_compact.engine.session_cache import SessionCache
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.formats.base import Format, Message, Patches
 from better_compact.hosts.bridge.installation import Shim
@@ -88,7 +89,7 @@ class Mirrors:
         self.store = store
         self.peer = peer
         self._format = format
-        self._held = Sessions[Mirror](SESSIONS_HELD)
+        self._held = SessionCache[Mirror](SESSIONS_HELD)
 
     @contextmanager
     def synced(self, request: Request, received: Reception | None = None) -> Iterator[Mirror]:

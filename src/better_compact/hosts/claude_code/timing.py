@@ -31,7 +31,7 @@ def due_between_turns(call: HookCall) -> dict[str, Any]:
     if (expiry := _expiry(call)) is None:
         return quiet
     is_busy = call.request.maybe("status", str) not in (None, "idle")
-    check = call.open().while_idle(replace(call.state(), cache_expiry=expiry), busy=is_busy)
+    check = call.open().cache(replace(call.state(), cache_expiry=expiry)).while_idle(busy=is_busy)
     if check.compact:
         return {"compact": why} if (why := _due(call, is_cold=True)) else {}
     again = (
@@ -44,7 +44,7 @@ def due_before_message(call: HookCall) -> dict[str, Any]:
     """Nothing while subagents work, since the threshold that is lowered for the message is theirs too."""
     if call.request.maybe("busy", bool) or not _may_be_due(call):
         return {}
-    is_cold = call.open().is_cold(replace(call.state(), cache_expiry=_expiry(call) or math.inf))
+    is_cold = call.open().cache(replace(call.state(), cache_expiry=_expiry(call) or math.inf)).invites_a_cut
     return {"compact": why} if (why := _due(call, is_cold=is_cold)) else {}
 
 

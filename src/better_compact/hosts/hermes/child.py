@@ -10,7 +10,8 @@ from typing import Any
 
 from better_compact.core.policy import SHELL_WAY_BACK, HostState, Reason
 from better_compact.core.tokens import overhead_tokens
-from better_compact.engine.session import Session, Sessions
+from better_compact.engine.session import Session
+from better_compact.engine.session_cache import SessionCache
 from better_compact.errors import DoesNotFit, InvalidInput
 from better_compact.formats.base import Conversation
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window
@@ -48,7 +49,7 @@ class _Session(Session):
 
 class Service:
     def __init__(self, mirrors: Mirrors) -> None:
-        self._store, self._held = mirrors.store, Sessions[_Session](SESSIONS_HELD)
+        self._store, self._held = mirrors.store, SessionCache[_Session](SESSIONS_HELD)
         self._settings_in = cache(settings_in)
 
     def methods(self) -> dict[str, Method]:

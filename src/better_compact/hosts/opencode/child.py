@@ -119,9 +119,9 @@ def idle(call: Call, request: Request) -> dict[str, Any]:
     # Another process may have gone on with the session.
     uses = call.cache_uses if has_history else [state["use"]]
     state["use"] = uses[-1] if uses else state["use"]
-    expiry = cache_expiry(uses, call.model.key, call.session.cache_ttl(call.state))
+    expiry = cache_expiry(uses, call.model.key, call.session.cache(call.state).lifetime)
     host = replace(call.state, cache_expiry=math.inf if expiry is None else expiry)
-    check = call.session.while_idle(host, busy=bool(request.maybe("busy", bool)))
+    check = call.session.cache(host).while_idle(busy=bool(request.maybe("busy", bool)))
     if check == Check():
         return {}
     if not (check.compact and has_history):

@@ -144,7 +144,7 @@ class Call:
             if self._replies and self.session.policy(state).calibration == Calibration():
                 threshold -= min(_USUAL_PROMPT, threshold // 4)
         uses = self.cache_uses or [CacheUse(reply.started, reply.model, reply.failed) for reply in self._replies[:1]]
-        expiry = expiry_before_message(uses, self.model.key, self.session.cache_ttl(state))
+        expiry = expiry_before_message(uses, self.model.key, self.session.cache(state).lifetime)
         return replace(state, threshold=threshold, cache_expiry=expiry)
 
     @property

@@ -77,9 +77,6 @@ def report_text(status: Status, loaded: Loaded) -> str:
         rows.append(("Plan", f"keeps {saved:,} of {now.raw_tokens:,} tokens out of each request"))
         rows += _labelled("Last cut", [f"{name}: {freed:,} freed" for name, freed in status.stages.items()])
         rows.append(("Archive", plan.transcript))
-    if status.account.cuts:
-        ledger = ledger_lines(status.account, status.policy.host.now)
-        rows += [("" if at else "Ledger", line) for at, line in enumerate(ledger)]
     if now.summaries or now.summaries_pending or now.summary_spending.calls:
         spent = f"; {now.summary_spending}" if now.summary_spending.calls else ""
         rows.append(("Summaries", f"{now.summaries} in use, {now.summaries_pending} under way{spent}"))

@@ -82,7 +82,7 @@ class Call:
         )
         # The host refreshes the cache unseen, so only its entries tell.
         uses = cache_uses(self.request.maybe("entries", list) or [])
-        expiry = expiry_before_message(uses, self.model.key, self.session.cache_ttl(state))
+        expiry = expiry_before_message(uses, self.model.key, self.session.cache(state).lifetime)
         return replace(state, cache_expiry=math.inf if expiry is None else expiry)
 
     def _lifetime(self) -> float | None:
@@ -165,12 +165,12 @@ class Service(ABC):
             session, moment, busy = call.session, request.need("moment", str), bool(request.maybe("busy", bool))
             if moment == "message":
                 # One that joins a run is never held.
-                return {"compact": not busy and session.is_cold(call.state)}
+                return {"compact": not busy and session.cache(call.state).invites_a_cut}
             # Oh My Pi has no event for a change of model.
             is_new = moment == "opened" or session.state.get("watched", call.model.key) != call.model.key
             session.state["watched"] = call.model.key
-            was_cold = is_new and session.is_cold(call.state)
-            return (Check() if was_cold else session.while_idle(call.state, busy=busy))._asdict()
+            was_cold = is_new and session.cache(call.state).invites_a_cut
+            return (Check() if was_cold else session.cache(call.state).while_idle(busy=busy))._asdict()
 
     def status(self, request: Request) -> Answer:
         with self.call(request) as call:
