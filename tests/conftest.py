@@ -2,7 +2,7 @@ import os
 import re
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
 from support.hosts import ClaudeCode, Codex, Omp, OpenCode, Pi
@@ -17,9 +17,11 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    # Shrinking a failed session takes minutes.
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=[HealthCheck.too_slow],
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=2_000)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=2_000, phases=list(Phase))
 settings.load_profile("quick")
 
 HOSTS = {"claude_code": ClaudeCode, "pi": Pi, "omp": Omp, "opencode": OpenCode, "codex": Codex}

@@ -74,10 +74,6 @@ def test_claude_code_for_100_steps_with_system_messages_between_them(start, clau
     reminders = [request.text.count("The user hasn't heard") for request in server.agent_requests]
     assert max(reminders) > 1 and reminders[-1] < max(reminders)
     assert "Primary working directory" in server.agent_requests[-1].text
-    import json
-
-    json.dump([r.body for r in server.agent_requests[-12:]], open("/tmp/prov/cc.json", "w"))
-    print(len(task.calls), reminders, proxy.output, len(prefix_changes(server.agent_requests)))
 
 
 def documented_line(program, proxy):

@@ -30,7 +30,7 @@ def edits_in(patch: str, output: str) -> Iterator[FileEdit]:
         hunks = None if _MENDED.search(output) or sections[::2].count(path) > 1 else _hunks(section)
         if hunks is None:
             yield FileEdit(path)
-        for lines, rows in reversed(sorted(hunks or (), key=lambda hunk: (hunk[0].start, hunk[0].stop))):
+        for lines, rows in sorted(hunks or (), key=lambda hunk: (hunk[0].start, hunk[0].stop))[::-1]:
             yield FileEdit(path, new="".join(f"{row}\n" for row in rows), lines=lines)
 
 

@@ -24,7 +24,7 @@ _SWITCH_SECONDS = 0.0002
 
 def serve(url: str, port: int, options: ProxyOptions, write: Callable[[str], None]) -> None:
     upstream = Upstream(url)
-    console = Console(write, shadow=options.shadow, as_json=options.json_logs, log=FolderStore().log)
+    console = Console(write, shadow=options.shadow, as_json=options.json_logs, log=open_store().log)
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
         listener = cleanup.enter_context(_listen(port))
         port = listener.getsockname()[1]
