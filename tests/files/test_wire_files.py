@@ -165,3 +165,12 @@ def test_a_recorded_trajectory(name, tmp_path):
     assert compact(path, "--target-tokens", 4_000)["tokens_after"] <= 4_000
     cli("restore", path)
     assert path.read_bytes() == original
+
+
+def test_a_cap_by_flag_lowers_the_target_and_wins_over_the_setting(path, throwaway_home):
+    (throwaway_home / ".better-compact").mkdir()
+    (throwaway_home / ".better-compact/settings.json").write_text('{"maxTokens": 90000}')
+
+    assert compact(path, "--dry-run")["trigger"] == 90_000
+    report = compact(path, "--max-tokens", 4_000)
+    assert report["trigger"] == 4_000 and report["tokens_after"] <= 4_000 < report["tokens_before"]

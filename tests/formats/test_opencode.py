@@ -104,7 +104,7 @@ def test_a_mentioned_file_that_is_too_large_can_be_recalled_and_typed_text_and_p
     typed, file, picture = prepare(compactor, [prompt, *work(40)]).messages[0]["parts"]
     assert typed == prompt["parts"][0]
     assert compactor.recall(re.search(r"bc:\d+", file["text"])[0]) == filler(5, 2_000)
-    assert picture == PICTURE
+    assert picture == prompt["parts"][2]
 
 
 def test_openai_reasoning_leaves_only_with_its_step(compactor):

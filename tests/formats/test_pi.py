@@ -18,7 +18,7 @@ BULKY = {
     "result": [assistant(call("c")), result("c", LONG, details={"kept": True})],
     "shell": [{"role": "bashExecution", "command": "ls", "output": LONG, "exitCode": 0}],
     "python": [{"role": "pythonExecution", "code": "1", "output": LONG}],
-    "mention": [{"role": "fileMention", "files": [{"path": "a.py", "content": LONG}]}],
+    "large mention": [{"role": "fileMention", "files": [{"path": "a.py", "content": LONG * 3}]}],
     "custom": [{"role": "custom", "customType": "news", "content": LONG, "display": True}],
 }
 

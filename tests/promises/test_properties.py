@@ -147,4 +147,7 @@ def test_a_failure_sends_the_last_valid_plan_and_is_told_once(dialect, broken, e
     for turn in later:
         agent.dialect.provider.check(turn.request)
         assert turn.result.plan == healthy.result.plan
-    assert sum(len(turn.result.report.warnings) for turn in later) == int(failure.called)
+    told = [warning for turn in later for warning in turn.result.report.warnings if "over the window" not in warning]
+    assert len(told) == int(failure.called)
+    for report in (turn.result.report for turn in later):
+        assert ("over the window" in str(report.warnings)) == (report.tokens_after > report.window)

@@ -102,7 +102,7 @@ def test_a_fork_made_after_the_hosts_own_summary_can_search_what_that_replaced(t
         for method, params in (("prepare", {"source": str(path), "delta": delta}), ("recall", {})):
             child.stdin.write(encode(id=1, method=method, params=asked | params))
             child.stdin.flush()
-            answer = json.loads(child.stdout.readline())
+            answer = next(each for each in map(json.loads, child.stdout) if "method" not in each)
             assert "error" not in answer
     assert "dropped-0 line" in answer["result"]["text"]
 

@@ -67,7 +67,7 @@ def test_summary_has_a_fixed_shape_below_its_records_ref_and_a_label():
         (SummaryReply(shaped(decisions=["No."]), "refusal"), "cut off (refusal)"),
         ("I'd be glad to help with that!", "out of shape"),
         (shaped(decisions=["Half."]).partition("## Next")[0], "no heading 'Next step'"),
-        (shaped(decisions=[f"Decision {n} of a great many." for n in range(3_000)]), "no smaller"),
+        (shaped(decisions=[f"Decision {n} of a great many." for n in range(6_000)]), "no smaller"),
         (shaped(files=["src/ghost.py"], errors=["OSError: disk on fire"]), "only what the steps do not contain"),
         (None, "no text"),
     ],

@@ -123,7 +123,8 @@ def test_without_a_side_model_the_digest_leaves_it_out(filtering):
 
     fitted = fit(history, config=FitConfig(3_000, relevance_filtering=filtering))
 
-    assert ("purple is unknown" in str(fitted)) != filtering
+    assert ("Painting." in str(fitted)) != filtering
+    assert "Looking." in str(fitted)
     assert Compactor().search("purple is unknown")
 
 

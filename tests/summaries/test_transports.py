@@ -236,7 +236,7 @@ def test_input_too_large_for_the_side_model_is_split_and_all_of_it_is_read(serve
     assert prepared(compactor).summaries == 1
 
     sent = json.dumps(compactor.prepare([*AnthropicDialect().prompt("main"), *HISTORY[1:]], "main").messages)
-    folded = [stage for stage in range(40) if f"Stage {stage}:" not in sent]
+    folded = [stage for stage in range(40) if f'"./export {stage}"' not in sent]
     read = "\n".join(request.text for request in server.requests if not request.refusal)
     assert len(folded) > 20
     assert all(needle(stage) in read for stage in folded)

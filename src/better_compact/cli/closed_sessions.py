@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from better_compact.cli.terminal import printable
-from better_compact.core.policy import PRESETS
+from better_compact.core.policy import LEAST_MAX_TOKENS, PRESETS
 from better_compact.engine.status import Report
 from better_compact.errors import InvalidInput
 from better_compact.files.compaction import KEEP_TOKENS, Compaction, FileOptions, compact_file
@@ -22,6 +22,9 @@ from better_compact.store import default_home
 from better_compact.store.folder import FolderStore
 
 TOKENS = click.IntRange(1, 10**9)
+max_tokens = click.option(
+    "--max-tokens", type=click.IntRange(LEAST_MAX_TOKENS, 10**9), metavar="N", help="A cap on the context, in tokens."
+)
 
 _BAR = 24
 _FOLDING = "--aggressive also folds old steps."
@@ -32,6 +35,7 @@ _FOLDING = "--aggressive also folds old steps."
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="Write here, and leave FILE as it is.")
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="How deeply to cut. Default: your setting, or light.")
 @click.option("--window", type=TOKENS, metavar="N", help="The context window. Default: the model's, else 200000.")
+@max_tokens
 @click.option("--target-tokens", type=TOKENS, metavar="N", help="Aim at this size, and let every stage run.")
 @click.option("--aggressive", is_flag=True, help="Also fold old steps into archive records.")
 @click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing.")
@@ -41,6 +45,7 @@ def compact(
     output: Path | None,
     preset: str | None,
     window: int | None,
+    max_tokens: int | None,
     target_tokens: int | None,
     aggressive: bool,
     dry_run: bool,
@@ -51,7 +56,7 @@ def compact(
     All that is removed is archived first. `restore FILE` undoes it.
     """
     options = FileOptions(window=window, target_tokens=target_tokens, aggressive=aggressive, dry_run=dry_run)
-    options = with_settings(options, preset)
+    options = with_settings(replace(options, max_tokens=max_tokens), preset)
     show(compact_file(FolderStore(), file, options, output), options, as_json=as_json)
 
 
@@ -105,7 +110,7 @@ def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
     return replace(
         options,
         preset=settings.chosen_preset if "preset" in loaded.origins else options.preset,
-        max_tokens=settings.options.max_tokens,
+        max_tokens=options.max_tokens or settings.options.max_tokens,
         summarizer=summarizer_for(settings) if options.may_fold and not options.dry_run else None,
         relevance_threshold=settings.relevance_threshold if settings.relevance_filtering else None,
     )

@@ -79,7 +79,7 @@ class Planning:
         adjusted = replace(
             goal,
             target=goal.target - taken,
-            summary_room=room - taken if self.summarizer else 0,
+            summary_room=room - taken if self.summarizer or written else 0,
             off_topic=self.summaries.off_topic() if self.policy.options.relevance_threshold else frozenset(),
             must_change=self.reasoning_is_stale or reason is Reason.PIN,
             pins={pin: self._pinned_text(pin) for pin in self.record.pins},

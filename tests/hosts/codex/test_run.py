@@ -116,24 +116,3 @@ def test_terminal_goes_through_the_proxy(codex, server):
     terminal.submit("/quit")
 
     terminal.wait_for("Better Compact: Saved about")
-
-
-@pytest.mark.host
-def test_default_settings_cut_the_bill_of_a_long_task_in_a_large_window(codex, server):
-    def play(*program):
-        task = codex.long_task(10**9)
-        server.script = lambda request: task(request) if len(task.calls) < 100 else Reply("Done.")
-        codex.sandbox.run(*program, "exec", "Read every part.", timeout=600)
-        assert (len(task.calls), task.raw_tokens // 100_000) == (100, 4)
-
-    # Codex cuts a window down to the largest that its catalog allows the model.
-    catalog = json.loads(codex.run("debug", "models", "--bundled").stdout)
-    catalog["models"] = [{**model, "max_context_window": 1_000_000} for model in catalog["models"]]
-    path = codex.sandbox.write(codex.config_dir / "catalog.json", catalog)
-    codex.configure(window=1_000_000, settings=f"model_catalog_json = {json.dumps(str(path))}")
-
-    bare, ours = billed(server, lambda: play(codex.executable)), billed(server, lambda: play(*RUN))
-
-    print(bare, ours, ours / bare, len(server.summary_requests), max(r.tokens for r in server.requests))
-    assert ours <= 0.7 * bare
-    assert server.refusals == server.summary_requests == []

@@ -42,9 +42,12 @@ class Plugin:
 
 
 @pytest.fixture
-def plugin(tmp_path, monkeypatch):
+def plugin(tmp_path, monkeypatch, throwaway_home):
     (tmp_path / ".git").mkdir()
     plugin = Plugin(tmp_path)
+    # Under `auto` these histories would be cut for their cost, whatever the cache's state.
+    (throwaway_home / ".better-compact").mkdir()
+    (throwaway_home / ".better-compact/settings.json").write_text('{"preset": "light"}')
     monkeypatch.setattr(child, "time", lambda: plugin.now)
     return plugin
 
@@ -191,6 +194,7 @@ def test_preset_cap_and_pins_by_command(plugin):
     def said(words, messages=()):
         return plugin.call("command", list(messages), arguments=words)["text"]
 
+    said("preset auto")
     assert "Preset: auto. Choose one of: auto, light" in said("preset")
     assert "maxTokens is 30,000. Saved in" in said("max-tokens 30k")
     assert "Pinned: Docs/My Spec.md." in said("PIN @Docs/My Spec.md")

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -78,8 +79,10 @@ def test_hidden_file_left_by_a_file_manager_does_not_block_a_new_install(ours):
     ],
     ids=["interpreter", "pin", "missing", "cut short"],
 )
-def test_doctor_names_the_damage_and_install_mends_it(ours, name, damage, fault):
+def test_doctor_names_the_damage_and_install_mends_it(ours, name, damage, fault, monkeypatch):
     cli("install", ours.name)
+    # With the command on the PATH, a Python that has moved is no fault.
+    monkeypatch.setenv("PATH", os.defpath)
     path = ours.folder / name
     path.write_text(damage(path.read_text())) if damage else path.unlink()
 

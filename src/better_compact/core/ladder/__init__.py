@@ -47,6 +47,7 @@ def stages(findings: Findings, most_records: int) -> list[Callable[[Draft], None
         partial(folding.fold_steps, findings=findings),
         partial(folding.roll_up, findings=findings, most_records=most_records),
         last_resort.shorten_tail,
+        partial(last_resort.shorten_records, findings=findings),
         last_resort.give_way,
     ]
 

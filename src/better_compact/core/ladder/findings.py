@@ -9,9 +9,10 @@ from math import inf, sqrt
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from better_compact.core.history import Item, Kind, Verb
+from better_compact.core.history import Action, Item, Kind, Verb
 from better_compact.core.ladder import stubs
 from better_compact.core.ladder.draft import Draft
+from better_compact.core.ladder.files import located
 from better_compact.core.ladder.ranks import Rank, is_own_record, name_of
 from better_compact.core.text import base_name, one_line
 from better_compact.core.tokens import estimate_tokens
@@ -62,6 +63,7 @@ def choose_findings(draft: Draft, room: int) -> Findings:
     """For all old Work, whether it is folded yet or not: the lines that have not expired, as many as fit."""
     start = max(draft.tail - _MOST_ITEMS, 0)
     unsettled, know_how, candidates, seen = _unsettled(draft, start), _know_how(draft, start), [], set()
+    elsewhere = {at: action for at, action in located(draft.items) if action is not draft.items[at].action}
     for index in reversed(range(draft.tail)):
         words = _persons_words(draft, index)
         if not words and (index < start or index in draft.goal.off_topic):
@@ -70,6 +72,8 @@ def choose_findings(draft: Draft, room: int) -> Findings:
             continue
         item = draft.original(index)
         lines = _known.get(item) or _known.setdefault(item, list(_lines_of(item)))
+        if index in elsewhere and lines and lines[0].listed_as:
+            lines = list(_paths_of(elsewhere[index]))
         if index in unsettled:
             lines = [_outcome(item, whole=True), *(line for line in lines if line.lifetime == _LASTING)]
         elif index in know_how:
@@ -160,9 +164,7 @@ def _lines_of(item: Item) -> Iterator[Line]:
     elif action.verb in (Verb.PLAN, Verb.SKILL):
         yield _line(f"{_call(item)} {item.ref}", _LASTING)
     elif action.verb in (Verb.READ, Verb.EDIT):
-        word, lifetime = ("Changed", _LASTING) if action.verb is Verb.EDIT else ("Read", 2 * _SHORT)
-        for path in () if item.failed else action.changes or action.paths:
-            yield Line(one_line(path, 300), lifetime, estimate_tokens(base_name(path)) + 8, word)
+        yield from () if item.failed else _paths_of(action)
     elif _ONLY_LOOKS.match(_command(item)) and not (item.failed or "commit " in action.subject):
         return
     elif made := stubs.things_made(item):
@@ -172,6 +174,12 @@ def _lines_of(item: Item) -> Iterator[Line]:
             yield _line(f"Its message went on: {_quoted('said', body, 300, item)}", _LONG)
     else:
         yield _outcome(item, whole=False)
+
+
+def _paths_of(action: Action) -> Iterator[Line]:
+    word, lifetime = ("Changed", _LASTING) if action.verb is Verb.EDIT else ("Read", 2 * _SHORT)
+    for path in action.changes or action.paths:
+        yield Line(one_line(path, 300), lifetime, estimate_tokens(base_name(path)) + 8, word)
 
 
 def _outcome(call: Item, *, whole: bool) -> Line:

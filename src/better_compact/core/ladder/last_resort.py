@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from better_compact.core.history import Kind
 from better_compact.core.ladder import stubs
 from better_compact.core.ladder.draft import Draft
-from better_compact.core.ladder.findings import lines_of_step
-from better_compact.core.ladder.folding import HEADING_TOKENS, Piece, fold_pieces
+from better_compact.core.ladder.findings import Findings, choose_findings, lines_of_step, tokens_of
+from better_compact.core.ladder.folding import HEADING_TOKENS, Piece, fold_pieces, refresh_records
 from better_compact.core.ladder.ranks import Rank
 from better_compact.core.plan import Stage
 from better_compact.core.text import without_elements
@@ -27,6 +27,15 @@ def shorten_tail(draft: Draft) -> None:
         aim = (min(goal.target, goal.ceiling) + goal.ceiling) // 2
         before_tail = draft.tokens - sum(draft.sizes[draft.tail :])
         _cap_work(draft, max(aim, before_tail + int(goal.limit * _TAIL_SHARE)))
+
+
+def shorten_records(draft: Draft, findings: Findings) -> None:
+    """Their room was an estimate, and their lines rank below the conversation."""
+    while findings and (excess := draft.tokens - draft.goal.limit) > 0:
+        fewer = choose_findings(draft, (tokens_of(findings) - excess) * 19 // 20)
+        if tokens_of(fewer) >= tokens_of(findings):
+            return
+        refresh_records(draft, findings := fewer)
 
 
 def give_way(draft: Draft) -> None:

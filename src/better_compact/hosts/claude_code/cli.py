@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli.closed_sessions import reopen, show, with_settings
+from better_compact.cli.closed_sessions import max_tokens, reopen, show, with_settings
 from better_compact.cli.terminal import printable
 from better_compact.core.policy import PRESETS
 from better_compact.errors import BetterCompactError
@@ -34,6 +34,7 @@ class _Command(click.Command):
     "--keep-tokens", type=click.IntRange(0, 10**9), metavar="N", help="Leave the last N tokens raw. Default: 25000."
 )
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="How deeply to cut. Default: your setting, or light.")
+@max_tokens
 @click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option(
@@ -53,6 +54,7 @@ def command(
     from_backup: bool,
     keep_tokens: int | None,
     preset: str | None,
+    max_tokens: int | None,
     dry_run: bool,
     as_json: bool,
     run: bool,
@@ -65,7 +67,7 @@ def command(
     Every message stays unless you say --aggressive. `restore ID` undoes it. Flags after -- go to Claude Code when
     --resume reopens the session.
     """
-    options = FileOptions(aggressive=aggressive, from_backup=from_backup, keep_tokens=keep_tokens, dry_run=dry_run)
+    options = FileOptions(aggressive=aggressive, from_backup=from_backup, keep_tokens=keep_tokens, max_tokens=max_tokens, dry_run=dry_run)
     passed_on = click.get_current_context().meta[__name__]
     if hook:
         from better_compact.hosts.claude_code.hook import answer

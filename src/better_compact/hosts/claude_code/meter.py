@@ -66,7 +66,7 @@ def corrections(messages: Sequence[Message], tokens: int, hidden: float) -> dict
 
 def with_usage(entry: Message, tokens: int) -> Message:
     """As tokens read from the cache, which a cost tracker prices lowest."""
-    old = entry["message"].get("usage") or {}
+    old = found if type(found := entry["message"].get("usage")) is dict else {}
     usage = {**old, **dict.fromkeys(_INPUT, 0), "cache_read_input_tokens": tokens, "iterations": []}
     if type(old.get("cache_creation")) is dict:
         usage["cache_creation"] = dict.fromkeys(old["cache_creation"], 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli.closed_sessions import reopen, show, with_settings
+from better_compact.cli.closed_sessions import max_tokens, reopen, show, with_settings
 from better_compact.cli.terminal import printable
 from better_compact.core.policy import PRESETS
 from better_compact.files.compaction import FileOptions, compact_file
@@ -33,6 +33,7 @@ class _Command(click.Command):
     "--keep-tokens", type=click.IntRange(0, 10**9), metavar="N", help="Leave the last N tokens raw. Default: 25000."
 )
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="How deeply to cut. Default: your setting.")
+@max_tokens
 @click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option("--run", flag_value=True, default=None, help="Run Codex through a proxy, with the arguments that follow.")
@@ -42,6 +43,7 @@ def command(
     aggressive: bool,
     keep_tokens: int | None,
     preset: str | None,
+    max_tokens: int | None,
     dry_run: bool,
     as_json: bool,
     run: list[str] | None,
@@ -55,11 +57,12 @@ def command(
         from better_compact.hosts.codex import wrapper
 
         if session or resume or aggressive or dry_run or as_json or keep_tokens is not None:
-            raise click.UsageError("Only --preset goes before --run. Put Codex's own arguments after it.")
+            raise click.UsageError("Only --preset and --max-tokens go before --run. Put Codex's own arguments after it.")
         flags = ["--preset", preset] if preset else []
+        flags += ["--max-tokens", str(max_tokens)] if max_tokens else []
         sys.exit(wrapper.run(run, flags, lambda line: click.echo(printable(line), err=True)))
     path = find_session(session, Path.cwd())
-    options = with_settings(FileOptions(aggressive=aggressive, keep_tokens=keep_tokens, dry_run=dry_run), preset)
+    options = with_settings(FileOptions(aggressive=aggressive, keep_tokens=keep_tokens, max_tokens=max_tokens, dry_run=dry_run), preset)
     if not dry_run:
         wait_for_release(path, lambda line: click.echo(line, err=True))
     done = compact_file(FolderStore(), path, options)
