@@ -19,7 +19,9 @@ in `$BETTER_COMPACT_HOME`, else `~/.better-compact`.
 
 
 def page() -> str:
-    root = click.Context(main, info_name="better-compact", terminal_width=116, max_content_width=116, **main.context_settings)
+    root = click.Context(
+        main, info_name="better-compact", terminal_width=116, max_content_width=116, **main.context_settings
+    )
     sections = [OPENING]
     for name in main.list_commands(root):
         command = main.get_command(root, name)

@@ -126,7 +126,7 @@ def test_a_session_in_the_database_reads_as_its_export_and_is_never_written(open
     stored, exported = (Conversation(FORMAT, read_session(each).messages).history for each in (path, export_path))
     assert list(stored.digests()) == list(exported.digests())
     assert SESSION in sandbox.run("better-compact", "context").stdout
-    assert "Sessions: 1." in sandbox.run("better-compact", "savings", "--window", "30000").stdout
+    assert "opencode  Made up" in sandbox.run("better-compact", "savings", "--window", "30000").stdout
     sandbox.run("better-compact", "report", path, "--window", "30000", "--output", "report.html")
     for command in (["compact", path], ["compact", path, "--output", "out.json"]):
         refused = sandbox.run("better-compact", *command, check=False)

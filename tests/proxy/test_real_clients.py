@@ -96,7 +96,7 @@ def assert_we_cut_first(server, proxy):
 
 @pytest.mark.host
 def test_documented_line_cuts_before_codex_would(start, codex, server, sandbox):
-    proxy, config = start(window=None), codex.config_dir / "config.toml"
+    proxy, config = start("--preset", "light", window=None), codex.config_dir / "config.toml"
     usual = re.sub(r"(?m)^model_(provider|context_window) = .*", "", config.read_text())
     config.write_text(f'openai_base_url = "{server.url}/v1"\n{usual}')
     long_task_after(codex, 150_000)
@@ -109,9 +109,9 @@ def test_documented_line_cuts_before_codex_would(start, codex, server, sandbox):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize(("model", "unseen"), [("claude-sonnet-4-6", 80_000), ("default", 270_000)])
+@pytest.mark.parametrize(("model", "unseen"), [("claude-sonnet-4-6", 80_000), ("claude-opus-5-5", 270_000)])
 def test_documented_line_cuts_before_claude_code_would(start, claude_code, server, sandbox, model, unseen):
-    proxy = start(window=None)
+    proxy = start("--preset", "light", window=None)
     claude_code.configure(model=model)
     del sandbox.env["CLAUDE_CODE_AUTO_COMPACT_WINDOW"]
     long_task_after(claude_code, unseen)

@@ -103,7 +103,7 @@ def archived(request, home):
     """By ref, all that is any number of recalls away from the request."""
     archive, found, waiting = FolderStore(home).archive, {}, REF.findall(request.text)
     for ref in waiting:
-        if ref not in found:
+        if ref not in found and len(ref) > 20:
             found[ref] = archive.text(ref)
             waiting += REF.findall(found[ref])
     return found

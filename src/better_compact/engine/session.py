@@ -106,6 +106,8 @@ class Session:
         from better_compact.settings.model import summarizer_for
 
         self.options = loaded.settings.options
+        # To have the session's model read all that is removed would cost more than such a cut saves.
+        lent = None if self.options.preset.cuts_when_it_pays else lent
         if self._configured == (loaded, lent, model, window):
             return
         self._configured = loaded, lent, model, window

@@ -3,6 +3,7 @@
 import json
 import shlex
 import uuid
+from collections import Counter
 
 import pytest
 
@@ -81,17 +82,20 @@ def test_a_recorded_session_resumes_twice_over(claude_code, name, flags):
         assert [text for text in prompts if text.strip() not in sent] == []
 
 
-def test_the_default_leaves_at_most_a_third_of_the_large_recorded_sessions(claude_code):
+def test_what_is_left_of_the_large_recorded_sessions(claude_code):
+    """The default keeps every call whole, so the edits and scripts that the agent wrote stay. Only folding takes those."""
     names = [name for name in corpus.names("claude-code/*") if isinstance(name, str)] or pytest.skip("no corpus")
-    before = after = 0
+    sent = Counter()
     for path in (adopted(claude_code, name) for name in names):
         original = path.read_bytes()
-        if (tokens := message_tokens(resumed(claude_code, path))) > 100_000:
-            path.write_bytes(original)
-            ours(claude_code, "claude", path.stem)
-            before, after = before + tokens, after + message_tokens(resumed(claude_code, path))
-    print(f"{after:,} of {before:,} message tokens: {after / before:.3f}")
-    assert after <= 0.33 * before
+        if len(original) > 1_000_000 and (tokens := message_tokens(resumed(claude_code, path))) > 100_000:
+            sent["before"] += tokens
+            for mode, flags in (("default", ()), ("aggressive", ("--aggressive",))):
+                path.write_bytes(original)
+                ours(claude_code, "claude", path.stem, *flags)
+                sent[mode] += message_tokens(resumed(claude_code, path))
+    print({mode: round(tokens / sent["before"], 3) for mode, tokens in sent.items()})
+    assert sent["aggressive"] <= sent["before"] / 3 and sent["default"] <= sent["before"] * 2 / 3
 
 
 @MODES
@@ -167,15 +171,16 @@ def test_the_model_is_not_told_that_its_view_of_a_pruned_file_is_current(claude_
     assert ("current" in claude_code.server.agent_requests[-1].results[-1].text) != is_compacted
 
 
-def test_a_mentioned_file_is_pruned_from_what_it_sends(claude_code):
+def test_a_mentioned_file_stays_in_what_it_sends(claude_code):
     claude_code.sandbox.write(claude_code.sandbox.project / "notes.txt", output_of("note"))
     claude_code.prompt("Look at @notes.txt")
-    claude_code.prompt("Thanks", resume=True)
+    claude_code.server.script = in_order(*(Reply(calls=[claude_code.tools.shell(f"seq {n}")]) for n in (3000, 9)))
+    claude_code.prompt("Count", resume=True)
     (path,) = claude_code.session_files()
     assert "note line 100" in claude_code.server.agent_requests[-1].text
     ours(claude_code, "claude", "--keep-tokens", "0")
     sent = assert_it_sends_what_we_read(claude_code, path).text
-    assert "note line 100" not in sent and "Look at @notes.txt" in sent
+    assert "note line 100" in sent and "Look at @notes.txt" in sent and "\n1500\n" not in sent
 
 
 @MODES
@@ -220,3 +225,7 @@ def test_resume_reopens_it_in_the_terminal_where_rewind_still_has_the_code(claud
         and not claude_code.server.refusals
     )
     assert rewind_list(terminal) == [("Read everything", "new.txt +1"), ("Go on", "No code changes")]
+    terminal.press("Up", "Up", "Enter")
+    terminal.wait_for("Restore code and conversation")
+    terminal.press("Enter")
+    wait_until(lambda: not new.exists(), 60, terminal.capture)

@@ -20,7 +20,7 @@ from support.claude_plugin import (
     use_settings,
     work,
 )
-from support.model_server import Reply, in_order
+from support.model_server import Reply, in_order, prefix_changes
 
 pytestmark = pytest.mark.host
 
@@ -48,15 +48,19 @@ def test_a_message_to_a_cold_session_keeps_its_picture_and_mention(claude_code, 
 
 def test_the_presets_trigger_applies_before_each_message(claude_code, server):
     host = install(claude_code)
-    use_settings(host, preset="custom", custom={"triggerPercent": 22, "targetPercent": 16})
+    use_settings(host, preset="custom", custom={"triggerPercent": 24, "targetPercent": 16})
     running, openings = Running(host), []
     for turn in range(3):
         # The turn ends above the trigger, with no request that a cut could have come before.
-        step = Reply(calls=[shell(f"seq {turn} 4000")])
+        steps = (Reply(calls=[shell(f"seq {first} 3500")]) for first in (turn, turn + 10))
         server.script = in_order(
-            step, step, lambda request: Reply("Done.", thinking="Hm. " * (22_000 - request.tokens // 2))
+            *steps,
+            lambda request: Reply(
+                "Done.", thinking="Let me think about this again. " * ((55_000 - request.tokens) // 7)
+            ),
         )
         openings.append(len(server.agent_requests))
         assert running.say(f"Turn {turn}.").answer.text == "Done."
-    assert all(server.agent_requests[at].tokens < 36_000 for at in openings)
+    assert prefix_changes(server.agent_requests)[0] == openings[1]
+    assert all(server.agent_requests[at].tokens < 44_000 for at in openings)
     assert not server.summary_requests and not server.refusals

@@ -95,7 +95,8 @@ def test_words_typed_during_a_turn_survive_its_cuts_and_rewind_lists_its_prompt_
     assert all(each.text.count("Never touch main.") == 1 for each in server.agent_requests[2:])
     request = server.agent_requests[-1]
     assert quoted(request, "user") == ["Read all the parts.", "Never touch main."] and "\n1500\n" not in request.text
-    assert rewind_list(terminal) == [("Read all the parts.", "new.txt +1")]
+    # The host keeps no checkpoint for what is typed during a turn, with the plugin or without.
+    assert rewind_list(terminal) == [("Read all the parts.", "new.txt +1"), ("Never touch main.", "⚠ No code restore")]
     assert not asides(server) and not server.refusals
 
 

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import signal
@@ -9,7 +8,6 @@ import pytest
 
 from better_compact import InvalidInput
 from better_compact.hosts.codex.wrapper import Route, route_of
-from support.bills import billed
 from support.model_server import Hang, Reply, in_order
 from support.reading_task import assert_stayed_within_window
 from support.sandbox import wait_until

@@ -23,7 +23,7 @@ def test_one_prompt_of_twice_the_window_then_restart_and_fork(installed, server,
         Reply(calls=[ToolCall(RECALL_TOOL, {"query": "checksum of part 0 is"})]),
         lambda request: Reply(
             calls=[
-                ToolCall(RECALL_TOOL, {"ref": re.search(r"bc:\d+", request.results[0].text)[0], "query": "checksum"})
+                ToolCall(RECALL_TOOL, {"ref": re.search(r"bc:\d+", request.results[-1].text)[0], "query": "checksum"})
             ]
         ),
     )
@@ -66,7 +66,7 @@ def test_one_prompt_of_twice_the_window_then_restart_and_fork(installed, server,
 
 def test_without_python_requests_go_out_unchanged_and_the_person_is_told_once(installed, server):
     pin = installed.config_dir / "better-compact/installed.mjs"
-    pin.write_text(pin.read_text().replace(sys.executable, "/missing/python"))
+    pin.write_text(pin.read_text().replace(sys.executable, "/missing/python").replace('"better-compact",', '"gone",'))
     server.script = in_order(*(Reply(calls=[installed.tools.shell(f"echo {n}")]) for n in range(2)))
 
     run = installed.prompt("Go")

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from better_compact.hosts.opencode.host import RECALL_TOOL
+from support.claude_plugin import archived
 from support.closed import output_of
 from support.model_server import Reply, ToolCall, in_order, prefix_changes
 
@@ -37,9 +38,6 @@ def test_a_skill_a_todo_list_a_failure_and_a_picture(installed, server, sandbox,
     opening = [Reply("Setting out", each, thinking="First things first") for each in calls]
     task, recalls = installed.long_task(95_000, step_tokens=6_000), []
 
-    def result_of(call, request):
-        return next(block.text for block in request.results if block.call_id == call.id)
-
     def script(request):
         if request.is_agent and opening:
             return opening.pop(0)
@@ -47,7 +45,7 @@ def test_a_skill_a_todo_list_a_failure_and_a_picture(installed, server, sandbox,
             return in_order()(request)
         if (reply := task(request)).calls:
             return reply
-        recalls.append(re.search(r"bc:\d+", result_of(looking, request))[0])
+        recalls.append(re.search(r"(bc:\d+) read shot.png", "\n".join(archived(request, sandbox.state).values()))[1])
         return Reply(calls=[ToolCall(RECALL_TOOL, {"ref": recalls[0]})])
 
     server.script = script
@@ -57,8 +55,6 @@ def test_a_skill_a_todo_list_a_failure_and_a_picture(installed, server, sandbox,
     assert "Done." in run.stdout and (server.refusals, server.summary_requests) == ([], [])
     cuts = prefix_changes(requests)
     assert 1 <= len(cuts) == run.stderr.count("Compacted from")
-    before, after = requests[cuts[0] - 1], requests[cuts[0]]
-    assert "skill line 50" in before.text and "skill line 50" not in after.text
-    assert all("Newest plan" in request.text for request in requests[3:])
-    assert re.search("failed.*the lease ran out", result_of(failing, requests[-1]), re.DOTALL)
-    assert list(map(pictures_in, (before, *requests[-2:]))) == [1, 0, 1]
+    assert all("Newest plan" in request.text and "skill line 50" in request.text for request in requests[3:])
+    assert re.search("failed, ending <output>[^<]*the lease ran out", requests[-1].text)
+    assert list(map(pictures_in, (requests[cuts[0] - 1], *requests[-2:]))) == [1, 0, 1]

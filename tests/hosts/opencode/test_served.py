@@ -19,6 +19,8 @@ pytestmark = pytest.mark.host
 
 @pytest.fixture
 def served(installed):
+    # Under `auto` these sessions would be cut for their cost, before what each test is about.
+    installed.sandbox.write(installed.sandbox.state / "settings.json", {"preset": "light"})
     served = Served(installed)
     yield served
     served.kill()

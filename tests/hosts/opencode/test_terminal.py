@@ -6,7 +6,7 @@ from support.sandbox import wait_until
 pytestmark = pytest.mark.host
 SETTINGS = """{
   // mine
-  "other": 1,
+  "autoUpdate": false,
   "compaction": {
     "idle": {"cacheTtlSeconds": 3000}, // long
     "preset": "light",

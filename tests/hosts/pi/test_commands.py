@@ -27,7 +27,7 @@ def test_commands_in_print_mode(host, server):
     assert "Nothing was lost." in told
     assert "tokens out of each request" in told
     assert refused.returncode == 1
-    assert "Choose one of: light, moderate, max" in refused.stderr
+    assert "Choose one of: auto, light, moderate, max" in refused.stderr
     assert saved(host) == {"preset": "moderate"}
     assert [request for request in server.requests[asked:] if request.is_agent] == []
     host.prompt("Go on", resume=True)
@@ -74,10 +74,10 @@ def test_settings_list_and_status_in_the_terminal(host):
     assert ("Compaction owner" in screen) == (host.program == "omp")
     terminal.press("Down")
     terminal.press("Enter")
-    wait_until(lambda: saved(host) == {"preset": "moderate"}, describe=terminal.capture)
+    wait_until(lambda: saved(host) == {"preset": "light"}, describe=terminal.capture)
     terminal.press("Escape")
 
-    terminal.wait_for("Preset: moderate. Saved in")
+    terminal.wait_for("Preset: light. Saved in")
 
 
 @both
@@ -99,5 +99,5 @@ def test_untrusted_projects_file_is_not_read(pi, sandbox):
     sandbox.write(sandbox.project / ".pi" / "better-compact.json", {"preset": "max"})
     sandbox.write(sandbox.project / ".pi" / "settings.json", {})
 
-    assert "Preset: light" in install(pi).prompt("/better-compact-preset").stderr
+    assert "Preset: auto" in install(pi).prompt("/better-compact-preset").stderr
     assert "Preset: max" in pi.prompt("/better-compact-preset", "--approve").stderr

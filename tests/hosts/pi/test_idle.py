@@ -22,7 +22,8 @@ def set_up(host, settings=None, **model):
     lifetime = {"promptCache": {"short": LIFETIME, "long": 10 * LIFETIME}} if host.program == "pi" else {}
     host.configure(window=100_000, model_fields=lifetime | model)
     own = {"idle": {"cacheTtlSeconds": LIFETIME}} if host.program == "omp" else {}
-    return Clock(install(host, **own | (settings or {})))
+    # Under `auto` a session of this size would be cut for its cost, whatever the cache's state.
+    return Clock(install(host, preset="light", **own | (settings or {})))
 
 
 def left_open(host, **options):
@@ -255,6 +256,6 @@ def test_long_retention_and_turning_it_off(pi, server):
     clock.advance(2 * LIFETIME)
     pi.prompt("Still warm", resume=True, env={"PI_CACHE_RETENTION": "long"})
     clock.advance(2 * LIFETIME)
-    install(pi, idle={"enabled": False}).prompt("Cold, and left alone", resume=True)
+    install(pi, preset="light", idle={"enabled": False}).prompt("Cold, and left alone", resume=True)
 
     assert not any(map(is_pruned, server.agent_requests))

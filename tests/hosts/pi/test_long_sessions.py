@@ -233,10 +233,10 @@ def test_package_upgraded_and_then_removed_under_a_running_host(host, server, sa
 
     release = shutil.copytree(package, sandbox.root / "release")
     for name, old, new in [
-        ("wording.py", "tokens sent", "tokens go out"),
-        ("shim/idle.mjs", "// Asks", "// New: asks"),
+        ("commands.py", "tokens sent", "tokens go out"),
+        ("shared_shim/idle.mjs", "// Asks", "// New: asks"),
     ]:
-        path = release / "hosts" / "pi_family" / name
+        path = release / "hosts" / "pi" / name
         path.write_text(path.read_text().replace(old, new))
     package.rename(sandbox.root / "old")
     release.rename(package)
@@ -250,5 +250,5 @@ def test_package_upgraded_and_then_removed_under_a_running_host(host, server, sa
     rpc.prompt("Still none")
     assert prefix_changes(server.agent_requests[-4:]) == []
     assert is_pruned(server.agent_requests[-1])
-    assert len(rpc.notices) == 2, json.dumps(rpc.notices)
-    assert "better-compact doctor" in rpc.notices[1]
+    # The command on the PATH has taken over.
+    assert "tokens sent" in rpc.status and len(rpc.notices) == 1, json.dumps(rpc.notices)

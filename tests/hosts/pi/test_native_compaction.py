@@ -11,7 +11,7 @@ pytestmark = pytest.mark.host
 
 
 def test_one_large_step_past_pis_threshold_brings_no_summary(pi, server):
-    install(pi.configure(window=70_000))
+    install(pi.configure(window=70_000), preset="light")
     task = worked(pi, 38_000)
     reads = [pi.tools.shell(f"tac part-00{n}.txt") for n in range(5)]
     rpc = Rpc(pi, "-c")

@@ -88,9 +88,10 @@ def result_block(raw: Json, call_id: str, content: str | list[Json] | None) -> B
 
 
 def since_checkpoint(blocks: list[Block]) -> list[Block]:
-    """A provider ignores all before its own last compaction."""
+    """A provider ignores the messages before its own last compaction."""
     starts = (at for at, block in enumerate(blocks) if block.raw.get("type") == "compaction")
-    return blocks[max(starts, default=0) :]
+    start = max(starts, default=0)
+    return [block for at, block in enumerate(blocks) if at >= start or block.kind == "tool"]
 
 
 def tool_block(tool: Json) -> Block:

@@ -43,6 +43,7 @@ _NUMBERED_TIGHTLY = re.compile(r"^(\d{1,6}):(.*)", re.MULTILINE)
 _READ_MORE = re.compile(r"\n+\[[^\n]*(?:[Uu]se offset|more lines)[^\n]*\]\s*\Z")
 _SHELL_FRAME = re.compile(
     r"\A(?:(?:Chunk ID|Wall time|Process exited|Original token|Exit code|Script completed).*\n)+Output:\n+"
+    r"|\n\n+Wall time: [\d.]+ seconds\Z"
 )
 _REWRITES_FILES = re.compile(
     r"fmt\b|\b(?:format|prettier|black|isort|patch)\b|--(?:fix|write)\b"

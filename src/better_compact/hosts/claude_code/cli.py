@@ -67,7 +67,9 @@ def command(
     Every message stays unless you say --aggressive. `restore ID` undoes it. Flags after -- go to Claude Code when
     --resume reopens the session.
     """
-    options = FileOptions(aggressive=aggressive, from_backup=from_backup, keep_tokens=keep_tokens, max_tokens=max_tokens, dry_run=dry_run)
+    options = FileOptions(
+        aggressive=aggressive, from_backup=from_backup, keep_tokens=keep_tokens, max_tokens=max_tokens, dry_run=dry_run
+    )
     passed_on = click.get_current_context().meta[__name__]
     if hook:
         from better_compact.hosts.claude_code.hook import answer

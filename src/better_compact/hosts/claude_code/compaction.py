@@ -46,8 +46,7 @@ def compact(call: HookCall) -> dict[str, Any]:
     reason = _reason(call, view, policy)
     if not policy.drops_all_work and _pruning_is_enough(call, session, state, view, reason):
         options = replace(options, may_fold=False)
-    # Under `auto` a summary would cost more than the cut saves, so only a side model that the person named writes one.
-    session.configure(call.source.load(), lent=None if policy.drops_all_work else relay)
+    session.configure(call.source.load(), lent=relay)
 
     outcome = session.rewrite(state, reason, options=options)
     answer, estimate = compacted(call, view, outcome)

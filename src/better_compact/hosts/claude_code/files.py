@@ -243,7 +243,8 @@ def checkpoints_for(added: Sequence[Message], entries: Sequence[Message]) -> lis
             if uuid := uuids.get(str(snapshot.get("messageId"))):
                 checkpoints.append(marked({**entry, "messageId": uuid, "snapshot": {**snapshot, "messageId": uuid}}))
         elif entry.get("type") == "file-history-delta" and str(changed) in uuids:
-            checkpoints.append(marked({**entry, "snapshotMessageId": uuids[changed]}))
+            # The host drops one whose own message, the call that made the change, is not in the conversation.
+            checkpoints.append(marked({**entry, "messageId": uuids[changed], "snapshotMessageId": uuids[changed]}))
     return checkpoints
 
 

@@ -33,6 +33,8 @@ PINNED = "[Better Compact] The user pinned "
 """Opens the note that shows the model a pinned ref until the next cut."""
 
 _MEMORY = re.compile(r"(?:<system-reminder>\n)?Contents of .*")
+_AFTER_A_COMPACTION = re.compile(r"(?:<system-reminder>\n)?SessionStart:compact hook ")
+"""The hook runs again after this one."""
 _MOVED = "The user's message here has a picture, and follows this record."
 
 
@@ -125,7 +127,8 @@ def _pieces(line: Message, results: Mapping[str, Part]) -> Iterator[Piece]:
 
 def _is_spent(text: str) -> bool:
     """The notice holds what is pinned from now on."""
-    return text.startswith("<local-command-caveat>") or text == ALREADY_IN_VIEW or PINNED in text[:300]
+    is_restored = text == ALREADY_IN_VIEW or _AFTER_A_COMPACTION.match(text)
+    return bool(is_restored or text.startswith("<local-command-caveat>") or PINNED in text[:300])
 
 
 # Turns an earlier record back into lines. They are for planning, and are never written.

@@ -57,12 +57,16 @@ def command(
         from better_compact.hosts.codex import wrapper
 
         if session or resume or aggressive or dry_run or as_json or keep_tokens is not None:
-            raise click.UsageError("Only --preset and --max-tokens go before --run. Put Codex's own arguments after it.")
+            raise click.UsageError(
+                "Only --preset and --max-tokens go before --run. Put Codex's own arguments after it."
+            )
         flags = ["--preset", preset] if preset else []
         flags += ["--max-tokens", str(max_tokens)] if max_tokens else []
         sys.exit(wrapper.run(run, flags, lambda line: click.echo(printable(line), err=True)))
     path = find_session(session, Path.cwd())
-    options = with_settings(FileOptions(aggressive=aggressive, keep_tokens=keep_tokens, max_tokens=max_tokens, dry_run=dry_run), preset)
+    options = with_settings(
+        FileOptions(aggressive=aggressive, keep_tokens=keep_tokens, max_tokens=max_tokens, dry_run=dry_run), preset
+    )
     if not dry_run:
         wait_for_release(path, lambda line: click.echo(line, err=True))
     done = compact_file(FolderStore(), path, options)

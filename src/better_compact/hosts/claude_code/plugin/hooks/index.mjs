@@ -30,6 +30,8 @@ let cause;
 let quietUntil = 0;
 // While the host's threshold is lowered: why, for which agent, and the person's own values.
 let lowered;
+// The main conversation's last limit, for the first step of a turn, which has no answer yet.
+let knownLimit;
 let timer;
 let watches = 0;
 
@@ -163,7 +165,8 @@ async function afterTools($, { agent_id: agentId, tool_calls: calls }) {
   // The threshold is every agent's, so they take turns.
   while (lowered) await lowered.isOver;
   if (loop.steps >= LEAST_STEPS && !loop.isRefused && !answer?.compact) {
-    const isUrgent = tokens > answer?.limit || pauseMs > answer?.pauseMs;
+    if (!agentId) knownLimit = answer?.limit ?? knownLimit;
+    const isUrgent = tokens > (agentId ? answer?.limit : knownLimit) || pauseMs > answer?.pauseMs;
     // Any other question runs beside the next request, so that no step waits for it.
     if (isUrgent || !answer || tokens > answer.askAbove || loop.steps >= answer.steps + answer.askAfter) loop.answer = ask();
     if (isUrgent) answer = await loop.answer;
