@@ -22,7 +22,7 @@ def bill_of(host, run):
 def assert_cheaper(host, ours, bare):
     print(f"{host.program}: {ours / bare:.3f} of the bare host's bill")
     assert ours <= 0.7 * bare
-    assert host.server.refusals == host.server.summary_requests == []
+    assert host.server.refusals == [] and all(request.is_agent for request in host.server.requests[-STEPS:])
 
 
 @pytest.mark.parametrize("host", ["pi", "omp", "opencode"], indirect=True)

@@ -83,7 +83,7 @@ def test_a_recorded_session_resumes_twice_over(claude_code, name, flags):
 
 
 def test_what_is_left_of_the_large_recorded_sessions(claude_code):
-    """The default keeps every call whole, so the edits and scripts that the agent wrote stay. Only folding takes those."""
+    """The default keeps every call whole, so the agent's edits and scripts stay. Only folding takes those."""
     names = [name for name in corpus.names("claude-code/*") if isinstance(name, str)] or pytest.skip("no corpus")
     sent = Counter()
     for path in (adopted(claude_code, name) for name in names):

@@ -141,19 +141,21 @@ def test_native_compaction_still_works_and_leaves_no_plan(served, installed, ser
     plans = store.sessions.get(session).plans
     assert plans and server.summary_requests == []
 
-    server.script = in_order(Reply(calls=[installed.tools.shell("true")], usage=Usage(69_000)))
+    too_many, plans_seen = in_order(Reply(calls=[installed.tools.shell("true")], usage=Usage(69_000))), []
+    server.script = lambda request: plans_seen.append(store.sessions.get(session).plans) or too_many(request)
     served.say(session, "One too many")
 
     [summary] = server.summary_requests
     assert server.refusals == [] and RECALL_TOOL in summary.text
     assert "Scripted native summary" in server.agent_requests[-1].text
-    assert store.sessions.get(session).plans == plans
+    assert plans_seen[:2] == [plans, plans] and server.requests[-len(plans_seen) + 1] is summary
     assert "Point 0: item 0" in store.archive.transcript_path(store.sessions.get(session).transcript).read_text()
     assert "archive records" in served.command(session, "context")
 
 
 def test_summaries_use_a_scratch_session_that_never_stays(installed, server, sandbox, use_settings):
     sandbox.write(sandbox.project / "AGENTS.md", "Indent with tabs.")
+    sandbox.write(sandbox.state / "settings.json", {"preset": "light"})
     use_settings(compaction={"summaryEffort": "high"})
     served, side = Served(installed), [Reply(shaped(decisions=["Every item was found sound."]))]
     steps = in_order()

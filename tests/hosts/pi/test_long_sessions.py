@@ -143,7 +143,7 @@ def talkative(host, name, steps=16):
 
 
 def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, server):
-    install(host, summaryEffort="low")
+    install(host, preset="light", summaryEffort="low")
     steps = talkative(host, "Stage")
     answers = iter([Fault(400, message="effort is not supported")])
     summary = Reply(shaped(decisions=["Did the large batches first."]))
@@ -176,7 +176,7 @@ def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, serv
 
 
 def test_print_run_ends_though_a_summary_never_does_and_the_next_does_not_pay_again(host, server):
-    install(host.configure(window=70_000))
+    install(host.configure(window=70_000), preset="light")
     steps = talkative(host, "Stage", 30)
     server.script = lambda request: steps(request) if request.is_agent else Hang()
 

@@ -40,7 +40,7 @@ def test_pis_own_summary_runs_when_asked_for_and_what_it_drops_can_be_found(pi, 
 
 
 def test_omp_stores_our_answer_which_also_serves_without_us(omp, server):
-    task = worked(install(omp), 60_000)
+    task = worked(install(omp, preset="light"), 60_000)
     rpc = Rpc(omp, "-c")
 
     rpc.request("compact")

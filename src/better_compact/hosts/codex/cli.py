@@ -57,9 +57,7 @@ def command(
         from better_compact.hosts.codex import wrapper
 
         if session or resume or aggressive or dry_run or as_json or keep_tokens is not None:
-            raise click.UsageError(
-                "Only --preset and --max-tokens go before --run. Put Codex's own arguments after it."
-            )
+            raise click.UsageError("Only --preset and --max-tokens go before --run. Put Codex's arguments after it.")
         flags = ["--preset", preset] if preset else []
         flags += ["--max-tokens", str(max_tokens)] if max_tokens else []
         sys.exit(wrapper.run(run, flags, lambda line: click.echo(printable(line), err=True)))
