@@ -33,8 +33,8 @@ _READ_OF_ONE_RECORD = 3
 _LEAST_SHARE = 0.3
 """Of the best passage's weight. What has less is no match."""
 
-_SATURATION, _LENGTH_EFFECT = 1.5, 0.6
-"""BM25's k1 and b."""
+_SATURATION, _LENGTH_EFFECT = 1.5, 0.3
+"""BM25's k1 and b. Passages are of one size but for short records, which are no likelier to hold an answer."""
 _COVERAGE = 0.6
 """The bonus for each term that is there at all, however common, as a share of an average term's weight."""
 _NEIGHBOURS = 0.3
@@ -43,7 +43,7 @@ _KIN, _KIN_LETTERS = 0.5, 4
 """How often a term counts as found where only a longer or shorter one is, as "bench" is for "benchmark"."""
 _CONTEXT, _CONTEXT_RECORDS = 0.2, 3
 """The share that a record gets of the best score nearby. An output seldom repeats the words that led to it."""
-_ALIKE = 0.75
+_ALIKE = 0.5
 """The share of their terms past which two passages say the same, so that the second is shown later."""
 _PLACES_KEPT_DISTINCT = 10
 

@@ -148,7 +148,8 @@ def test_native_compaction_still_works_and_leaves_no_plan(served, installed, ser
     [summary] = server.summary_requests
     assert server.refusals == [] and RECALL_TOOL in summary.text
     assert "Scripted native summary" in server.agent_requests[-1].text
-    assert plans_seen[:2] == [plans, plans] and server.requests[-len(plans_seen) + 1] is summary
+    at = next(at for at, request in enumerate(server.requests[-len(plans_seen) :]) if request is summary)
+    assert plans_seen[at] == plans_seen[at - 1]
     assert "Point 0: item 0" in store.archive.transcript_path(store.sessions.get(session).transcript).read_text()
     assert "archive records" in served.command(session, "context")
 

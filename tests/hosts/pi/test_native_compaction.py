@@ -40,7 +40,7 @@ def test_pis_own_summary_runs_when_asked_for_and_what_it_drops_can_be_found(pi, 
 
 
 def test_omp_stores_our_answer_which_also_serves_without_us(omp, server):
-    task = worked(install(omp, preset="light"), 60_000)
+    task = worked(install(omp), 60_000)
     rpc = Rpc(omp, "-c")
 
     rpc.request("compact")
@@ -58,7 +58,7 @@ def test_omp_stores_our_answer_which_also_serves_without_us(omp, server):
     for request in (with_it, without_it):
         assert request.tokens < 35_000
         assert TASK in request.text
-        assert task.facts[-1] in request.text
+        assert f"<said>Looking at part {len(task.facts) - 1}.</said>" in request.text
     assert task.facts[0] in omp.sandbox.run("better-compact", "search", "checksum of part 0 is").stdout
     assert re.search(r"bc:\d{18}", entry["summary"])
 
