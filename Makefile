@@ -23,7 +23,7 @@ hosts:
 	scripts/install-hosts
 
 docs: $(VENV)/.installed
-	$(BIN)/python scripts/write_commands.py
+	$(BIN)/python scripts/write_commands.py > docs/commands.md
 
 bench: $(VENV)/.bench-installed
 	$(BIN)/python -m benchmarks

@@ -1,13 +1,11 @@
-"""Writes docs/commands.md from each command's --help."""
+"""Prints docs/commands.md, from each command's --help."""
 
 import textwrap
-from pathlib import Path
 
 import click
 
 from better_compact.cli import main
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "commands.md"
 OPENING = """\
 # Commands
 
@@ -32,4 +30,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    print(page(), end="")

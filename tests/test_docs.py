@@ -1,7 +1,6 @@
 """The manual's examples run, its commands exist and its links lead somewhere."""
 
 import re
-import runpy
 import sys
 
 import click
@@ -37,9 +36,10 @@ def test_commands_and_their_flags_exist(page):
         assert set(re.findall(r"--[a-z-]+", rest.partition("--run")[0])) <= flags | {"--help"}
 
 
-def test_the_command_reference_is_current():
-    script = runpy.run_path(str(REPO / "scripts" / "write_commands.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run `make docs`."
+def test_the_command_reference_is_current(sandbox):
+    # In a process of its own: click keeps a command's help option as it was first asked for.
+    page = sandbox.run(sys.executable, REPO / "scripts" / "write_commands.py").stdout
+    assert (REPO / "docs" / "commands.md").read_text(encoding="utf-8") == page, "Run `make docs`."
 
 
 @each_page

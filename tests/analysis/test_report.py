@@ -53,7 +53,7 @@ def test_the_page_plots_both_sizes_marks_cuts_and_opens_originals_as_text(tmp_pa
     assert page.locator("line.expiry").count() == 1
     assert page.locator("circle.cut").count() == page.locator("#cuts tr").count() - 1 >= 2
     assert "cold cache" in page.inner_text("#cuts")
-    assert "old tool traffic" in page.inner_text("#stages")
+    assert "collapsed runs" in page.inner_text("#stages")
     assert open_original(page, "job 0 wrote batch 59").endswith(HOSTILE + log(0, 60))
     assert page.title() == "Better Compact: session.json"
     assert page.locator("script, img").count() == 0

@@ -120,7 +120,8 @@ def test_a_path_is_resolved_against_the_shells_folder_and_each_server_has_its_ow
     events = [shell("cd /p/one", ""), shell("cat a.py", source(1, 3)), shell("cd ../two", "")]
     events += [shell("cat a.py", source(2, 3))]
     events += [Call(f"mcp__{name}__read_file", {"path": "b.py"}, source(n, 3)) for n, name in ((3, "x"), (4, "y"))]
-    text = view(tmp_path, *chores(60), *events)
+    steps = [TASK, *(Step([each]) for each in events), *chores(20)]
+    text = Agent(tmp_path, window=200_000).play(steps).request.text
     assert "Read: /p/one/a.py" in text and "Read: /p/two/a.py" in text
     shown = files_in(text)
     paths = {"/p/one/a.py": 1, "/p/two/a.py": 2, "mcp__x:b.py": 3, "mcp__y:b.py": 4}

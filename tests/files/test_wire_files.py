@@ -139,8 +139,8 @@ def test_a_target_lets_every_stage_run(path):
 
 def test_a_target_that_is_out_of_reach_says_why(path):
     path.write_text(json.dumps([*turn("one"), {"role": "user", "content": output_of("pasted")}]))
-    gave_way, too_large = compact(path, "--target-tokens", 700)["warnings"]
-    assert "limit of 700 tokens" in gave_way and "limit is 700: typed text" in too_large
+    (too_large,) = compact(path, "--target-tokens", 700)["warnings"]
+    assert "limit is 700: typed text" in too_large
 
 
 def test_a_session_of_many_steps_blames_the_old_stubs_and_names_the_way_out(tmp_path):

@@ -76,7 +76,7 @@ def test_text_that_mentions_a_stub_or_a_ref_is_ordinary_text(tmp_path, dialect, 
     agent = Agent(tmp_path, dialect)
     last = agent.play([Prompt(typed), Step([shell("./show", output)]), *chores(later_steps)])
     assert typed in last.request.user_texts
-    assert output not in last.request.text
+    assert output not in [result.text for result in last.request.results]
     assert output in agent.reachable(last, but=[ref])
 
 
@@ -122,7 +122,7 @@ def test_no_digest_tells_the_model_to_carry_on_or_repeats_a_command_as_an_order(
 @pytest.mark.parametrize("preset", ["light", "moderate", "max"])
 def test_the_newest_reads_stay_when_reads_reach_the_trigger(tmp_path, preset):
     reads = [read(f"/project/module_{n}.py", 1, 60, seed=n) for n in range(45)]
-    agent = Agent(tmp_path, window=40_000, preset=preset)
+    agent = Agent(tmp_path, window=50_000, preset=preset)
     agent.play([TASK, *(Step([call]) for call in reads)])
     cuts = [at for at, turn in enumerate(agent.turns) if turn.result.report.compacted]
     assert cuts

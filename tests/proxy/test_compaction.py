@@ -138,7 +138,7 @@ def test_moving_cache_markers_are_kept_and_read_the_cache(start, server):
 
 
 def test_reported_usage_moves_the_trigger(start, server):
-    proxy = start(window=20_000)
+    proxy = start("--preset", "light", window=20_000)
     for seed, (dialect, stream) in enumerate((dialect, stream) for dialect in DIALECTS for stream in (False, True)):
         server.script = in_order(Reply("Dense.", usage=Usage(17_500, cache_read=17_000)))
         talk = Talk(dialect, seed=seed, stream=stream, stream_options={"include_usage": True}).work(14)

@@ -69,7 +69,7 @@ def test_four_workers_send_what_one_would_and_recall_each_others_refs(postgres):
 def test_proxies_on_separate_disks_send_what_one_would(postgres, server):
     flags = "--window", "6000", "--store", postgres.url, "--json"
     with ExitStack() as cleanup:
-        sandboxes = [cleanup.enter_context(Sandbox()) for _ in range(4)]
+        sandboxes = [cleanup.enter_context(Sandbox()) for _ in range(5)]
         proxies = [RunningProxy(sandbox, server.url, *flags) for sandbox in sandboxes]
 
         talks, chance = [Talk(DIALECTS[n], f"Run the jobs of user {n}.", seed=n) for n in range(4)], random.Random(1)
@@ -87,7 +87,7 @@ def test_proxies_on_separate_disks_send_what_one_would(postgres, server):
         for n in range(4):
             compactor.erase(f"user-{n}")
         assert [table for table, rows in postgres.dump().items() if rows] == ["migrations"]
-        shared = sent_through(proxies)
+        shared = sent_through(proxies[1:])
         assert [request.body for request in shared] == [request.body for request in alone]
 
         assert "recall tool" in shared[-1].text

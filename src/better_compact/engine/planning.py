@@ -13,14 +13,15 @@ from better_compact.core.ladder.ranks import is_conversation
 from better_compact.core.ladder.stubs import STUB_LINE
 from better_compact.core.ladder.summarized import LABEL_TOKENS, room_for, without_summaries
 from better_compact.core.plan import Plan, Size, Stage, size_under, sizes_under
-from better_compact.core.policy import Policy, Reason
+from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
 from better_compact.core.text import REF
 from better_compact.core.tokens import estimate_tokens
 from better_compact.engine.own_output import Originals, receipts
 from better_compact.engine.status import Report, shares_of
-from better_compact.errors import DoesNotFit, UnknownRef, Warnings
+from better_compact.errors import BetterCompactError, DoesNotFit, UnknownRef, Warnings
 from better_compact.formats.base import Conversation
-from better_compact.store import SessionRecord, Store
+from better_compact.formats.models import binds_reasoning, input_limit
+from better_compact.store import LastRequest, SessionRecord, Store
 from better_compact.summaries.exchange import Relay
 
 if TYPE_CHECKING:
@@ -33,6 +34,17 @@ if TYPE_CHECKING:
 _LEAST_GAIN = 100
 _NEAR_THE_LIMIT = 0.9
 _OLD_STEPS = "old calls and their stubs"
+
+
+def policy_for(options: Options, host: HostState, last: LastRequest | None) -> Policy:
+    """With the model's input limit, and the calibration that its last request has led to."""
+    if (limit := input_limit(host.model, host.window)) < host.window:
+        host = replace(host, window=limit)
+    if last is None or last.model != (host.model or ""):
+        calibration = host.calibration or Calibration()
+    else:
+        calibration = last.calibration.observe(last.sent, host.usage, last.thoughts) if host.usage else last.calibration
+    return Policy(options, host, calibration, binds_reasoning(host.model))
 
 
 @dataclass(frozen=True)
@@ -133,13 +145,13 @@ class Planning:
         self.vouch_for(plan := self.summaries.placed(plan, room))
         return plan
 
-    def abandon_summaries(self, waited: float) -> list[str]:
-        """Where there is no next plan for a late summary to wait for. Gives a warning if any is late."""
+    def abandon_summaries(self, waited: float, warnings: Warnings) -> None:
+        """Where there is no next plan for a late summary to wait for."""
         if self.jobs is None:
-            return []
-        late = self.jobs.pending
+            return
+        if self.jobs.pending:
+            warnings.add(f"No summary: the side model was not done in {waited:g} s. A digest stands in for it.")
         self.jobs.cancel()
-        return [f"No summary: the side model was not done in {waited:g} s. A digest stands in for it."] if late else []
 
     def archive(self, proposal: Proposal) -> None:
         """Must have returned before the plan is used. The transcript takes the whole range, so it reads in order."""
@@ -204,6 +216,15 @@ class Planning:
         elif tokens > limit * _NEAR_THE_LIMIT:
             staying = f"What stays after a cut takes {tokens:,} of {limit:,} tokens"
             warnings.add(f"{staying}. Past that, the oldest of the conversation is archived.", "near the limit")
+
+    def too_large(self, plan: Plan | None, window: int, failure: Exception | None) -> list[str]:
+        """Said of every request that goes out so after a failure, since the provider will refuse it."""
+        if (tokens := self.tokens(plan)) <= window:
+            return []
+        text = f"This request takes {tokens:,} tokens, over the window of {window:,}, and was not compacted."
+        if self.policy.options.strict:
+            raise failure if isinstance(failure, BetterCompactError) else DoesNotFit(text) from failure
+        return [text] if failure else []
 
     def does_not_fit(self, plan: Plan | None, limit: int) -> DoesNotFit:
         parts = _remaining(self.conversation.history, plan)

@@ -1,9 +1,4 @@
-"""`Session` owns all that lasts between two requests. The library, the proxy, each plugin and the replays drive it.
-
-session.update(messages)
-outcome = session.prepare(HostState(window=200_000, now=time.time()))
-send(apply_patches(messages, outcome.patches))
-"""
+"""`Session` owns all that lasts between two requests. The library, the proxy, each plugin and the replays drive it."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +10,17 @@ from typing import TYPE_CHECKING, Any
 from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
-from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
+from better_compact.core.policy import HostState, Options, Policy, Reason
 from better_compact.engine.ledger import Bookkeeper, Glance
 from better_compact.engine.offers import Offers
 from better_compact.engine.own_output import Originals, knowing_own_notes
-from better_compact.engine.planning import Planning
+from better_compact.engine.planning import Planning, policy_for
 from better_compact.engine.prompt_cache import PromptCache, instructions_in, summed_up
 from better_compact.engine.status import Report, Status
 from better_compact.engine.stored_plans import StoredPlans
 from better_compact.engine.timing import Timing
-from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, StoreError, Warnings
+from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
 from better_compact.formats.base import Conversation, Format, Patches
-from better_compact.formats.models import binds_reasoning, input_limit
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
 if TYPE_CHECKING:
@@ -51,7 +45,7 @@ class Outcome:
 
 
 class Session:
-    """One caller at a time: hold `lock` where threads share it."""
+    """A driver calls `update`, then `prepare`, and sends its patches. Hold `lock` where threads share it."""
 
     def __init__(
         self,
@@ -204,7 +198,7 @@ class Session:
     def planning(self, host: HostState, options: Options | None = None) -> Planning:
         """For a rewrite that takes several tries. It ends with `commit`."""
         policy = self._policy(host, options or self.options, None)
-        jobs = self._new_jobs() if self.summarizer else None
+        jobs = _new_jobs(self.warnings) if self.summarizer else None
         return Planning(self.store, self.record, self.conversation, policy, self.summarizer, jobs)
 
     def commit(
@@ -216,8 +210,7 @@ class Session:
         if Stage.CONVERSATION in dict(proposal.plan.stages):
             planning.warn_of_the_limit(proposal.plan, self.warnings)
         plan = planning.await_summaries(proposal.plan, room, wait, cancellation)
-        for warning in planning.abandon_summaries(wait):
-            self.warnings.add(warning)
+        planning.abandon_summaries(wait, self.warnings)
         return plan
 
     def note_file(self, path: str, plan: Plan | None = None) -> None:
@@ -238,15 +231,7 @@ class Session:
 
     def pin(self, name: str, *, keep: bool = True) -> tuple[str, ...]:
         """Keep a ref or a file in view, or stop doing so. Returns all that is pinned."""
-        if not (name := name.strip()):
-            raise InvalidInput("Name what to pin: a ref, or a file.")
-        if keep and name.startswith("bc:"):
-            self.store.archive.fetch(name)
-        elif not keep and name not in self.record.pins:
-            raise InvalidInput(f"{name!r} is not pinned.")
-        added = [name] if keep else []
-        self._plans.update(lambda record: record._replace(pins=(*(pin for pin in record.pins if pin != name), *added)))
-        return self._plans.record.pins
+        return self._plans.pin(name, keep=keep)
 
     def archive_all(self, conversation: Conversation | None = None) -> str:
         """Keep what the host is about to overwrite or summarize. Returns where it is."""
@@ -320,7 +305,7 @@ class Session:
         )
         stale = cache.why_reasoning_is_stale(policy, instructions, previous, plan_was_lost=plan_was_lost)
         if self.summarizer and not self._jobs:
-            self._jobs = self._new_jobs()
+            self._jobs = _new_jobs(self.warnings)
         planning = Planning(
             self.store,
             self._plans.record,
@@ -342,7 +327,7 @@ class Session:
         with self._surviving(sending):
             room = host.window - planning.tokens(plan) if sending and options.offers else 0
             self._offers.place(self.conversation, plan, self._plans.record, room)
-        too_large = self._too_large(planning.tokens(plan), host.window, failure) if sending else ()
+        too_large = planning.too_large(plan, host.window, failure) if sending else ()
         # Once for each plan, so that a summary that failed is not tried again on every request.
         if self._summarizing[0] is not plan or self._summarizing[1] is not self.summarizer:
             self._summarizing = plan, self.summarizer
@@ -357,15 +342,6 @@ class Session:
         report = planning.report(previous, plan, reason, *self.warnings.take(), *too_large)
         self._books.note(report, policy, cache, sending=sending)
         return Outcome(self.conversation, plan, report)
-
-    def _too_large(self, tokens: int, window: int, failure: Exception | None) -> list[str]:
-        """Said of every such request, since the provider will refuse it."""
-        if tokens <= window:
-            return []
-        text = f"This request takes {tokens:,} tokens, over the window of {window:,}, and was not compacted."
-        if self.options.strict:
-            raise failure if isinstance(failure, BetterCompactError) else DoesNotFit(text) from failure
-        return [text] if failure else []
 
     def _replan(
         self,
@@ -404,20 +380,7 @@ class Session:
 
     def _policy(self, host: HostState, options: Options, last: LastRequest | None) -> Policy:
         self.conversation.address(host.model)
-        if (limit := input_limit(host.model, host.window)) < host.window:
-            host = replace(host, window=limit)
-        if last is None or last.model != (host.model or ""):
-            calibration = host.calibration or Calibration()
-        else:
-            calibration = (
-                last.calibration.observe(last.sent, host.usage, last.thoughts) if host.usage else last.calibration
-            )
-        return Policy(options, host, calibration, binds_reasoning(host.model))
-
-    def _new_jobs(self) -> "SummaryJobs":
-        from better_compact.summaries.jobs import SummaryJobs
-
-        return SummaryJobs(self.warnings)
+        return policy_for(options, host, last)
 
     @contextmanager
     def _surviving(self, sending: bool) -> Iterator[None]:
@@ -427,3 +390,9 @@ class Session:
             if not sending or (isinstance(error, BetterCompactError) and not isinstance(error, StoreError)):
                 raise
             self.warnings.add_failure(error)
+
+
+def _new_jobs(warnings: Warnings) -> "SummaryJobs":
+    from better_compact.summaries.jobs import SummaryJobs
+
+    return SummaryJobs(warnings)

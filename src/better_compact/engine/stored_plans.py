@@ -9,6 +9,7 @@ from better_compact.core.ladder.folding import listing_line
 from better_compact.core.plan import Plan
 from better_compact.core.text import REF, ref_of, to_bytes
 from better_compact.engine.own_output import Originals, receipts
+from better_compact.errors import InvalidInput
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.lineage import claim, refs_held_by, refs_of, register
 
@@ -68,6 +69,17 @@ class StoredPlans:
             return False
         self.update(lambda record: record._replace(active=name))
         return True
+
+    def pin(self, name: str, *, keep: bool) -> tuple[str, ...]:
+        if not (name := name.strip()):
+            raise InvalidInput("Name what to pin: a ref, or a file.")
+        if keep and name.startswith("bc:"):
+            self._store.archive.fetch(name)
+        elif not keep and name not in (self._store.sessions.get(self.record.id) or self.record).pins:
+            raise InvalidInput(f"{name!r} is not pinned.")
+        added = [name] if keep else []
+        self.update(lambda record: record._replace(pins=(*(pin for pin in record.pins if pin != name), *added)))
+        return self.record.pins
 
     def peek(self, history: History) -> Plan | None:
         """The plan that the next request would replay, found without changing anything."""

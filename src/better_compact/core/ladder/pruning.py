@@ -52,6 +52,10 @@ def remove_reasoning(draft: Draft) -> None:
 
 
 def stub_remaining_results(draft: Draft) -> None:
+    # A recent result is worth more than the outlines of old reads.
+    reads = (at for at in draft.old_work(Kind.CALL) if draft.items[at].action.verb is Verb.READ and at in draft.edits)
+    outlined = [at for at in reads if draft.sizes[at] and not (draft.shows_content(at) or draft.items[at].failed)]
+    _take(draft, (_stub(draft, index, bare=True) for index in outlined), Stage.REMAINING_TOOLS)
     _stub_results(draft, draft.tail, Stage.REMAINING_TOOLS)
     if draft.goal.may_fold:
         return
