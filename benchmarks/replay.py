@@ -14,6 +14,7 @@ RUNS = {
     "as recorded": (["--as-recorded"], {"bill": 0.6, "worst bill": 1.05, **LOSSES, "searches failed %": 25}),
     # Reads are half the price, so there is less to save: the bill need only be under the host's.
     "as recorded, claude-opus-5-5": (["--as-recorded", "--model", "claude-opus-5-5"], {"bill": 1, **LOSSES}),
+    "max, 100,000 window": (["--preset", "max"], {"searches failed %": 25}),
     "light, 100,000 window": (
         ["--preset", "light"],
         {"bill": 0.45, "replies lost %": 2, "facts missed %": 12, "edits missed %": 8},

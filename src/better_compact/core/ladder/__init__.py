@@ -66,7 +66,7 @@ def make_plan(
     room = _room_beside_what_stays(draft)
     most_records = max(int(room * _HEADINGS_SHARE) // folding.HEADING_TOKENS, 2)
     room -= min(len(draft.ranks.kept_steps) + 1, most_records) * folding.HEADING_TOKENS
-    findings = choose_findings(draft, int(room * _FINDINGS_SHARE))
+    findings = choose_findings(draft, int(room * _FINDINGS_SHARE)) if goal.may_fold else {}
     files = FilesInWork(draft, room - tokens_of(findings))
     draft.quote(files.tokens_by_item)
     if tokens_of(findings) > room * _FINDINGS_SHARE * 0.9:
