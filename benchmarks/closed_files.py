@@ -63,7 +63,7 @@ def _ratio(folder: Path, data: bytes) -> float:
 def _scaling(folder: Path, data: bytes) -> Iterator[Measurement]:
     once = min(_afresh(folder, data, *_COMPACT) for _ in range(5))
     for times in (10, 30):
-        longer = b"".join(_repeats(data, times))
+        longer = b"".join(repeats(data, times))
         cost = min(_afresh(folder, longer, *_COMPACT) for _ in range(2))
         detail = f"{cost.seconds:.2f} s for {len(longer) / _MB:.0f} MB, {once.seconds:.2f} s for one"
         yield Measurement(f"time at {times} times the size", cost.seconds / once.seconds, times, "x", detail)
@@ -74,16 +74,16 @@ def _store_size(folder: Path, data: bytes) -> Measurement:
     """The session grows, and is compacted twice after each spell of work."""
     shutil.rmtree(folder / "home")
     path, history, worst = folder / "growing.jsonl", 0, 0.0
-    for number, more in enumerate(_repeats(data, _ROUNDS // 2)):
+    for number, more in enumerate(repeats(data, _ROUNDS // 2)):
         with path.open("ab") as file:
             history += file.write(more)
         for flags in ((), ("--aggressive",) if number == _ROUNDS // 2 - 1 else ()):
-            _run(folder, *_COMPACT, str(path), *flags)
+            cost_of(folder, *_COMPACT, str(path), *flags)
             worst = max(worst, sum(each.stat().st_size for each in (folder / "home").rglob("*")) / history)
     return Measurement(f"store, at its largest over {_ROUNDS} compactions", worst, 1.5, "x the session's file")
 
 
-def _repeats(data: bytes, times: int) -> Iterator[bytes]:
+def repeats(data: bytes, times: int) -> Iterator[bytes]:
     """The session over and over as one conversation. No id or long text recurs, so nothing is stored for free."""
     entries, leaf = [json.loads(line) for line in data.splitlines()], None
     for number in range(times):
@@ -113,10 +113,10 @@ def _afresh(folder: Path, data: bytes, *arguments: str) -> Cost:
         file.write(data)
         # Or the command's own flushes would wait for this write.
         os.fsync(file.fileno())
-    return _run(folder, *arguments, str(folder / "session.jsonl"))
+    return cost_of(folder, *arguments, str(folder / "session.jsonl"))
 
 
-def _run(folder: Path, *arguments: str) -> Cost:
+def cost_of(folder: Path, *arguments: str) -> Cost:
     env = {"HOME": str(folder), "BETTER_COMPACT_HOME": str(folder / "home")}
     result = subprocess.run([sys.executable, "-c", _LAUNCH, *arguments], env=env, capture_output=True, check=True)
     return Cost(*map(float, result.stdout.splitlines()[-1].split()))
