@@ -50,7 +50,7 @@ class Codex(Host):
             return [f"Already installed in {self._config}."]
         return [
             f"Added the recall server to {self._config}. Restart Codex.",
-            "`better-compact codex` compacts a closed session, and `better-compact proxy` a live one.",
+            "`better-compact codex` compacts a closed session, and `better-compact codex --run` a live one.",
         ]
 
     def uninstall(self) -> list[str]:
