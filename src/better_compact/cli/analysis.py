@@ -100,7 +100,8 @@ def _plan(now: Context) -> str:
     if now.is_proxied:
         return "active in the proxy. The sizes below are of the file, without it"
     stubs = sum(1 for item in now.history.items if archived_in(item))
-    return f"written into the file (stubs and records: {stubs:,})" if stubs else "none"
+    count = f"{stubs:,} stubs and records" if stubs > 1 else "one stub or record"
+    return f"written into the file: {count}" if stubs else "none"
 
 
 @click.command("report")
