@@ -116,7 +116,9 @@ def test_a_view_says_what_may_have_changed_the_file_since(tmp_path, command):
     assert 'note="this is from before' in shown
 
 
-@pytest.mark.parametrize("command", ["git log --format=%s", "wc a.py 2>&1", "git commit -m 'format a.py <a@b.invalid>'"])
+@pytest.mark.parametrize(
+    "command", ["git log --format=%s", "wc a.py 2>&1", "git commit -m 'format a.py <a@b.invalid>'"]
+)
 def test_a_command_that_changes_no_file_casts_no_doubt(tmp_path, command):
     assert "note=" not in files_in(view(tmp_path, read("/p/a.py", 1, 3), shell(command, "")))["/p/a.py"]
 
