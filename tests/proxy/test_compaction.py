@@ -91,15 +91,21 @@ def test_fork_and_side_request_keep_the_parents_prefix(start, server):
     assert proxy.output.count(": compacted ") == 1
 
 
+BY_SETTING = 7_200
+
+
 @pytest.mark.parametrize(
     ("dialect", "fields", "lifetime"),
     [
         (AnthropicDialect, {}, 300),
         (AnthropicDialect, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}, 3_600),
         (ResponsesDialect, {"model": "gpt-5.6"}, 1_800),
+        (AnthropicDialect, {"model": "claude-opus-4-6"}, BY_SETTING),
     ],
 )
 def test_cuts_below_the_trigger_once_the_cache_is_cold(start, server, sandbox, dialect, fields, lifetime):
+    if lifetime == BY_SETTING:
+        sandbox.write(sandbox.state / "settings.json", {"idle": {"cacheTtlSeconds": lifetime}})
     proxy, talk = start(), Talk(dialect, **fields).work(7)
     talk.send(proxy)
     age_every_session(sandbox, lifetime - 100)

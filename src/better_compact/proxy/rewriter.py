@@ -30,6 +30,7 @@ from better_compact.store import Store
 MAX_BODY = 64 * 2**20
 
 _LONG_WINDOW = 1_000_000
+_SHORT_CACHE = 300
 _MOST_MODELS = 1_000
 _ONE_STEP = 12_000
 """An agent that summarizes by itself counts the newest results before the proxy sees them."""
@@ -182,7 +183,10 @@ class Rewriter:
                 f"The window of model {model!r} is assumed to be {window:,} tokens, as its nearest relative's is. "
                 "If that is wrong, start the proxy with --window TOKENS."
             )
-        lifetime = usual_cache_ttl("deepseek") if self._is_deepseek else body.cache_lifetime
+        usual = usual_cache_ttl("deepseek" if self._is_deepseek else model)
+        lifetime = usual if self._is_deepseek else body.cache_lifetime
+        # The person's setting stands in for what is usual, and not for what a request asks for.
+        lifetime = (lifetime in (usual, _SHORT_CACHE) and self._options().cache_ttl) or lifetime
         return HostState(
             window=window,
             model=model,

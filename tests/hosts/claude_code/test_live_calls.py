@@ -55,6 +55,23 @@ def test_when_a_compaction_is_started_unasked(ask, throwaway_home, method, left,
     assert not list(throwaway_home.glob(".better-compact/transcripts/*"))
 
 
+def test_a_cache_of_an_hour_outlasts_a_slow_step_and_is_not_said_to_be_assumed(ask, tmp_path):
+    assert "cache lifetime" in ask("status", 100)["text"]
+    (path,) = tmp_path.glob("*.jsonl")
+    marked = '"cache_creation": {"ephemeral_1h_input_tokens": 1}, "output_tokens"'
+    path.write_text(path.read_text().replace('"output_tokens"', marked))
+
+    assert ask("step", 3_000, pauseMs=301_000).get("compact") != "cold"
+    assert ask("step", 3_000, pauseMs=3_601_000)["compact"] == "cold"
+    assert "cache lifetime" not in ask("status", 3_000)["text"]
+
+
+def test_the_setting_gives_the_lifetime_that_the_file_does_not(ask, throwaway_home):
+    (throwaway_home / ".better-compact").mkdir()
+    (throwaway_home / ".better-compact/settings.json").write_text('{"idle": {"cacheTtlSeconds": 3600}}')
+    assert ask("step", 3_000, pauseMs=301_000).get("compact") != "cold"
+
+
 @pytest.mark.parametrize("settings", [{"automatic": False}, {"idle": {"enabled": False}}])
 def test_settings_turn_idle_compaction_off(ask, throwaway_home, settings):
     (throwaway_home / ".better-compact").mkdir()

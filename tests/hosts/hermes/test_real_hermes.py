@@ -92,10 +92,10 @@ def test_commands_in_the_terminal(installed, server):
         return terminal.wait_for(answer)
 
     ask("Read every part.", "Done.")
-    ask("/better-compact pin notes.txt", "Pinned: notes.txt")
+    ask("/better-compact pin @notes.txt", "Pinned: notes.txt")
     ask("/better-compact compact", "Nothing was lost")
     ask("/better-compact preset max", "Preset: max. Saved")
-    ask("/better-compact max-tokens 50000", "000. Saved")
+    ask("/better-compact max-tokens 50k", "000. Saved")
     assert "max: compacts at 38,400" in ask("/better-compact", "out of each request")
     server.script = in_order(Reply("Went on."))
     ask("Go on.", "Went on.")

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from better_compact.core.cache import GRACE, CacheUse, cache_expiry
-from better_compact.core.policy import Reason
-from better_compact.formats.models import usual_cache_ttl
+from better_compact.core.policy import HostState, Reason
 from better_compact.hosts.claude_code import meter
 from better_compact.hosts.claude_code.compaction import UNASKED, compacted
 from better_compact.hosts.claude_code.view import HookCall, view_of_file
@@ -61,7 +60,7 @@ def due_during_turn(call: HookCall) -> dict[str, Any]:
     if not policy.options.automatic:
         return {}
     if tokens > policy.target() or _may_be_due(call):
-        lifetime = (meter.cache_ttl(call.file.messages) if call.file else None) or _SHORTEST_TTL
+        lifetime = call.open().cache(state_with_lifetime(call)).lifetime or _SHORTEST_TTL
         if why := _due(call, is_cold=pause > lifetime):
             return {"compact": why}
     growth = max(tokens * _GROWTH_BETWEEN_ASKS, _TOKENS_BETWEEN_ASKS)
@@ -69,6 +68,11 @@ def due_during_turn(call: HookCall) -> dict[str, Any]:
     limit = policy.trigger if tokens <= policy.trigger + growth else tokens + growth
     when_it_pays = {"askAbove": tokens + growth, "askAfter": _STEPS_BETWEEN_ASKS} if policy.drops_all_work else {}
     return {"limit": limit, "pauseMs": _SHORTEST_TTL * 1000, **when_it_pays}
+
+
+def state_with_lifetime(call: HookCall) -> HostState:
+    """It reads the session's file, which alone tells a cache of an hour from one of five minutes."""
+    return replace(call.state(), cache_ttl=meter.cache_ttl(call.file.messages) if call.file else None)
 
 
 def _has_run(call: HookCall) -> bool:
@@ -110,5 +114,5 @@ def _expiry(call: HookCall) -> float | None:
     replies = [entry for entry in metered if call.is_on(entry["message"].get("model"))]
     # A reply's time is later than its request's start, so this errs towards a warm cache.
     uses = [CacheUse(at, call.model) for entry in replies if (at := file.time_of(entry))]
-    known = None if has_run else meter.cache_ttl(replies) or usual_cache_ttl(call.model)
-    return cache_expiry(uses, call.model, known or lifetime)
+    state = replace(call.state(), cache_ttl=None if has_run else meter.cache_ttl(replies))
+    return cache_expiry(uses, call.model, call.open().cache(state).lifetime)

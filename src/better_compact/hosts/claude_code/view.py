@@ -139,6 +139,7 @@ class HookCall:
             now=time.time(),
             threshold=self.request.maybe("threshold", int),
             calibration=view.calibration if view else None,
+            cache_ttl=meter.cache_ttl(view.file.messages) if view and view.file else None,
             cache_expiry=self.cache_expiry or math.inf,
             way_back=WAY_BACK,
         )

@@ -1,7 +1,6 @@
 """Answers the plugin. Hermes's history is never compacted: each request is patched, in its provider's format."""
 
 import json
-import re
 import time
 from dataclasses import replace
 from functools import cache
@@ -17,6 +16,7 @@ from better_compact.formats.base import Conversation
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window
 from better_compact.hosts.bridge.child import SESSIONS_HELD, Mirrors, serve
 from better_compact.hosts.bridge.protocol import Method, Request
+from better_compact.hosts.commands import max_tokens, pin
 from better_compact.hosts.hermes.host import RECALL_TOOL, SHIM, settings_in
 from better_compact.hosts.hermes.results import hermes_format
 from better_compact.hosts.pi import commands
@@ -38,7 +38,7 @@ _HELP = """\
 /better-compact max-tokens [N|off]
 /better-compact pin REF_OR_FILE  keep it in view through every cut
 /better-compact unpin REF_OR_FILE
-/better-compact settings         list every setting"""
+/better-compact settings         list the main settings"""
 
 
 class _Session(Session):
@@ -100,10 +100,10 @@ class Service:
         if verb in ("preset", "automatic"):
             return {"text": commands.save_setting(source, verb, value.strip(), commands.ROWS)}
         if verb == "max-tokens":
-            return {"text": _max_tokens(source, value.strip().lower())}
+            return {"text": max_tokens(source, value)}
         if verb in ("pin", "unpin"):
             with session.lock:
-                return {"text": f"Pinned: {', '.join(session.pin(value, keep=verb == 'pin')) or 'nothing'}."}
+                return {"text": pin(session, value, keep=verb == "pin")}
         if verb == "settings":
             rows = commands.settings_rows(source.load().settings, commands.ROWS)
             return {"text": commands.rows_as_text(rows, Path(request.need("home", str)))}
@@ -137,15 +137,6 @@ class Service:
             session, was_queued = self._held.get(id, make), session.is_queued
             session.is_queued = was_queued
         return session
-
-
-def _max_tokens(source: SettingsSource, given: str) -> str:
-    digits = re.sub("k$", "000", given.replace(",", ""))
-    # Any other text is refused by `save`, in the setting's own words.
-    value = None if given == "off" else int(digits) if re.fullmatch("[0-9]{1,10}", digits) else given
-    saved = f" Saved in {source.save('max_tokens', value)}." if given else ""
-    cap = source.load().settings.max_tokens
-    return f"Max tokens: {f'{cap:,}' if cap else 'off'}.{saved}"
 
 
 if __name__ == "__main__":

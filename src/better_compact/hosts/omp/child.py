@@ -59,7 +59,7 @@ class OmpService(Service):
         report = outcome.report
         # Oh My Pi does not count what the shim put back, so its threshold is no safety net for that.
         if call.request.maybe("expanded", bool) and report.tokens_after > report.trigger and not outcome.plan:
-            return call.prepare(Reason.TRIGGER)
+            return _after(outcome, call.prepare(Reason.TRIGGER))
         return outcome
 
     def host_compaction(self, request: Request) -> Answer:
@@ -67,7 +67,7 @@ class OmpService(Service):
         with self.call(request) as call:
             outcome = call.session.look(call.state)
             if reason or outcome.report.tokens_after > outcome.report.trigger:
-                outcome = call.compact(reason or Reason.TRIGGER)
+                outcome = _after(outcome, call.compact(reason or Reason.TRIGGER))
             told = self.told(call, outcome)
             if reason is Reason.OVERFLOW and not outcome.report.compacted:
                 return told
@@ -89,6 +89,11 @@ class OmpService(Service):
         options = replace(session.options, preset=PRESETS["auto"], max_tokens=None)
         stored = session.rewrite(state, options=options, wait=0)
         return compaction_entry(session.conversation, stored, snapcompact_text(request.maybe("earlier", dict) or {}))
+
+
+def _after(first: Outcome, second: Outcome) -> Outcome:
+    """A warning is given only once, so those of the first must not be lost with it."""
+    return replace(second, report=replace(second.report, warnings=first.report.warnings + second.report.warnings))
 
 
 # Oh My Pi's own threshold and cache lifetime, worked out as it does.
