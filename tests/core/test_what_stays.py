@@ -110,7 +110,16 @@ def test_a_refused_edit_changes_no_file(tmp_path):
     assert OLD in shown and NEW not in shown
 
 
-@pytest.mark.parametrize("command", ["git checkout main", "ruff format .", "sed -i s/a/b/ a.py"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git checkout main",
+        "ruff format .",
+        "sed -i s/a/b/ a.py",
+        "clang-format -i b.c",
+        "git commit -m 'Done' && git pull",
+    ],
+)
 def test_a_view_says_what_may_have_changed_the_file_since(tmp_path, command):
     shown = files_in(view(tmp_path, read("/p/a.py", 1, 3), shell(command, "")))["/p/a.py"]
     assert 'note="this is from before' in shown

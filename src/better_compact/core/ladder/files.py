@@ -46,10 +46,12 @@ _SHELL_FRAME = re.compile(
     r"|\n\n+Wall time: [\d.]+ seconds\Z"
 )
 _REWRITES_FILES = re.compile(
-    r"fmt\b|(?<!-)\b(?:format|prettier|black|isort|patch)\b|--(?:fix|write)\b"
+    r"fmt\b|(?<!--)\b(?:format|prettier|black|isort|patch)\b|--(?:fix|write)\b"
     r"|\bgit (?:checkout(?! -b)|switch(?! -c)|reset|restore|stash|pull|merge|rebase|apply|revert|cherry-pick)\b"
 )
 _REWRITES_NAMED = re.compile(r"\b(?:sed|perl) .*-\w*i|\b(?:mv|rm|cp|tee|python3?|node|ruby)\b|>(?!&| ?/dev/)")
+_COMMIT_MESSAGE = re.compile(r"""(git commit)(?: -\w+)* -a?m (?:"[^"]*"?|'[^']*'?)""")
+"""It names files and tools, and touches none."""
 _FILE_OPENING = re.compile(r'<file path="(.*)" last_used="(\d{1,9}) steps earlier"( read_only)?(?: note="(.*)")?>')
 _PART_OPENING = re.compile(r"@@ (?:lines (\d{1,6})-(\d{1,6})|(\d{1,6}) line\(s\) somewhere)")
 
@@ -209,8 +211,7 @@ class FilesInWork:
                     other.note = f"this is from before you changed {one_line(edit.path, 200)}"
 
     def _note_unseen_changes(self, action: Action) -> None:
-        # A commit's message names files and tools, and touches none.
-        command = action.subject[:2_000].partition("git commit")[0]
+        command = _COMMIT_MESSAGE.sub(r"\1", action.subject[:2_000])
         changes_any = action.verb is Verb.DELEGATE or _REWRITES_FILES.search(command.partition("<<")[0])
         if changes_any or _REWRITES_NAMED.search(command):
             what = "a subagent ran" if action.verb is Verb.DELEGATE else f"`{one_line(command, 60)}`"
