@@ -8,10 +8,10 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from better_compact.analysis.catalog import Catalog, Found
-from better_compact.analysis.usage import LONG_TTL, SHORT_TTL, Reply, Summary, Usage
+from better_compact.analysis.usage import Reply, Summary, Usage
 from better_compact.core.history import Kind
 from better_compact.core.ledger import Account, Balance, Request, settle
-from better_compact.core.rates import Prices
+from better_compact.core.rates import LONG_TTL, SHORT_TTL, Prices
 from better_compact.core.text import one_line
 from better_compact.errors import InvalidInput
 from better_compact.files.base import SessionFile

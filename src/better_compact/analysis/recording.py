@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from better_compact.analysis.catalog import Found
 from better_compact.analysis.paid import usage_in
-from better_compact.analysis.usage import LONG_TTL, SHORT_TTL, Reply, Summary
+from better_compact.analysis.usage import Reply, Summary
 from better_compact.core.history import History, Kind, Part
 from better_compact.core.policy import HostState
-from better_compact.core.rates import Prices
+from better_compact.core.rates import LONG_TTL, SHORT_TTL, Prices
 from better_compact.core.tokens import block_tokens
 from better_compact.errors import BetterCompactError
 from better_compact.files.base import SessionFile

@@ -9,12 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from better_compact.core.rates import LONG_TTL, SHORT_TTL
+
 if TYPE_CHECKING:
     from pathlib import Path
 
     from better_compact.files.base import SessionFile
-
-SHORT_TTL, LONG_TTL = 300, 3_600
 
 
 class Reply(NamedTuple):

@@ -55,8 +55,10 @@ def compact(
 
     All that is removed is archived first. `restore FILE` undoes it.
     """
-    options = FileOptions(window=window, target_tokens=target_tokens, aggressive=aggressive, dry_run=dry_run)
-    options = with_settings(replace(options, max_tokens=max_tokens), preset)
+    options = FileOptions(
+        window=window, max_tokens=max_tokens, target_tokens=target_tokens, aggressive=aggressive, dry_run=dry_run
+    )
+    options = with_settings(options, preset)
     show(compact_file(FolderStore(), file, options, output), options, as_json=as_json)
 
 

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple, Self
 
+SHORT_TTL, LONG_TTL = 300, 3_600
+"""Seconds: the two lifetimes that Anthropic sells a cache in."""
+
 
 class Tier(NamedTuple):
     """US dollars a token, for requests of more than `above` tokens. Such a request pays these on every token."""
@@ -22,4 +25,4 @@ class Prices(NamedTuple):
     @classmethod
     def usual(cls, cache_ttl: float | None) -> Self:
         """In proportion to one another, for a model whose own are not known."""
-        return cls((Tier(0, input=1, read=0.1, write=2 if (cache_ttl or 0) >= 3_600 else 1.25, output=5),))
+        return cls((Tier(0, input=1, read=0.1, write=2 if (cache_ttl or 0) >= LONG_TTL else 1.25, output=5),))

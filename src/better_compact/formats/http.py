@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 from msgspec import Raw
 
+from better_compact.core.rates import SHORT_TTL
 from better_compact.errors import InvalidInput
 from better_compact.formats.base import Message, Patches
 from better_compact.formats.models import family_of, usual_cache_ttl
@@ -122,7 +123,7 @@ class RequestBody:
         ]
         # A tool's argument can look like a marker. Too long a lifetime costs little, and too short a one the cache.
         if self.api.format == "anthropic":
-            return max([*stated, 300]) if family != "gpt" else usual_cache_ttl(self.model)
+            return max([*stated, SHORT_TTL]) if family != "gpt" else usual_cache_ttl(self.model)
         return max(stated, default=usual_cache_ttl(self.model))
 
 

@@ -4,10 +4,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from better_compact.core.rates import Prices, Tier
+from better_compact.core.rates import LONG_TTL, Prices, Tier
 from better_compact.formats.models import model_info
-
-_HOUR = 3_600
 
 
 @lru_cache(maxsize=256)
@@ -17,7 +15,7 @@ def list_prices(model: str | None, cache_ttl: float | None) -> Prices | None:
     listed = info.get_prices(datetime.now(UTC)) if info else None
     if listed is None or not listed.input_mtok:
         return None
-    long_write = listed.cache_write_1h_mtok if (cache_ttl or 0) >= _HOUR else None
+    long_write = listed.cache_write_1h_mtok if (cache_ttl or 0) >= LONG_TTL else None
     rates = (
         listed.input_mtok,
         listed.cache_read_mtok or listed.input_mtok,

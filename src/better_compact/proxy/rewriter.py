@@ -12,6 +12,7 @@ from msgspec import Raw
 from better_compact.core.ladder.payload import attachments_of
 from better_compact.core.plan import sizes_under
 from better_compact.core.policy import PRESETS, SERVICE_WAY_BACK, HostState, Options, Policy, Reason
+from better_compact.core.rates import SHORT_TTL
 from better_compact.core.rules import Payload, Rule
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.status import Report
@@ -30,7 +31,6 @@ from better_compact.store import Store
 MAX_BODY = 64 * 2**20
 
 _LONG_WINDOW = 1_000_000
-_SHORT_CACHE = 300
 _MOST_MODELS = 1_000
 _ONE_STEP = 12_000
 """An agent that summarizes by itself counts the newest results before the proxy sees them."""
@@ -186,7 +186,7 @@ class Rewriter:
         usual = usual_cache_ttl("deepseek" if self._is_deepseek else model)
         lifetime = usual if self._is_deepseek else body.cache_lifetime
         # The person's setting stands in for what is usual, and not for what a request asks for.
-        lifetime = (lifetime in (usual, _SHORT_CACHE) and self._options().cache_ttl) or lifetime
+        lifetime = (lifetime in (usual, SHORT_TTL) and self._options().cache_ttl) or lifetime
         return HostState(
             window=window,
             model=model,

@@ -5,6 +5,7 @@ from itertools import islice
 
 from better_compact.core.history import Kind
 from better_compact.core.policy import MOST_HIDDEN, Calibration, Reading
+from better_compact.core.rates import LONG_TTL, SHORT_TTL
 from better_compact.formats.base import Conversation, Message, without
 from better_compact.hosts.claude_code.format import FORMAT, MARK, mark_of, marked
 
@@ -23,7 +24,7 @@ def cache_ttl(messages: Sequence[Message]) -> float | None:
     """What the latest request asked for, or else what the latest write to the cache got."""
     for entry in filter(input_tokens, reversed(messages)):
         writes = entry["message"]["usage"].get("cache_creation") or {}
-        for name, seconds in (("1h", 3600), ("5m", 300)):
+        for name, seconds in (("1h", LONG_TTL), ("5m", SHORT_TTL)):
             if entry.get("promptCacheRequested") == name or writes.get(f"ephemeral_{name}_input_tokens"):
                 return seconds
     return None

@@ -15,10 +15,10 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from better_compact.analysis.usage import LONG_TTL, SHORT_TTL, Reply, count, text
+from better_compact.analysis.usage import Reply, count, text
 from better_compact.core.glance import memo_of, status_line
 from better_compact.core.ledger import Balance, Cut, Request, settle
-from better_compact.core.rates import Prices, Tier
+from better_compact.core.rates import LONG_TTL, SHORT_TTL, Prices, Tier
 from better_compact.hosts.claude_code.usage import reply_in
 
 _VERSION = 1

@@ -6,11 +6,11 @@ from typing import Any
 
 from better_compact.core.cache import GRACE, CacheUse, cache_expiry
 from better_compact.core.policy import HostState, Reason
+from better_compact.core.rates import SHORT_TTL
 from better_compact.hosts.claude_code import meter
 from better_compact.hosts.claude_code.compaction import UNASKED, compacted
 from better_compact.hosts.claude_code.view import HookCall, view_of_file
 
-_SHORTEST_TTL = 300
 _GROWTH_BETWEEN_ASKS, _TOKENS_BETWEEN_ASKS, _STEPS_BETWEEN_ASKS = 0.1, 10_000, 10
 
 
@@ -60,14 +60,14 @@ def due_during_turn(call: HookCall) -> dict[str, Any]:
     if not policy.options.automatic:
         return {}
     if tokens > policy.target() or _may_be_due(call):
-        lifetime = call.open().cache(state_with_lifetime(call)).lifetime or _SHORTEST_TTL
+        lifetime = call.open().cache(state_with_lifetime(call)).lifetime or SHORT_TTL
         if why := _due(call, is_cold=pause > lifetime):
             return {"compact": why}
     growth = max(tokens * _GROWTH_BETWEEN_ASKS, _TOKENS_BETWEEN_ASKS)
     # The plugin's count is rough. Only far above the trigger is it sure that no cut would help.
     limit = policy.trigger if tokens <= policy.trigger + growth else tokens + growth
     when_it_pays = {"askAbove": tokens + growth, "askAfter": _STEPS_BETWEEN_ASKS} if policy.drops_all_work else {}
-    return {"limit": limit, "pauseMs": _SHORTEST_TTL * 1000, **when_it_pays}
+    return {"limit": limit, "pauseMs": SHORT_TTL * 1000, **when_it_pays}
 
 
 def state_with_lifetime(call: HookCall) -> HostState:
