@@ -24,6 +24,7 @@ hosts:
 
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/write_commands.py > docs/commands.md
+	$(BIN)/python -c "from better_compact.settings import write_schemas; write_schemas()"
 
 bench: $(VENV)/.bench-installed
 	$(BIN)/python -m benchmarks

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.measure import Measurement, Skipped
 from better_compact import DoesNotFit, FitConfig, fit
-from better_compact.files.source import entry_of
+from better_compact.files.reading import entry_of
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "shared" / "corpus" / "codex"
 

@@ -17,8 +17,7 @@ from typing import Any
 from benchmarks.measure import Measurement, Skipped
 from better_compact import Compactor
 from better_compact.core.text import strings_in
-from better_compact.engine.offers import HEADING
-from better_compact.engine.recall import search_archive
+from better_compact.engine.recall import HEADING, search_archive
 from better_compact.store.folder import FolderStore
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"

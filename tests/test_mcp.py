@@ -6,8 +6,7 @@ import pytest
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
-from better_compact.formats import format_named
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation, format_named
 from better_compact.store import SessionRecord, key_of
 from better_compact.store.folder import FolderStore
 

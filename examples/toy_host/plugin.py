@@ -4,11 +4,10 @@ import sys
 import time
 
 from better_compact.core.policy import TOOL_WAY_BACK, HostState
-from better_compact.core.tokens import overhead_tokens
+from better_compact.core.text import overhead_tokens
 from better_compact.engine import recall
 from better_compact.engine.session import Session
-from better_compact.formats import format_named
-from better_compact.formats.base import apply_patches
+from better_compact.formats import apply_patches, format_named
 from better_compact.settings import SettingsSource
 from better_compact.store.folder import FolderStore
 

@@ -1,8 +1,7 @@
 import pytest
 
-from better_compact.core.ledger import SUMMARY_TOKENS, Balance, Cut, Request, settle
+from better_compact.core.ledger import SUMMARY_TOKENS, Balance, Cut, Prices, Request, Tier, settle
 from better_compact.core.policy import PRESETS, HostState, Options, Reason
-from better_compact.core.rates import Prices, Tier
 from better_compact.engine.session import Session
 from better_compact.formats.anthropic import FORMAT
 from better_compact.store import key_of

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from better_compact.demo.recorder import Call
-from better_compact.files import writing
+from better_compact.demo import Call
+from better_compact.files import rewriting
 from better_compact.hosts.claude_code.sessions import resume_arguments
 from better_compact.store.folder import FolderStore
 from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
@@ -117,9 +117,11 @@ def test_a_live_session_is_refused(path, config, command):
 
 
 def test_a_session_that_opens_while_we_work_is_refused(path, config, monkeypatch):
-    original, replace_file = path.read_bytes(), writing.replace_file
+    original, replace_file = path.read_bytes(), rewriting.replace_file
     monkeypatch.setattr(
-        writing, "replace_file", lambda *given, **named: (register(config, os.getpid()), replace_file(*given, **named))
+        rewriting,
+        "replace_file",
+        lambda *given, **named: (register(config, os.getpid()), replace_file(*given, **named)),
     )
     assert "is open" in cli("claude", fails=True).output
     assert path.read_bytes() == original and list(path.parent.iterdir()) == [path]

@@ -1,8 +1,7 @@
 from better_compact.core.policy import Calibration, HostState
 from better_compact.engine.session import Session
 from better_compact.engine.status import break_down
-from better_compact.formats import format_named
-from better_compact.formats.base import Conversation, apply_patches
+from better_compact.formats import Conversation, apply_patches, format_named
 from better_compact.store.folder import FolderStore
 from support.opencode_messages import assistant, filler, tool, user
 

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from better_compact.core.cache import GRACE, RECHECK, CacheUse, Check, cache_expiry, while_idle
-from better_compact.core.policy import HostState
+from better_compact.core.policy import GRACE, RECHECK, CacheUse, Check, HostState, cache_expiry, while_idle
 from better_compact.engine.session import Session
 from better_compact.formats.anthropic import FORMAT
 from better_compact.store.scratch import ScratchStore

@@ -3,7 +3,7 @@
 import pytest
 
 from better_compact.core.text import REF
-from better_compact.engine.offers import HEADING
+from better_compact.engine.recall import HEADING
 from better_compact.errors import StoreError
 from better_compact.store.folder import FolderSummaries
 from support.agent import Agent

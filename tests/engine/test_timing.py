@@ -5,8 +5,8 @@ import pytest
 from better_compact import Compactor, InvalidInput
 from better_compact.core.policy import HostState, Reason
 from better_compact.engine.session import Session
+from better_compact.formats import apply_patches
 from better_compact.formats.anthropic import FORMAT
-from better_compact.formats.base import apply_patches
 from better_compact.store.folder import FolderStore
 from support.agent import Agent
 from support.dialects import BindingDialect

@@ -7,7 +7,7 @@ import pytest
 
 from better_compact.core.history import Kind
 from better_compact.core.text import REF
-from better_compact.demo.recorder import Call
+from better_compact.demo import Call
 from better_compact.files.reading import read_session
 from better_compact.store.backups import Backups
 from better_compact.store.folder import FolderStore

@@ -11,11 +11,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from better_compact.demo.recorder import Call
+from better_compact.demo import Call
 from better_compact.errors import InvalidInput
-from better_compact.files.compaction import FileOptions, compact_file
-from better_compact.files.restoring import restore_file
-from better_compact.files.source import MAX_BYTES, MAX_LINES, MAX_NESTING
+from better_compact.files.reading import MAX_BYTES, MAX_LINES, MAX_NESTING
+from better_compact.files.rewriting import FileOptions, compact_file, restore_file
 from better_compact.store.folder import FolderStore
 from support.closed import cli, compact, output_of, recorded, run_call, saved, work
 

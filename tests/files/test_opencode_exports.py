@@ -7,9 +7,9 @@ from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
 from better_compact.cli import main
-from better_compact.files.compaction import FileOptions, compact_file
 from better_compact.files.reading import read_session
-from better_compact.formats.base import Conversation
+from better_compact.files.rewriting import FileOptions, compact_file
+from better_compact.formats import Conversation
 from better_compact.hosts.opencode.files import sessions_in
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.store.folder import FolderStore

@@ -7,8 +7,7 @@ from hypothesis import HealthCheck, given, settings
 
 from better_compact.core.history import Kind
 from better_compact.errors import InvalidInput
-from better_compact.files.compaction import FileOptions, compact_file
-from better_compact.files.restoring import restore_file
+from better_compact.files.rewriting import FileOptions, compact_file, restore_file
 from better_compact.store.folder import FolderStore
 from support import corpus
 from support.closed import cli, compact, contents, items, output_of, reachable, typed

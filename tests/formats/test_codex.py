@@ -4,7 +4,7 @@ import pytest
 
 from better_compact import Compactor
 from better_compact.core.history import WHOLE_FILE, Kind, Read, Verb
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation
 from better_compact.hosts.codex.format import FORMAT
 from support.rollouts import Rollout, message
 

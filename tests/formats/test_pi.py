@@ -3,7 +3,7 @@ from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
 from better_compact.core.history import Kind, Verb
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation
 from better_compact.hosts.pi.format import FORMAT, OVERFLOW_SUMMARY
 from support.closed import output_of
 from support.mutations import mutated

@@ -2,8 +2,8 @@
 
 import pytest
 
-from better_compact.core.rules import Payload, Rule
-from better_compact.formats.refusals import StaleThinking, TooLong, TooManyBytes, refusal_in
+from better_compact.core.history import Payload, Rule
+from better_compact.formats.http import StaleThinking, TooLong, TooManyBytes, refusal_in
 
 
 @pytest.mark.parametrize(

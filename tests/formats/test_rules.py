@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from better_compact import Compactor
 from better_compact.core.history import Kind
-from better_compact.formats import format_named
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation, format_named
 from support import opencode_messages as opencode
 from support import pi_messages as pi
 from support import shapes

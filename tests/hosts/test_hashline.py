@@ -6,8 +6,8 @@ from better_compact.core.history import WHOLE_FILE, FileEdit, Read
 from better_compact.core.ladder.files import HEADING
 from better_compact.core.policy import HostState
 from better_compact.engine.session import Session
-from better_compact.formats.base import apply_patches
-from better_compact.formats.hashline import edits_in, read_in
+from better_compact.formats import apply_patches
+from better_compact.formats.tools import edits_in, read_in
 from better_compact.hosts.pi.format import FORMAT
 from better_compact.store.folder import FolderStore
 from support.pi_messages import assistant, call, result, steps, user

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from better_compact.engine.offers import HEADING
+from better_compact.engine.recall import HEADING
 from support import claude_plugin
 from support.hosts import Codex, Omp, OpenCode, Pi
 from support.hosts.hermes import Hermes

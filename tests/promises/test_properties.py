@@ -133,7 +133,7 @@ def test_untouched_content_is_untouched(dialect, events, preset):
 
 @pytest.mark.parametrize(
     "broken",
-    ["better_compact.core.ladder.stages", "better_compact.store.archive.FolderArchive.add"],
+    ["better_compact.core.ladder.stages_in_order", "better_compact.store.archive.FolderArchive.add"],
     ids=["ladder", "store"],
 )
 @for_any_session

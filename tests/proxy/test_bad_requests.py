@@ -7,13 +7,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from better_compact.formats.base import MAX_NESTING
-from better_compact.formats.http import MAX_MESSAGES, MAX_VALUES, RequestBody, UsageReader, api_at
+from better_compact.formats import MAX_NESTING
+from better_compact.formats.http import MAX_MESSAGES, MAX_VALUES, RequestBody, TooLong, UsageReader, api_at, refusal_in
 from better_compact.formats.models import UNKNOWN_WINDOW
-from better_compact.formats.refusals import TooLong, refusal_in
 from better_compact.proxy import conversations
-from better_compact.proxy.console import Console
-from better_compact.proxy.rewriter import MAX_BODY, ProxyOptions, Rewriter
+from better_compact.proxy.rewriter import MAX_BODY, Console, ProxyOptions, Rewriter
 from better_compact.settings import SettingsSource
 from better_compact.store.folder import FolderStore
 from support.dialects import AnthropicDialect, ChatDialect, ResponsesDialect

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from better_compact.proxy.rewriter import MAX_BODY
-from better_compact.store.zstandard import zstd
+from better_compact.store.disk import zstd
 from support.dialects import AnthropicDialect, ResponsesDialect
 from support.model_server import Fault, Hang, Reply, in_order
 from support.model_server.client import post, sending

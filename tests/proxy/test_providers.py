@@ -10,7 +10,7 @@ import pytest
 from better_compact import Compactor, InvalidInput
 from better_compact.core.text import REF
 from better_compact.formats.http import RequestBody, UsageReader, api_at
-from better_compact.proxy.upstream import Upstream
+from better_compact.proxy.server import Upstream
 from support import shapes
 from support.dialects import AnthropicDialect, ChatDialect
 from support.proxy import Talk, ask

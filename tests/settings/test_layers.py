@@ -4,8 +4,7 @@ import pytest
 
 from better_compact import InvalidInput
 from better_compact.core.policy import HostState, Policy
-from better_compact.settings import SettingsSource
-from better_compact.settings.layouts import claude_code_files, opencode_files, pi_files
+from better_compact.settings import SettingsSource, claude_code_files, opencode_files, pi_files
 from better_compact.settings.model import Settings
 
 

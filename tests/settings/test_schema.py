@@ -3,14 +3,13 @@ import json
 import pytest
 from jsonschema import Draft7Validator
 
-from better_compact.settings.layouts import OPENCODE, checked_values
-from better_compact.settings.schema import SCHEMAS, schema_path, schema_text
+from better_compact.settings import OPENCODE, SCHEMAS, checked_values, schema_path, schema_text
 from support.sandbox import REPO
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_shipped_schema_is_current(name):
-    assert schema_path(name).read_text() == schema_text(name), "Run python -m better_compact.settings.schema"
+    assert schema_path(name).read_text() == schema_text(name), "Run make docs"
     Draft7Validator.check_schema(json.loads(schema_text(name)))
 
 

@@ -18,8 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from better_compact import Compactor
 from better_compact.cli import main
+from better_compact.store.disk import zstd
 from better_compact.store.folder import FolderStore
-from better_compact.store.zstandard import zstd
 from support.closed import output_of
 from support.recorded import run, snapshot
 

@@ -10,7 +10,7 @@ import pytest
 
 from better_compact import Compactor, InvalidInput, StoreError, UnknownRef
 from better_compact.store import key_of, open_store
-from better_compact.store.postgres import database, schema
+from better_compact.store.postgres import database
 from support.agent import Agent
 from support.postgres import PASSWORD, empty_server
 from support.sandbox import wait_until
@@ -111,19 +111,19 @@ def test_the_password_goes_nowhere_and_the_model_hears_of_no_server(postgres, sp
 def test_workers_that_start_at_once_migrate_once(postgres):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda _: open_store(None, postgres.url).connect(), range(8)))
-    assert versions(postgres) == list(range(1, len(schema.MIGRATIONS) + 1))
+    assert versions(postgres) == list(range(1, len(database.MIGRATIONS) + 1))
 
 
 def test_a_migration_is_whole_or_not_made_and_an_older_release_then_refuses(postgres, monkeypatch):
     agent, present = working(postgres.url), versions(postgres)
     addition = "ALTER TABLE better_compact.plans ADD COLUMN note text"
     with monkeypatch.context() as later:
-        known = schema.MIGRATIONS
-        later.setattr(schema, "MIGRATIONS", (*known, addition, "SELECT 1 / 0"))
+        known = database.MIGRATIONS
+        later.setattr(database, "MIGRATIONS", (*known, addition, "SELECT 1 / 0"))
         with pytest.raises(StoreError, match="division by zero"):
             open_store(None, postgres.url).connect()
         assert versions(postgres) == present
-        later.setattr(schema, "MIGRATIONS", (*known, addition))
+        later.setattr(database, "MIGRATIONS", (*known, addition))
         agent.restart()
         assert nothing_is_lost(agent)
     before = postgres.dump()

@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from better_compact import Hit, InvalidInput
-from better_compact.formats import format_named
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation, format_named
 from better_compact.store import Query, search_index
 from better_compact.store.folder import FolderStore
 from support.agent import Agent

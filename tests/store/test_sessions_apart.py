@@ -11,8 +11,8 @@ import pytest
 
 from better_compact import Compactor, fit
 from better_compact.core.text import ref_of
+from better_compact.engine.earlier_cuts import list_archived
 from better_compact.engine.session import Session
-from better_compact.engine.stored_plans import list_archived
 from better_compact.files.holdings import adopt_file
 from better_compact.files.reading import read_session
 from better_compact.hosts.bridge.protocol import encode

@@ -8,14 +8,12 @@ import threading
 import pytest
 
 from better_compact import Summarizer, SummaryError
-from better_compact.core.ladder.summarized import allot
-from better_compact.core.plan import Fold
+from better_compact.core.plan import Fold, allot
 from better_compact.core.policy import HostState, Options
 from better_compact.engine.session import Session
 from better_compact.formats import read_wire
 from better_compact.store.folder import FolderStore
-from better_compact.summaries.exchange import Relay, nearest_effort, reply_from
-from better_compact.summaries.threads import Cancellation
+from better_compact.summaries.exchange import Cancellation, Relay, nearest_effort, reply_from
 from support.dialects import ChatDialect
 from support.side_model import (
     DEADLINE,

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from better_compact.cli import main
 from better_compact.core.history import Kind
 from better_compact.core.text import REF
-from better_compact.demo.recorder import Call, Recorder
+from better_compact.demo import Call, Recorder
 from better_compact.files.reading import read_session
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation
 from better_compact.store.folder import FolderStore
 
 SESSION = "0a1b2c3d-1111-4222-8333-444455556666"

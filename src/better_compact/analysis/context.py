@@ -6,21 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from better_compact.analysis.catalog import Catalog, Found
-from better_compact.analysis.paid import Paid, Till, paid_for
-from better_compact.analysis.recording import Recording
+from better_compact.analysis.paid import Catalog, Found, Paid, Till, paid_for
+from better_compact.analysis.replay import Recording
 from better_compact.analysis.usage import Reply
 from better_compact.core.history import ASSISTANT_KINDS, NOTICE_OPENING, History, Item
-from better_compact.core.ladder.ranks import RECORD_LINE
+from better_compact.core.ladder.draft import RECORD_LINE
 from better_compact.core.ladder.stubs import STUB_LINE
 from better_compact.core.plan import Plan, sizes_under
 from better_compact.core.policy import Calibration
 from better_compact.engine.session import Session
 from better_compact.engine.status import Breakdown, break_down, shares_of
 from better_compact.errors import BetterCompactError
-from better_compact.files.base import SessionFile
-from better_compact.files.compaction import USUAL_WINDOW
-from better_compact.files.reading import reading_errors
+from better_compact.files.reading import SessionFile, reading_errors
+from better_compact.files.rewriting import USUAL_WINDOW
 from better_compact.store import LastRequest, Store
 
 _LISTED_REF = re.compile(r"^bc:\d{18}", re.MULTILINE)

@@ -11,12 +11,10 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from better_compact.analysis.context import Context, archived_in
-from better_compact.analysis.recording import Recording
-from better_compact.analysis.replay import Anchors, Replay, as_it_ran, uncut
+from better_compact.analysis.replay import Anchors, Recording, Replay, as_it_ran, uncut
 from better_compact.analysis.savings import CAVEAT, Comparison, input_cost
-from better_compact.core.glance import money, saving
 from better_compact.core.history import Attachment, History, Item, Kind
-from better_compact.core.ledger import Cut
+from better_compact.core.ledger import Cut, money, saving
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Options, Preset
 from better_compact.core.text import one_line

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from better_compact.analysis.catalog import Catalog, Found
-from better_compact.analysis.paid import Bill, Paid, Till, charge_for, paid_for
-from better_compact.analysis.recording import Recording
-from better_compact.analysis.replay import Anchors, Replay, Series, as_it_ran, uncut
+from better_compact.analysis.paid import Bill, Catalog, Found, Paid, Till, charge_for, paid_for
+from better_compact.analysis.replay import Anchors, Recording, Replay, Series, as_it_ran, uncut
 from better_compact.core.policy import PRESETS, Options
 
 NO_COMPACTION = "none"

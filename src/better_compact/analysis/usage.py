@@ -9,12 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from better_compact.core.rates import LONG_TTL, SHORT_TTL
+from better_compact.core.ledger import LONG_TTL, SHORT_TTL
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from better_compact.files.base import SessionFile
+    from better_compact.files.reading import SessionFile
 
 
 class Reply(NamedTuple):

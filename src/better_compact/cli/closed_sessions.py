@@ -11,12 +11,18 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli.terminal import printable
+from better_compact.cli import printable
 from better_compact.core.policy import LEAST_MAX_TOKENS, PRESETS
 from better_compact.engine.status import Report
 from better_compact.errors import InvalidInput
-from better_compact.files.compaction import KEEP_TOKENS, Compaction, FileOptions, compact_file
-from better_compact.files.restoring import registered_file, restore_file
+from better_compact.files.rewriting import (
+    KEEP_TOKENS,
+    Compaction,
+    FileOptions,
+    compact_file,
+    registered_file,
+    restore_file,
+)
 from better_compact.hosts.claude_code.sessions import sessions_named
 from better_compact.store import default_home
 from better_compact.store.folder import FolderStore
@@ -101,8 +107,7 @@ def with_settings(options: FileOptions, preset: str | None, *, in_claude_code: b
 
 
 def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
-    from better_compact.settings import SettingsSource
-    from better_compact.settings.layouts import claude_code_files
+    from better_compact.settings import SettingsSource, claude_code_files
     from better_compact.settings.model import summarizer_for
 
     loaded = SettingsSource(claude_code_files() if in_claude_code else []).load()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli.terminal import printable
+from better_compact.cli import printable
 from better_compact.core.policy import PRESETS
 from better_compact.store import open_store
 

@@ -1,4 +1,4 @@
-"""`install`, `uninstall`, `doctor` and `gc`."""
+"""`install`, `uninstall`, `statusline`, `doctor` and `gc`."""
 
 import os
 import platform
@@ -14,19 +14,29 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-from better_compact.cli.terminal import printable
+from better_compact.cli import printable
 from better_compact.errors import InvalidInput
 from better_compact.files.holdings import Loss, former_names, is_archive_of, mend_files, sessions_of_file, sources_of
-from better_compact.files.writing import one_at_a_time
+from better_compact.files.rewriting import one_at_a_time
 from better_compact.hosts import Finding, all_hosts, diagnose, host_named, session_folders
+from better_compact.hosts.claude_code.host import add_status_line, remove_status_line
+from better_compact.hosts.claude_code.statusline import draw
 from better_compact.registry import HOSTS
-from better_compact.settings import SettingsSource
-from better_compact.settings.layouts import global_file
+from better_compact.settings import SettingsSource, global_file
 from better_compact.store import key_of, trunk_of
-from better_compact.store.erasing import conversations_of, erase, relatives_of
 from better_compact.store.folder import FolderStore
-from better_compact.store.health import Census, faults_of, folder_fault
-from better_compact.store.upkeep import Holding, State, files_that_need, holdings_of, remove, sweep
+from better_compact.store.lineage import conversations_of, erase, relatives_of
+from better_compact.store.upkeep import (
+    Census,
+    Holding,
+    State,
+    faults_of,
+    files_that_need,
+    folder_fault,
+    holdings_of,
+    remove,
+    sweep,
+)
 
 _DAY = 86_400
 _MOST_NAMED = 5
@@ -48,6 +58,22 @@ def uninstall(host: str) -> None:
 
     for line in [*host_named(host).uninstall(), *still_stubbed(FolderStore(), host_named(host))]:
         click.echo(printable(line))
+
+
+@click.command("statusline")
+@click.option("--follow", metavar="COMMAND", help="Run this status line first, on the same input.")
+@click.option("--install", "action", flag_value="install", help="Add it to Claude Code, after any that you have.")
+@click.option("--uninstall", "action", flag_value="uninstall", help="Remove it, and put yours back.")
+def statusline(follow: str | None, action: str | None) -> None:
+    """Claude Code's status line: context size, the cache's time left, the next message's cost, and the saving."""
+    # A redraw does not come through here, but straight from `__main__`.
+    if action:
+        done = add_status_line(follow) if action == "install" else remove_status_line()
+        click.echo(printable(done or "It was not installed."))
+    elif sys.stdin.isatty():
+        raise InvalidInput("Claude Code runs this command. To add it there: better-compact statusline --install")
+    else:
+        draw(follow)
 
 
 @click.command("doctor")

@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from better_compact.core.history import ASSISTANT_KINDS, Flaws, History, Interpreter, Item, Kind, Part, Place
-from better_compact.core.rules import Rule
+from better_compact.core.history import ASSISTANT_KINDS, Flaws, History, Interpreter, Item, Kind, Part, Place, Rule
 
 UNSEEN_ID = "\0"
 """The id of a call that is given only by reference. It takes a result that no other call claims."""

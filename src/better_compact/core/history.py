@@ -5,13 +5,21 @@ A format finds parts in each native message. `assembly` joins them into items an
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from enum import StrEnum
+from dataclasses import dataclass, field, replace
+from enum import Flag, StrEnum, auto
 from hashlib import blake2b
 from typing import Any, NamedTuple, Self
 
-from better_compact.core.text import lazy, readable, ref_of, to_bytes, words_in
-from better_compact.core.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estimate_tokens
+from better_compact.core.text import (
+    ATTACHMENT_TOKENS,
+    BLOCK_TOKENS,
+    estimate_tokens,
+    lazy,
+    readable,
+    ref_of,
+    to_bytes,
+    words_in,
+)
 
 WHOLE_FILE = range(1, sys.maxsize)
 
@@ -319,3 +327,49 @@ class History:
             loose.update(item.loose_fingerprint)
             exact.update(item.fingerprint)
             yield from (loose.hexdigest(), exact.hexdigest())
+
+
+# What a request must obey beyond its format's shape. Rules that concern single parts are flags on `Part`.
+
+
+class Rule(Flag):
+    NONE = 0
+
+    UNIQUE_CALL_IDS = auto()
+    """A call id appears once in a request, and not just once in a reply."""
+    RESULTS_FOLLOW_CALLS = auto()
+    """Nothing stands between a reply and its results."""
+    CALLS_ARE_ANSWERED = auto()
+    """Each call that the conversation has gone past has a result."""
+
+    REASONING_BINDS_PREFIX = auto()
+    """Reasoning is refused once anything before it has changed. So it can always leave alone, in any dialect."""
+    REASONING_STAYS_WITH_REPLY = auto()
+    """Each reply that is sent needs its reasoning, even one with no call."""
+    ROLES_ALTERNATE = auto()
+    """No user message follows a tool's result, or another user message."""
+
+    def applied_to(self, part: Part) -> Part:
+        if part.kind is not Kind.REASONING or not self & _ON_REASONING:
+            return part
+        bound = Rule.REASONING_STAYS_WITH_REPLY in self
+        return part if part.bound == bound else replace(part, bound=bound)
+
+
+PAIRED_CALLS = Rule.RESULTS_FOLLOW_CALLS | Rule.CALLS_ARE_ANSWERED
+_ON_REASONING = Rule.REASONING_BINDS_PREFIX | Rule.REASONING_STAYS_WITH_REPLY
+
+
+class Payload(NamedTuple):
+    """A limit on pictures and documents that a request has broken. Bytes are of base64."""
+
+    media: str = ""
+    """How the media types start that it concerns."""
+    most: int | None = None
+    """Pictures, or pages."""
+    largest: int | None = None
+    """The bytes of any one."""
+    surplus: int = 0
+    """Bytes that must go."""
+    margin: int = 0
+    """Bytes that should go beyond those."""

@@ -1,12 +1,15 @@
 """When to cut, and how deeply."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Self
 
+from better_compact.core.history import NOTICE_TOPIC, History, Kind, Payload
 from better_compact.core.ladder.draft import Goal
-from better_compact.core.rules import Payload
+from better_compact.core.ledger import Prices
+from better_compact.core.plan import Plan
 from better_compact.errors import InvalidInput
 
 MOST_HIDDEN = 40_000
@@ -316,3 +319,97 @@ class Policy:
                 _EMPTY_WORDS.split()
             ),
         )
+
+
+# The rule of `auto`: cut once carrying the removable part since the last cut has cost as much as the cut would.
+#
+# That is the rule for renting or buying. Nobody knows how long a session will go on, and it never pays more than twice
+# what foresight would. It is worked out from the history alone, so it holds across restarts, forks and rewrites.
+
+_WORK = (Kind.CALL, Kind.RESULT, Kind.REASONING, Kind.EVENT)
+
+
+class Carried:
+    """The Work that has come since the last cut, and the requests that carried it. Sizes are the provider's."""
+
+    def __init__(self, history: History, plan: Plan | None, policy: Policy, tokens: int) -> None:
+        """`tokens` is the size of the next request."""
+        calibration, items = policy.calibration, history.items
+        start = plan.tail if plan else _last_notice(history)
+        self._tokens = tokens
+        self._requests: list[tuple[float, float]] = []
+        """Before each reply: all that had come since the cut, and the Work among it."""
+        self._grown = self.work = 0.0
+        for index in range(start, len(items)):
+            item = items[index]
+            if item.step == index:
+                self._requests.append((self._grown, self.work))
+            size = item.tokens * calibration.scale + (calibration.thought if item.kind is Kind.REASONING else 0)
+            self._grown += size
+            self.work += size if item.kind in _WORK else 0
+        opening = next((at for at, item in enumerate(items) if item.kind is not Kind.SYSTEM), 0)
+        self._cached = calibration.real(policy.host.overhead + sum(item.tokens for item in items[:opening]))
+
+    def pays(self, freed: float, prices: Prices) -> bool:
+        """For a cut that would free this much now, and so much less for each earlier request as has come since."""
+        after = round(self._tokens - freed)
+        tier = prices.at(after)
+        cost = max(after - self._cached, 0) * (tier.write - tier.read)
+        for grown, work in reversed([*self._requests, (self._grown, self.work)]):
+            if (removable := freed - (self.work - work)) <= 0:
+                break
+            size = round(self._tokens - self._grown + grown)
+            cost -= size * prices.at(size).read - (size - removable) * prices.at(round(size - removable)).read
+        return cost <= 0
+
+
+def _last_notice(history: History) -> int:
+    """In a rewritten history it stands before what was the raw tail."""
+    newest_first = range(len(history.items) - 1, -1, -1)
+    return next((at for at in newest_first if history.items[at].part.name == NOTICE_TOPIC), 0)
+
+
+# When to compact a session that sits idle: once its prompt cache has expired, a cut costs nothing.
+#
+# Times are seconds on the wall clock, which the caller reads.
+
+GRACE = 60.0
+"""Providers promise a least lifetime, so a cache may outlast it a little."""
+RECHECK = 30.0
+"""The longest wait. Timers stand still while a machine sleeps, and the clock may be set meanwhile."""
+
+
+class CacheUse(NamedTuple):
+    """A request, or a refresh of the cache."""
+
+    started: float
+    model: str
+    failed: bool = False
+    """The provider refused it or broke off. One that the person aborted did reach the cache."""
+
+
+class Check(NamedTuple):
+    compact: bool = False
+    wait: float | None = None
+    """Seconds until the next check. None where there is nothing to wait for."""
+
+
+def cache_expiry(uses: Iterable[CacheUse], model: str, lifetime: float | None) -> float | None:
+    """None where the lifetime is not known or `model` has not been used. `uses` are in the order they happened."""
+    # The last and not the latest: after the clock is set back, older uses bear later times.
+    starts = [use.started for use in uses if use.model == model and not use.failed]
+    return starts[-1] + lifetime if starts and lifetime else None
+
+
+def expiry_before_message(uses: Sequence[CacheUse], model: str, lifetime: float | None) -> float | None:
+    """As `cache_expiry`, but a model that is new to a session under way has nothing cached."""
+    return (cache_expiry(uses, model, lifetime) or 0.0) if uses and lifetime else None
+
+
+def while_idle(expiry: float | None, *, now: float, busy: bool) -> Check:
+    """For a session that has run since it was opened. One that was opened cold waits for a message."""
+    if expiry is None:
+        return Check()
+    if now < expiry + GRACE:
+        return Check(wait=min(expiry + GRACE - now, RECHECK))
+    return Check(wait=RECHECK) if busy else Check(compact=True)

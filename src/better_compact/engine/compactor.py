@@ -19,23 +19,20 @@ from better_compact.core.policy import (
     Reason,
     preset_named,
 )
-from better_compact.core.tokens import overhead_tokens
+from better_compact.core.text import overhead_tokens
 from better_compact.engine import recall
-from better_compact.engine.session import Session
-from better_compact.engine.session_cache import SessionCache
+from better_compact.engine.session import Session, SessionCache
 from better_compact.engine.status import Report
 from better_compact.engine.summarizing import window_of_side_model
 from better_compact.errors import InvalidInput
-from better_compact.formats import format_named, read_wire
-from better_compact.formats.base import Format, apply_patches
+from better_compact.formats import Format, apply_patches, format_named, read_wire
 from better_compact.formats.models import window_of
-from better_compact.store import Hits, erasing, open_store
+from better_compact.store import Hits, open_store
+from better_compact.store.lineage import conversations_of, erase
 from better_compact.summaries import relevance
-from better_compact.summaries.exchange import Spending, Transport
-from better_compact.summaries.jobs import check_wait
+from better_compact.summaries.exchange import Cancellation, Spending, Transport
 from better_compact.summaries.relevance import checked_threshold, groups_of, present_task, text_of
-from better_compact.summaries.summarizer import Asker, SpendingTotal, Summarizer, as_summarizer
-from better_compact.summaries.threads import Cancellation
+from better_compact.summaries.summarizer import Asker, SpendingTotal, Summarizer, as_summarizer, check_wait
 
 _log = logging.getLogger("better_compact")
 
@@ -197,9 +194,9 @@ class Compactor:
 
         Returns the ids of its forks. Each keeps a copy of what came before the fork, until it is erased too.
         """
-        ids = erasing.conversations_of(self._store, self._stored_id(session))
+        ids = conversations_of(self._store, self._stored_id(session))
         with self._sessions.without(ids):
-            return erasing.erase(self._store, ids).forks
+            return erase(self._store, ids).forks
 
     def pin(self, ref_or_file: str, *, session: str = "default") -> None:
         """Keep a ref's text, or a file as it stands, in this session's view through every cut."""

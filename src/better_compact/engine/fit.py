@@ -13,22 +13,19 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from better_compact.core.history import Kind, Part
 from better_compact.core.ladder import Proposal
-from better_compact.core.ladder.summarized import allot, room_for
-from better_compact.core.plan import Plan
+from better_compact.core.plan import Plan, allot, room_for
 from better_compact.core.policy import HostState, Options, Preset, Reason
 from better_compact.core.text import one_line
-from better_compact.engine.own_output import knowing_own_notes, with_parts
+from better_compact.engine.earlier_cuts import knowing_own_notes, with_parts
 from better_compact.engine.planning import Planning
 from better_compact.engine.session import Session
 from better_compact.engine.status import Report
 from better_compact.errors import DoesNotFit, InvalidInput
-from better_compact.formats import read_wire
-from better_compact.formats.base import apply_patches
+from better_compact.formats import apply_patches, read_wire
 from better_compact.store.folder import FolderStore
 from better_compact.summaries.exchange import Transport
-from better_compact.summaries.jobs import check_wait
 from better_compact.summaries.relevance import is_threshold
-from better_compact.summaries.summarizer import Summarizer, as_summarizer
+from better_compact.summaries.summarizer import Summarizer, as_summarizer, check_wait
 
 _NAME = "context_compaction.json"
 _LARGEST = 1_000_000

@@ -1,4 +1,4 @@
-"""Makes a plan and archives what it removes. Live sessions and closed files both come through here."""
+"""Decides on a cut, makes its plan, and archives what it removes. Live sessions and closed files both come here."""
 
 from collections import Counter
 from contextlib import suppress
@@ -8,28 +8,34 @@ from typing import TYPE_CHECKING
 
 from better_compact.core.history import History, Kind
 from better_compact.core.ladder import Proposal, make_plan
-from better_compact.core.ladder.draft import Goal, Surroundings
-from better_compact.core.ladder.ranks import is_conversation
+from better_compact.core.ladder.draft import Goal, Surroundings, is_conversation
 from better_compact.core.ladder.stubs import STUB_LINE
-from better_compact.core.ladder.summarized import LABEL_TOKENS, room_for, without_summaries
-from better_compact.core.plan import Plan, Size, Stage, size_under, sizes_under
-from better_compact.core.policy import Calibration, HostState, Options, Policy, Reason
-from better_compact.core.text import REF
-from better_compact.core.tokens import estimate_tokens
-from better_compact.engine.own_output import Originals, receipts
+from better_compact.core.ledger import Prices
+from better_compact.core.plan import (
+    LABEL_TOKENS,
+    Plan,
+    Size,
+    Stage,
+    room_for,
+    size_under,
+    sizes_under,
+    without_summaries,
+)
+from better_compact.core.policy import Calibration, Carried, HostState, Options, Policy, Reason
+from better_compact.core.text import REF, estimate_tokens
+from better_compact.engine.earlier_cuts import Originals, receipts
 from better_compact.engine.status import Report, shares_of
 from better_compact.errors import BetterCompactError, DoesNotFit, UnknownRef, Warnings
-from better_compact.formats.base import Conversation
-from better_compact.formats.models import binds_reasoning, input_limit
+from better_compact.formats import Conversation
+from better_compact.formats.models import binds_reasoning, input_limit, list_prices
 from better_compact.store import LastRequest, SessionRecord, Store
 from better_compact.summaries.exchange import Relay
 
 if TYPE_CHECKING:
     # Imported on use: most compactions have no side model, and its code takes a tenth of a command's time to load.
     from better_compact.engine.summarizing import Summarizing
-    from better_compact.summaries.jobs import SummaryJobs
-    from better_compact.summaries.summarizer import Summarizer
-    from better_compact.summaries.threads import Cancellation
+    from better_compact.summaries.exchange import Cancellation
+    from better_compact.summaries.summarizer import Summarizer, SummaryJobs
 
 _LEAST_GAIN = 100
 _NEAR_THE_LIMIT = 0.9
@@ -263,3 +269,57 @@ def _remaining(history: History, plan: Plan | None) -> "Counter[str]":
         other = _OLD_STEPS if index < tail else "the latest steps"
         parts[names.get(item.kind, "replies" if is_conversation(history, item) else other)] += size
     return parts
+
+
+# Whether a cut is due, and whether the one that the ladder proposes is worth making.
+
+
+class Timing:
+    """For one request. Planning is dear, so a cut is tried only where an estimate says that it may pay."""
+
+    def __init__(self, planning: Planning, previous: Plan | None, cache_ttl: float | None, staying: int) -> None:
+        self.staying = staying
+        """Of the Work since the last cut, what the last try would have kept."""
+        self._planning, self._policy, self._previous, self._cache_ttl = planning, planning.policy, previous, cache_ttl
+        self._tokens = planning.tokens(previous)
+
+    def reason(self, *, is_cold: bool, is_new_model: bool) -> Reason | None:
+        policy, plan, tokens = self._policy, self._previous, self._tokens
+        if self._planning.lacks_a_pin(plan):
+            return Reason.PIN
+        if not policy.options.automatic:
+            return None
+        # Only a model's first request has no cache to break.
+        if plan and is_new_model and policy.host.window < plan.window and tokens > policy.target():
+            return Reason.MODEL_CHANGE
+        if is_cold and (tokens > policy.target() or self._planning.summaries.has_news(plan)):
+            return Reason.COLD_CACHE
+        if tokens > policy.trigger:
+            is_worth_a_try = tokens > policy.limit or not self.staying or self._would_pay(Reason.TRIGGER)
+            return Reason.TRIGGER if is_worth_a_try else None
+        reason = Reason.COLD_CACHE if is_cold else Reason.PAYS
+        is_long = policy.drops_all_work and tokens > policy.least_gain(reason, tokens)
+        return reason if is_long and self._would_pay(reason) else None
+
+    def accepts(self, proposal: Proposal | None, reason: Reason) -> bool:
+        after = self._planning.tokens(proposal.plan) if proposal else self._tokens
+        has_news = reason is Reason.COLD_CACHE and self._planning.summaries.has_news(self._previous)
+        is_needed = has_news or reason is Reason.PIN or self._planning.reasoning_is_stale
+        is_accepted = proposal is not None and (is_needed or self._pays(reason, self._tokens - after))
+        self.staying = 0 if is_accepted else max(round(self._carried.work) - (self._tokens - after), 1)
+        return is_accepted
+
+    def _would_pay(self, reason: Reason) -> bool:
+        return self._pays(reason, round(self._carried.work) - self.staying)
+
+    def _pays(self, reason: Reason, freed: int) -> bool:
+        if not self._policy.pays(reason, self._tokens, self._tokens - freed):
+            return False
+        if reason is not Reason.PAYS:
+            return True
+        prices = list_prices(self._policy.host.model, self._cache_ttl) or Prices.usual(self._cache_ttl)
+        return self._carried.pays(freed, prices)
+
+    @cached_property
+    def _carried(self) -> Carried:
+        return Carried(self._planning.conversation.history, self._previous, self._policy, self._tokens)

@@ -1,35 +1,30 @@
 """`Session` owns all that lasts between two requests. The library, the proxy, each plugin and the replays drive it."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from better_compact.core.history import NOTICE_TOPIC, Kind
 from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import HostState, Options, Policy, Reason
-from better_compact.engine.ledger import Bookkeeper, Glance
-from better_compact.engine.offers import Offers
-from better_compact.engine.own_output import Originals, knowing_own_notes
-from better_compact.engine.planning import Planning, policy_for
-from better_compact.engine.prompt_cache import PromptCache, instructions_in, summed_up
-from better_compact.engine.status import Report, Status
-from better_compact.engine.stored_plans import StoredPlans
-from better_compact.engine.timing import Timing
+from better_compact.engine.earlier_cuts import Originals, StoredPlans, knowing_own_notes
+from better_compact.engine.planning import Planning, Timing, policy_for
+from better_compact.engine.recall import Offers
+from better_compact.engine.status import Bookkeeper, Glance, PromptCache, Report, Status, instructions_in, summed_up
 from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
-from better_compact.formats.base import Conversation, Format, Patches
+from better_compact.formats import Conversation, Format, Patches
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
 if TYPE_CHECKING:
     # Imported on use: most compactions of a file need none of them, and they would take a fifth of its time.
     from better_compact.settings import Loaded
-    from better_compact.summaries.exchange import Transport
-    from better_compact.summaries.jobs import SummaryJobs
-    from better_compact.summaries.summarizer import Summarizer
-    from better_compact.summaries.threads import Cancellation
+    from better_compact.summaries.exchange import Cancellation, Transport
+    from better_compact.summaries.summarizer import Summarizer, SummaryJobs
 
 
 @dataclass(frozen=True)
@@ -393,6 +388,54 @@ class Session:
 
 
 def _new_jobs(warnings: Warnings) -> "SummaryJobs":
-    from better_compact.summaries.jobs import SummaryJobs
+    from better_compact.summaries.summarizer import SummaryJobs
 
     return SummaryJobs(warnings)
+
+
+# The sessions that a process holds in memory.
+
+S = TypeVar("S", bound=Session)
+
+
+class SessionCache(Generic[S]):
+    """One that is dropped is found again in the store. Thread-safe."""
+
+    def __init__(self, most: int = 64, most_memory: float = math.inf) -> None:
+        self._most, self._most_memory = most, most_memory
+        self._held: dict[Hashable, S] = {}
+        self._lock = threading.RLock()
+
+    def __iter__(self) -> Iterator[S]:
+        with self._lock:
+            return iter(list(self._held.values()))
+
+    def get(self, key: Hashable, make: Callable[[], S]) -> S:
+        with self._lock:
+            self._held[key] = session = self._held.pop(key, None) or make()
+            while len(self._held) > 1 and self._is_full():
+                self.close(next(iter(self._held)))
+            return session
+
+    @contextmanager
+    def without(self, ids: Collection[str]) -> Iterator[None]:
+        """Drop these sessions, and keep any request that is under way in one from running beside the block."""
+        with self._lock:
+            dropped = [self._held.pop(key) for key, each in list(self._held.items()) if each.id in ids]
+        with ExitStack() as locks:
+            for session in dropped:
+                session.cancel_summaries()
+                locks.enter_context(session.lock)
+                session.cancel_summaries()
+            yield
+
+    def take(self, key: Hashable) -> S | None:
+        with self._lock:
+            return self._held.pop(key, None)
+
+    def close(self, key: Hashable) -> None:
+        if session := self.take(key):
+            session.cancel_summaries()
+
+    def _is_full(self) -> bool:
+        return len(self._held) > self._most or sum(each.memory for each in self._held.values()) > self._most_memory

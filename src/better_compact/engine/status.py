@@ -1,6 +1,9 @@
-"""What a session tells of itself: a report on each request, and its status."""
+"""How a session stands: its prompt cache, a report on each request, its status, and its entries in the ledger."""
 
+import math
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from heapq import nlargest
@@ -8,14 +11,81 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from better_compact.core.history import History, Item, Kind
-from better_compact.core.ledger import Account
+from better_compact.core.ledger import REDRAW_SECONDS, Account, Balance, Cut, Request, status_line
 from better_compact.core.plan import Plan, size_under, sizes_under
-from better_compact.core.policy import Calibration, Policy
-from better_compact.core.text import one_line
-from better_compact.engine.prompt_cache import PromptCache
-from better_compact.formats.models import is_assumed, known_window
-from better_compact.formats.prices import list_prices
+from better_compact.core.policy import Calibration, Check, HostState, Options, Policy, Reason, while_idle
+from better_compact.core.text import one_line, ref_of
+from better_compact.errors import StoreError
+from better_compact.formats.models import UNKNOWN_WINDOW, is_assumed, known_window, list_prices, usual_cache_ttl
+from better_compact.store import LastRequest, Ledger
 from better_compact.summaries.exchange import Spending
+
+# What the provider still holds of a session: its prompt cache, and the prefix that its reasoning is bound to.
+
+
+@dataclass(frozen=True)
+class PromptCache:
+    options: Options
+    host: HostState
+    last: LastRequest | None
+
+    @property
+    def lifetime(self) -> float | None:
+        """The host's word, else the person's, else the provider's usual one."""
+        stated = self.options.cache_ttl if self.host.cache_ttl is None else self.host.cache_ttl
+        return usual_cache_ttl(self.host.model) if stated is None else stated
+
+    @property
+    def expiry(self) -> float | None:
+        """None where the lifetime is not known, or nothing has been sent."""
+        if self.host.cache_expiry is not None:
+            return None if self.host.cache_expiry == math.inf else self.host.cache_expiry
+        return self.last.at + self.lifetime if self.last and self.lifetime is not None else None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expiry is not None and self.host.now > self.expiry
+
+    @property
+    def is_for_another_model(self) -> bool:
+        return self.last is not None and self.last.model != (self.host.model or "")
+
+    @property
+    def invites_a_cut(self) -> bool:
+        """Whether to cut before a message is sent, because that is free."""
+        return self._cuts_when_cold and self.expiry is not None and self.host.now >= self.expiry
+
+    def while_idle(self, *, busy: bool) -> Check:
+        """For a session that has run since it was opened. One that was opened cold waits for a message."""
+        return while_idle(self.expiry if self._cuts_when_cold else None, now=self.host.now, busy=busy)
+
+    def why_reasoning_is_stale(
+        self, policy: Policy, instructions: list[str], plan: Plan | None, *, plan_was_lost: bool
+    ) -> Reason | None:
+        """A plan still fits once a system message has changed, but the reasoning that is bound to it does not."""
+        if not policy.binds_reasoning:
+            return None
+        count, digest = self.last.instructions if self.last else (0, "")
+        differ = plan and 0 < count <= len(instructions) and summed_up(instructions[:count]) != (count, digest)
+        if plan_was_lost or differ:
+            return Reason.HISTORY_CHANGE
+        return Reason.MODEL_CHANGE if plan and not plan.voids_reasoning and self.is_for_another_model else None
+
+    @property
+    def _cuts_when_cold(self) -> bool:
+        return self.options.automatic and self.options.cuts_when_cold
+
+
+def instructions_in(history: History, policy: Policy) -> list[str]:
+    """The refs of the system messages, where reasoning is bound to them."""
+    return [item.ref for item in history.items if item.kind is Kind.SYSTEM] if policy.binds_reasoning else []
+
+
+def summed_up(instructions: list[str]) -> tuple[int, str]:
+    return len(instructions), ref_of("".join(instructions).encode())
+
+
+# What a session tells of itself: a report on each request, and its status.
 
 _KINDS = {
     Kind.SYSTEM: "system prompt and tools",
@@ -213,3 +283,89 @@ def shares_of(total: int, stages: Sequence[tuple[str, int]]) -> dict[str, int]:
     whole = sum(freed for _, freed in stages)
     ends = [round(total * end / whole) for end in accumulate(freed for _, freed in stages)] if total > 0 else []
     return {name: end - start for (name, _), start, end in zip(stages, [0, *ends], ends, strict=False) if end > start}
+
+
+# Writes a session's cuts and requests into the store's ledger.
+
+
+class Glance(NamedTuple):
+    """For a host's status area."""
+
+    status: str | None
+    redraw: float | None
+    """Seconds until it is out of date by itself."""
+
+
+class Bookkeeper:
+    """An entry that cannot be written is lost: no request or compaction fails over it."""
+
+    def __init__(self, ledger: Ledger, session: str) -> None:
+        self._ledger, self._session = ledger, session
+        self._spent = 0.0
+        self._rewrite: Cut | None = None
+
+    def account(self) -> Account:
+        return Account(tuple(self._ledger.cuts(self._session)), self._ledger.balance(self._session) or Balance())
+
+    def glance(self, cache: PromptCache, opening: str) -> Glance:
+        """From the store alone, so that a process that holds no history can draw it."""
+        host, last, ttl, expiry = cache.host, cache.last, cache.lifetime, cache.expiry
+        if last is None:
+            return Glance(opening or None, None)
+        tokens, balance = last.calibration.real(last.sent, last.thoughts), self._ledger.balance(self._session)
+        if balance and balance.is_rewriting and (cuts := self._ledger.cuts(self._session)):
+            tokens = cuts[-1].after
+        if expiry is None and ttl:
+            expiry = last.at + ttl
+        left, prices = None if expiry is None else expiry - host.now, list_prices(host.model, ttl)
+        window = None if host.window == UNKNOWN_WINDOW else host.window
+        line = status_line(tokens, window, left, prices.at(tokens) if prices else None, balance, opening)
+        return Glance(line, min(left, REDRAW_SECONDS) if left and left > 0 else None)
+
+    def note(self, report: Report, policy: Policy, cache: PromptCache, *, sending: bool) -> None:
+        """A live session's request, or a cut between two."""
+        if not (report.compacted or (sending and report.transcript)):
+            return
+        host = policy.host
+        if report.compacted:
+            self._log(report)
+        with suppress(StoreError):
+            balance = self._ledger.balance(self._session) or Balance()
+            if report.compacted:
+                self._ledger.add(self._session, cut := self._cut(report, policy))
+                had_plan = report.tokens_before != report.raw_tokens
+                balance = (balance if had_plan else balance.level()).after_cut(cut)
+            if sending:
+                prices = list_prices(host.model, cache.lifetime)
+                balance = balance.after_request(Request(host.now, report.tokens_after, cache.has_expired, prices))
+            self._ledger.put_balance(self._session, balance)
+
+    def expect_rewrite(self, report: Report, policy: Policy) -> None:
+        """A rewrite may be tried several times, or be refused. It is a cut only once `note_rewrite` says so."""
+        self._rewrite = self._cut(report, policy) if report.compacted else None
+
+    def note_rewrite(self) -> None:
+        cut, self._rewrite = self._rewrite, None
+        if cut:
+            with suppress(StoreError):
+                self._ledger.add(self._session, cut)
+
+    def _log(self, report: Report) -> None:
+        import logging
+
+        facts = self._session, report.tokens_before, report.tokens_after, report.reason
+        extra = {"session": self._session, "report": report}
+        logging.getLogger("better_compact").info("Cut session %r from %d to %d tokens (%s).", *facts, extra=extra)
+
+    def _cut(self, report: Report, policy: Policy) -> Cut:
+        host, spent = policy.host, max(report.summary_spending.cost - self._spent, 0)
+        self._spent = report.summary_spending.cost
+        return Cut(
+            at=host.now or time.time(),
+            reason=report.reason or "",
+            before=report.tokens_before,
+            after=report.tokens_after,
+            fixed=policy.calibration.real(host.overhead),
+            limit=host.threshold or host.window,
+            spent=spent,
+        )

@@ -7,22 +7,18 @@ from hashlib import blake2b
 
 from better_compact.core.history import History, Item
 from better_compact.core.ladder.stubs import STUB_LINE
-from better_compact.core.ladder.summarized import Written, allot, with_summaries, without_summaries
-from better_compact.core.plan import Fold, Plan
+from better_compact.core.plan import Fold, Plan, Written, allot, with_summaries, without_summaries
 from better_compact.core.policy import Policy
-from better_compact.core.text import to_bytes
-from better_compact.core.tokens import estimate_tokens
+from better_compact.core.text import estimate_tokens, to_bytes
 from better_compact.errors import BetterCompactError
 from better_compact.formats.models import known_window
 from better_compact.store import Store
 from better_compact.summaries import relevance
-from better_compact.summaries.checking import Summary
-from better_compact.summaries.jobs import Job
+from better_compact.summaries.exchange import Cancellation
+from better_compact.summaries.prompts import Summary
 from better_compact.summaries.relevance import Group, groups_of, present_task, prompts_behind, text_of
-from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, SpendingTotal, Summarizer
-from better_compact.summaries.threads import Cancellation
+from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, Brief, Job, SpendingTotal, Summarizer, write
 from better_compact.summaries.transports import HttpModel
-from better_compact.summaries.writing import Brief, write
 
 _UNKNOWN_MODEL_WINDOW = 8_192
 _UNKNOWN_CALLABLE_WINDOW = 32_000

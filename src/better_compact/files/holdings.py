@@ -10,17 +10,15 @@ from better_compact.core.history import History, Kind
 from better_compact.core.text import ref_of, to_bytes
 from better_compact.engine.session import Session
 from better_compact.errors import BetterCompactError
-from better_compact.files.base import SessionFile
-from better_compact.files.reading import read_session, reading_errors
-from better_compact.files.restoring import uncompacted
-from better_compact.files.writing import one_at_a_time
-from better_compact.formats.base import Conversation, Message
+from better_compact.files.reading import SessionFile, read_session, reading_errors
+from better_compact.files.rewriting import one_at_a_time, uncompacted
+from better_compact.formats import Conversation, Message
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.backups import Backups
 from better_compact.store.codecs import spans
 from better_compact.store.folder import FolderStore
-from better_compact.store.health import Census
 from better_compact.store.lineage import RECEIPT_OPENING, reach, refs_in_file, refs_shown_in, register
+from better_compact.store.upkeep import Census
 
 _CONTENT = {Kind.PROMPT, Kind.SPEECH, Kind.REASONING, Kind.CALL, Kind.RESULT}
 

@@ -1,18 +1,349 @@
-"""Finds out what kind of session a file holds."""
+"""Reads a session file: its lines, what each type of file must say about itself, and which type it is."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import codecs
+import io
+import json
+import os
+import re
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, ClassVar, NamedTuple, Self
 
-from better_compact.core.tokens import overhead_tokens
+import msgspec
+
+from better_compact.core.policy import Calibration, HostState
+from better_compact.core.text import overhead_tokens
+from better_compact.engine.session import Outcome
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.files.base import DocumentFile, LinesFile, SessionFile
-from better_compact.files.source import MAX_NESTING, Source, encode
-from better_compact.formats import format_of
-from better_compact.formats.base import Format
+from better_compact.formats import Conversation, Format, Message, apply_patches, format_of
+from better_compact.formats.models import known_window, usual_cache_ttl
 from better_compact.registry import hosts_offering, part_of
+
+# A file's bytes, as lines, and the JSON that they hold.
+
+MAX_BYTES = 1 << 30
+MAX_LINES = 2_000_000
+MAX_NESTING = 200
+"""Always read. Deeper JSON is read as far as the interpreter's stack allows, and refused past that."""
+_decode = json.JSONDecoder().decode
+
+
+class Source:
+    def __init__(self, path: Path, lines: list[bytes], earlier: "Source | None" = None) -> None:
+        """`earlier` spares parsing the lines that it has parsed or made."""
+        self.path = path
+        self.lines = lines
+        """Each with its own ending, so that together they are the file."""
+        self._earlier = earlier
+        self._made: list[tuple[bytes, dict[str, Any]]] = []
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise InvalidInput(f"{path} is not a file. Name a session file.")
+            if status.st_size > MAX_BYTES:
+                raise InvalidInput(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB. Nothing was changed.")
+            with path.open("rb", buffering=1 << 20) as file:
+                lines = [line for line, _ in zip(file, range(MAX_LINES + 1), strict=False)]
+        except OSError as error:
+            raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from error
+        if len(lines) > MAX_LINES:
+            raise InvalidInput(f"{path} has more than the limit of {MAX_LINES:,} lines. Nothing was changed.")
+        if lines and (lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in lines[0][:2]):
+            raise InvalidInput(f"{path} is UTF-16 or is not text. Save it as UTF-8.")
+        return cls(Path(os.path.realpath(path)), lines)
+
+    def with_lines(self, lines: list[bytes]) -> "Source":
+        """Another state of the same file."""
+        return Source(self.path, lines, self)
+
+    @cached_property
+    def entries(self) -> list[dict[str, Any]]:
+        """The object on each line. Empty for a line that is blank, torn or anything but an object."""
+        earlier = self._earlier
+        if earlier is None or "entries" not in vars(earlier):
+            return list(map(entry_of, self.lines))
+        known = {id(line): entry for line, entry in (*zip(earlier.lines, earlier.entries, strict=True), *earlier._made)}
+        return [known.get(id(line)) or entry_of(line) for line in self.lines]
+
+    @cached_property
+    def is_document(self) -> bool:
+        """Whether it starts as one JSON value spread over lines, so that its lines mean nothing alone."""
+        first = next((line for line in self.lines if line.strip()), b"").removeprefix(codecs.BOM_UTF8).strip()
+        return first.startswith(b"[") or first == b"{" or first.endswith((b",", b"["))
+
+    @cached_property
+    def document(self) -> Any:
+        """The whole file as one JSON value. None if it is anything else, such as several lines of JSON."""
+        try:
+            return _decode(b"".join(self.lines).decode("utf-8-sig"))
+        except ValueError as error:
+            if self.is_document:
+                cause = "is not UTF-8" if isinstance(error, UnicodeError) else "is not valid JSON"
+                raise InvalidInput(f"{self.path} {cause}: {error}. Nothing was changed.") from None
+            return None
+
+    @property
+    def unreadable(self) -> list[int]:
+        """The numbers of the lines, counted from 1, that are neither blank nor a JSON object."""
+        pairs = enumerate(zip(self.lines, self.entries, strict=True), 1)
+        return [at for at, (line, entry) in pairs if not entry and line.strip(b"\xef\xbb\xbf \t\r\n{}")]
+
+    @cached_property
+    def newline(self) -> bytes:
+        return b"\r\n" if self.lines and self.lines[0].endswith(b"\r\n") else b"\n"
+
+    def line_of(self, entry: dict[str, Any]) -> bytes:
+        """A new line, with this file's line ending."""
+        line = encode(entry) + self.newline
+        self._made.append((line, entry))
+        return line
+
+    def followed_by(self, lines: list[bytes], more: list[bytes]) -> list[bytes]:
+        """`lines` and then `more`, which must not run into a last line that was left open."""
+        if more and lines and not lines[-1].endswith(b"\n"):
+            return [*lines[:-1], lines[-1] + self.newline, *more]
+        return lines + more
+
+
+def entry_of(line: bytes) -> dict[str, Any]:
+    try:
+        value = msgspec.json.decode(line)
+    except ValueError:
+        value = _as_hosts_read(line)
+    return value if type(value) is dict else {}
+
+
+def _as_hosts_read(line: bytes) -> object:
+    """JavaScript hosts take half an emoji as it is and a stray byte as U+FFFD. The fast reader takes neither."""
+    try:
+        return _decode(line.decode("utf-8", "replace").removeprefix("\ufeff"))
+    except ValueError:
+        return None
+
+
+def encode(value: object, indent: str | None = None) -> bytes:
+    if indent is None:
+        with suppress(UnicodeEncodeError):
+            return msgspec.json.encode(value)
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=(",", ":" if indent is None else ": "))
+    # Half an emoji stays, as an escape.
+    return text.encode("utf-8", "backslashreplace")
+
+
+# What a type of session file must say about itself.
+
+_INDENT = re.compile(rb"[ \t]{0,8}")
+
+
+class Earlier(NamedTuple):
+    """How a file stood before its first compaction, and what has been added to it since its last."""
+
+    original: list[bytes]
+    added: list[int]
+    """Indexes into the file's present `units`."""
+    is_intact: bool
+    """Whether the rest is just as we wrote it. If not, `added` also holds the units that were changed."""
+
+
+class SessionFile(ABC):
+    """One state of one file. It never writes, and changes nothing that it has read."""
+
+    appends: ClassVar[bool] = False
+    """Whether `compacted` and `restored` only add lines. They are then appended to the file, with no backup."""
+    way_back: ClassVar[str] = HostState.way_back
+    """How the model recalls a ref in this file's host."""
+    field_types: ClassVar[Mapping[str, type | UnionType]] = {}
+    """Fields of a line that only `compacted` looks at. They are checked first, so that a crash there is ours."""
+    format: Format
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.path = source.path
+
+    @classmethod
+    def read_stored(cls, path: Path) -> "SessionFile | None":
+        """For a host that keeps sessions in a database: the one that `path` names, if it names one."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, source: Source) -> bool:
+        """Look at `source.entries` for JSON Lines, unless `source.is_document`, and else at `source.document`."""
+
+    @property
+    @abstractmethod
+    def messages(self) -> list[Message]:
+        """What the host would send on resuming, in order, as `format` reads it. Make it a cached property."""
+
+    def recorded(self) -> list[Message]:
+        """All that the live branch ever held, once each and in order, across the host's own compactions."""
+        return self.messages
+
+    def time_of(self, message: Message) -> float | None:
+        """When one of `messages` or of `recorded()` was written, in seconds since the epoch."""
+        return self.format.time_of(message)
+
+    @property
+    def session(self) -> str:
+        """The host's id for the session. The path, for a file that has none."""
+        return str(self.path)
+
+    @property
+    def project(self) -> str | None:
+        return None
+
+    @property
+    def model(self) -> str | None:
+        return None
+
+    @property
+    def window(self) -> int | None:
+        return known_window(self.model)
+
+    @property
+    def cache_ttl(self) -> float | None:
+        """Seconds that the session's prompt cache lasts, where that is known."""
+        return usual_cache_ttl(self.model)
+
+    @property
+    def overhead(self) -> int:
+        """Estimated tokens of a system prompt and tool definitions that are not among the messages."""
+        return 0
+
+    def calibration(self, conversation: Conversation) -> Calibration:
+        """From the usage that the file records for `conversation`, which holds `messages`."""
+        return Calibration()
+
+    def check_fields(self) -> None:
+        for name, kind in self.field_types.items():
+            for number, entry in enumerate(self.source.entries, 1):
+                if name in entry and not isinstance(entry[name], kind):
+                    raise InvalidInput(f"Line {number} of {self.path} has a malformed {name}. Nothing was changed.")
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps the host out while we write, where the host has a lock."""
+        yield
+
+    def ensure_closed(self) -> None:  # noqa: B027
+        """Raises SessionInUse for a live session. Asked before any work, and again just before the write."""
+
+    @abstractmethod
+    def compacted(self, outcome: Outcome, *, aggressive: bool) -> list[bytes]:
+        """All lines of the new file. Read again, it must show what `messages` show under `outcome.patches`."""
+
+    @property
+    def units(self) -> list[bytes]:
+        """The pieces by which the file grows."""
+        return self.source.lines
+
+    @abstractmethod
+    def unwound(self, earlier: Earlier) -> list[bytes] | None:
+        """The original lines with the later turns after them. None if the two can no longer be joined."""
+
+    def restored(self) -> list[bytes] | None:
+        """Undo the compactions that the file itself records, which need no backup. None if there are none."""
+        return None
+
+    def with_lines(self, lines: list[bytes]) -> Self:
+        return type(self)(self.source.with_lines(lines))
+
+
+# JSON Lines that are edited in place. Every line that no patch concerns stays as its bytes.
+
+
+class LinesFile(SessionFile):
+    @property
+    @abstractmethod
+    def live_lines(self) -> list[int]:
+        """The index of the line of each of `messages`. Make it a cached property."""
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        entries = self.source.entries
+        return [entries[at] for at in self.live_lines]
+
+    def compacted(self, outcome: Outcome, *, aggressive: bool) -> list[bytes]:
+        """Override this where entries wrap their messages or name their parents, and end with `replaced`."""
+        return self.replaced({self.live_lines[at]: entries for at, entries in outcome.patches.items()})
+
+    def replaced(self, changes: dict[int, list[Message]]) -> list[bytes]:
+        """The file with these entries in place of the lines at those indexes."""
+        source, lines = self.source, list[bytes]()
+        for at, line in enumerate(source.lines):
+            if at not in changes:
+                lines.append(line)
+                continue
+            for entry in changes[at]:
+                if lines and not lines[-1].endswith(b"\n"):
+                    lines[-1] += source.newline
+                lines.append(line if entry is source.entries[at] else source.line_of(entry))
+        return lines
+
+    def unwound(self, earlier: Earlier) -> list[bytes] | None:
+        """Override this where a later line can name a line of ours as its parent."""
+        if not earlier.is_intact:
+            return None
+        return self.source.followed_by(earlier.original, [self.source.lines[at] for at in earlier.added])
+
+
+# A file that is one JSON value: a list of messages, or an object that holds one.
+
+
+class DocumentFile(SessionFile):
+    @property
+    @abstractmethod
+    def key(self) -> str | None:
+        """Where the object holds its messages. None if the document is the list itself."""
+
+    @property
+    def stored(self) -> list[Message]:
+        """Every message in the file."""
+        stored: list[Message] = self.source.document[self.key] if self.key else self.source.document
+        return stored
+
+    @property
+    def live(self) -> list[int]:
+        """The index in `stored` of each of `messages`."""
+        return list(range(len(self.stored)))
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        stored = self.stored
+        return [stored[at] for at in self.live]
+
+    def compacted(self, outcome: Outcome, *, aggressive: bool) -> list[bytes]:
+        live = self.live
+        return self.holding(apply_patches(self.stored, {live[at]: new for at, new in outcome.patches.items()}))
+
+    def holding(self, messages: list[Message]) -> list[bytes]:
+        """The file with other messages, and with its other keys, indentation and line ending."""
+        source = self.source
+        second = next((line for line in source.lines[1:] if line.strip()), None)
+        indent = second and _INDENT.match(second)
+        data = encode({**source.document, self.key: messages} if self.key else messages, indent and indent[0].decode())  # type: ignore[arg-type]
+        return io.BytesIO((data + b"\n").replace(b"\n", source.newline)).readlines()
+
+    @cached_property
+    def units(self) -> list[bytes]:
+        return [encode(message) for message in self.stored]
+
+    def unwound(self, earlier: Earlier) -> list[bytes] | None:
+        if not earlier.is_intact:
+            return None
+        stored = self.stored
+        return self.holding(self.with_lines(earlier.original).stored + [stored[at] for at in earlier.added])
+
+
+# Finds out what kind of session a file holds.
 
 _KEYS = ("messages", "input", "history")
 _RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")

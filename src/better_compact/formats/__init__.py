@@ -1,12 +1,281 @@
 """The providers' shapes of messages, what tools mean, and facts about models. A host's own shape lies in its folder."""
 
-from collections.abc import Callable, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from importlib import import_module
-from typing import Any, cast
+from itertools import compress, count
+from operator import is_not
+from typing import Any, ClassVar, cast
 
+from better_compact.core.assembly import Assembler
+from better_compact.core.history import Action, Item, Part, Rule
+from better_compact.core.layout import (
+    REMOVE,
+    Answer,
+    Change,
+    Extra,
+    Joined,
+    Layout,
+    Note,
+    alternate_roles,
+    lay_out,
+    lead_replies,
+)
+from better_compact.core.plan import Plan
 from better_compact.errors import InvalidInput
-from better_compact.formats.base import Conversation, Format, Message
+from better_compact.formats import tools
+from better_compact.formats.models import rules_of
 from better_compact.registry import hosts_offering, part_of
+
+Message = dict[str, Any]
+Patches = dict[int, list[Message]]
+"""For each message that changes, the messages that stand in its place."""
+
+MAX_NESTING = 100
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+# What a format must know about its native messages.
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    joins_replies: ClassVar[bool] = False
+    """Whether neighbouring assistant messages are one model reply."""
+    rules: ClassVar[Rule] = Rule.NONE
+    """Those that its shape lets a history break. Blank blocks and results with no call are mended in any format."""
+    is_wire: ClassVar[bool] = False
+    """Whether it goes to the provider as it is. Then its messages have no ids, and no room for a mark of ours."""
+
+    @abstractmethod
+    def parts(self, message: Message) -> Sequence[Part]:
+        """What the model sees of one message, in order. Bookkeeping has no parts."""
+
+    @abstractmethod
+    def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
+        """A changed copy. Never asked to remove every part: such a message is left out whole."""
+
+    @abstractmethod
+    def note(self, note: Note, beside: Message) -> Message:
+        """A user-role message of ours, to stand next to `beside`."""
+
+    def answer(self, answer: Answer, call: Message) -> Message:
+        """A result for an unanswered call in the message `call`. For `Rule.CALLS_ARE_ANSWERED`."""
+        raise NotImplementedError
+
+    def join(self, messages: Sequence[Message]) -> Message:
+        """One message for several of the same role. For a format that `is_wire`."""
+        raise NotImplementedError
+
+    def interpret(self, call: Part, result: Part | None) -> Action:
+        return tools.interpret(call, result)
+
+    def time_of(self, message: Message) -> float | None:
+        """When it was written, in seconds since the epoch, if it says."""
+        return seconds_of(message.get("timestamp"))
+
+    def finish(self, messages: Sequence[Message], patches: Patches) -> None:  # noqa: B027
+        """Adjust the patches as a whole, for what no single message can settle."""
+
+
+def without(arguments: Mapping[str, Any], omit: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if key not in omit}
+
+
+def seconds_of(stamp: object) -> float | None:
+    """From an ISO date, or from seconds or milliseconds since the epoch."""
+    if isinstance(stamp, str):
+        try:
+            moment = datetime.fromisoformat(stamp)
+        except ValueError:
+            return None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if isinstance(stamp, int | float) and 0 < stamp < 1e14:
+        return stamp / 1000 if stamp > 1e11 else stamp
+    return None
+
+
+# Native messages together with the history that they form.
+
+
+class Conversation:
+    """Follows a growing list of messages, and reads each one once."""
+
+    def __init__(self, format: Format, messages: Sequence[Message] = ()) -> None:
+        """Takes `messages` as they are, so the caller must not change them afterwards."""
+        self.format = format
+        self.learned_rules = Rule.NONE
+        """Those that the provider's refusals have shown, where the model's name did not. `address` applies them."""
+        self._rules = format.rules
+        self.messages: list[Message] = []
+        self._parts: list[Sequence[Part]] = []
+        self._sent_at: list[float] = []
+        self._offers: tuple[Plan | None, Mapping[int, str]] = None, {}
+        self._assembler = self._new_assembler()
+        self._layout: tuple[Plan | None, Layout] | None = None
+        self._patches: Patches | None = None
+        self.reuses_patches = False
+        """For a caller that never changes patches: it gets the same object for as long as they hold."""
+        self.history = self._assembler.history()
+        self.update(messages, owned=True)
+
+    def update(self, messages: Sequence[Any], *, owned: bool = False) -> None:
+        """Catch up with the whole history. Unless `owned`, keep copies, so that an edit in place is noticed."""
+        known = self.messages
+        changed = [at for at in compress(count(), map(is_not, messages, known)) if messages[at] != known[at]]
+        if changed and self._patches and changed[0] <= max(self._patches):
+            self._patches = None
+        fresh = {
+            at: read_message(self.format, at, messages[at], owned=owned)
+            for at in [*changed, *range(len(known), len(messages))]
+        }
+        rebuild = len(messages) < len(known) or any(
+            _identity(fresh[at][1]) != _identity(self._parts[at]) for at in changed
+        )
+
+        del known[len(messages) :], self._parts[len(messages) :]
+        assembled = 0 if rebuild else len(known)
+        for at, (message, parts) in fresh.items():
+            known[at : at + 1] = [message]
+            self._parts[at : at + 1] = [parts]
+        if rebuild:
+            self._assembler = self._new_assembler()
+        for parts in self._parts[assembled:]:
+            self._assembler.add(parts)
+        if rebuild:
+            self._layout, self._offers = None, (None, {})
+        self._take_history()
+
+    def address(self, model: str | None) -> None:
+        """Follow the rules of the model that the next request goes to."""
+        rules = (self.format.rules | rules_of(model) if model else self._rules) | self.learned_rules
+        if rules != self._rules:
+            self._rules, self._layout = rules, None
+            self._assembler = self._new_assembler()
+            for parts in self._parts:
+                self._assembler.add(parts)
+            self._take_history()
+
+    def note_request(self, now: float) -> None:
+        """Messages that do not say when they were written are dated by the first request that carries them."""
+        del self._sent_at[len(self.messages) :]
+        self._sent_at += [now] * (len(self.messages) - len(self._sent_at))
+
+    def time_of(self, item: Item) -> float | None:
+        at = item.place.message
+        return self.format.time_of(self.messages[at]) or (self._sent_at[at] if at < len(self._sent_at) else None)
+
+    def _take_history(self) -> None:
+        flaws, self.history = self.history.flaws, self._assembler.history()
+        if flaws != self.history.flaws or (self._layout and self._layout[1].hangs_on_the_end):
+            self._layout = None
+
+    def offer(self, plan: Plan | None, offers: Mapping[int, str]) -> None:
+        """Notes that follow these messages, for as long as `plan` is the one applied."""
+        if offers != self.offers(plan):
+            self._offers, self._layout = (plan, offers), None
+
+    def offers(self, plan: Plan | None) -> Mapping[int, str]:
+        return self._offers[1] if plan is self._offers[0] else {}
+
+    def patches(self, plan: Plan | None) -> Patches:
+        """What to change so that the messages follow `plan` and form a valid request."""
+        if self._layout is None or self._layout[0] is not plan:
+            self._layout = plan, self._lay_out(plan)
+        elif self.reuses_patches and self._patches is not None:
+            return self._patches
+        layout = self._layout[1]
+        patches: Patches = {}
+        for at, changes in layout.changes.items():
+            parts = self._parts[at]
+            if len(changes) == len(parts) and all(change.remove for change in changes.values()):
+                patches[at] = []
+            else:
+                patches[at] = [self.format.rewrite(self.messages[at], [(parts[n], c) for n, c in changes.items()])]
+        taken = {at: patches.get(at, [self.messages[at]])[0] for at in layout.taken}
+        patches.update((at, []) for at in taken)
+        for at in layout.before.keys() | layout.after.keys():
+            before, after = (
+                [self._inserted(extra, at, taken) for extra in side.get(at, ())]
+                for side in (layout.before, layout.after)
+            )
+            if before or after:
+                patches[at] = [*before, *patches.get(at, [self.messages[at]]), *after]
+        if patches:
+            self.format.finish(self.messages, patches)
+        self._patches = patches if self.reuses_patches else None
+        return patches
+
+    def _lay_out(self, plan: Plan | None) -> Layout:
+        history = self.history
+        layout = lay_out(history, plan, self._rules)
+        for at, text in self.offers(plan).items():
+            layout.after[at].append(Note(text))
+        if plan or any(history.flaws):
+            if Rule.ROLES_ALTERNATE in self._rules:
+                alternate_roles(layout, history, can_join=self.format.is_wire)
+            if any(item.part.leads_reply for item in history.items):
+                lead_replies(layout, history)
+        return layout
+
+    def _inserted(self, extra: Extra, beside: int, taken: Mapping[int, Message]) -> Message:
+        if isinstance(extra, Note):
+            return self.format.note(extra, self.messages[beside])
+        if isinstance(extra, Answer):
+            return self.format.answer(extra, self.messages[extra.call.message])
+        if isinstance(extra, Joined):
+            pieces = (self._inserted(p, beside, taken) if isinstance(p, Note) else taken[p] for p in extra.pieces)
+            return self.format.join(list(pieces))
+        at, kept = extra.place
+        changes = [(part, extra.change if n == kept else REMOVE) for n, part in enumerate(self._parts[at])]
+        return self.format.rewrite(self.messages[at], changes)
+
+    def _new_assembler(self) -> Assembler:
+        return Assembler(self.format.interpret, self._rules, joins_replies=self.format.joins_replies)
+
+
+def read_message(format: Format, at: int, message: Any, *, owned: bool) -> tuple[Message, Sequence[Part]]:
+    """The message, copied unless `owned`, and its parts. Raises InvalidInput."""
+    try:
+        message = message if owned else _plain_copy(message, MAX_NESTING)
+        return message, format.parts(message)
+    except RecursionError:
+        raise InvalidInput(f"Message {at} nests deeper than {MAX_NESTING} levels. Flatten it.") from None
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InvalidInput(
+            f"Message {at} is not in the {format.name} format ({cause}). Correct it, or name another format."
+        ) from error
+
+
+def apply_patches(messages: Sequence[Any], patches: Patches) -> list[Any]:
+    """The outgoing messages. Those with no patch are the very objects given."""
+    outgoing: list[Any] = []
+    for at, message in enumerate(messages):
+        outgoing += patches.get(at, (message,))
+    return outgoing
+
+
+def _identity(parts: Sequence[Part]) -> list[tuple[object, ...]]:
+    return [(part.kind, part.content, part.call_id, part.failed, part.pinned) for part in parts]
+
+
+def _plain_copy(value: Any, depth: int) -> Any:
+    """Copy the containers and share the strings, which then compare equal at no cost."""
+    if depth < 0:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {k: v if type(v) in _SCALARS else _plain_copy(v, depth - 1) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_copy(inner, depth - 1) for inner in value]
+    if hasattr(value, "model_dump"):
+        # Plain loops on the official SDKs append the reply objects themselves.
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    return value
+
+
+# The formats, by name.
 
 WIRE_NAMES = ("openai-responses", "openai-chat", "anthropic")
 _CHAT_KEYS = frozenset({"tool_calls", "tool_call_id", "function_call", "reasoning_content"})

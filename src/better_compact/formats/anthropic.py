@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from better_compact.core.history import Attachment, Kind, Part
+from better_compact.core.history import PAIRED_CALLS, Attachment, Kind, Part, Rule
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.core.rules import PAIRED_CALLS, Rule
-from better_compact.formats import blocks
-from better_compact.formats.attachments import sealed_reasoning as sealed_reasoning
-from better_compact.formats.base import Format, Message, Patches, without
+from better_compact.formats import Format, Message, Patches, blocks, without
 from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
+from better_compact.formats.blocks import sealed_reasoning as sealed_reasoning
 
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _TOPICS = (

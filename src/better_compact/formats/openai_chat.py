@@ -4,15 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from better_compact.core.history import Kind, Part
+from better_compact.core.history import PAIRED_CALLS, Kind, Part, Rule
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.core.text import readable
-from better_compact.formats import blocks
+from better_compact.formats import Format, Message, Patches, blocks, without
 from better_compact.formats.anthropic import edit_block, joined, user_part
-from better_compact.formats.attachments import sealed_reasoning
-from better_compact.formats.base import Format, Message, Patches, without
-from better_compact.formats.blocks import assistant_text_part
+from better_compact.formats.blocks import assistant_text_part, sealed_reasoning
 from better_compact.formats.tools import looks_failed
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")

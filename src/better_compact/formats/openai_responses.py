@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from better_compact.core.assembly import UNSEEN_ID
-from better_compact.core.history import Attachment, Kind, Part
+from better_compact.core.history import PAIRED_CALLS, Attachment, Kind, Part, Rule
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.core.rules import PAIRED_CALLS, Rule
-from better_compact.formats import blocks
+from better_compact.formats import Format, Message, Patches, blocks, without
 from better_compact.formats.anthropic import joined, reasoning_part
-from better_compact.formats.attachments import sealed_checkpoint, sealed_reasoning
-from better_compact.formats.base import Format, Message, Patches, without
-from better_compact.formats.blocks import text_of
+from better_compact.formats.blocks import sealed_checkpoint, sealed_reasoning, text_of
 from better_compact.formats.openai_chat import RAW_INPUT, arguments_without, content_parts, parse_arguments
 from better_compact.formats.tools import looks_failed
 

@@ -1,5 +1,6 @@
 """What the usual coding tools mean. Wire formats carry any host's tools, so names are matched loosely."""
 
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -7,8 +8,6 @@ from typing import Any
 
 from better_compact.core.history import WHOLE_FILE, Action, FileEdit, Part, Read, Verb
 from better_compact.core.text import elements, without_elements
-from better_compact.formats import hashline
-from better_compact.formats.shell import edits_in_patch, interpret_command
 
 _READERS = {"read", "readfile", "view", "viewfile", "open", "cat"}
 _EDITORS = {"edit", "multiedit", "write", "writefile", "editfile", "create", "strreplace", "notebookedit", "insert"}
@@ -106,7 +105,7 @@ def _action(call: Part, result: Part | None) -> Action:
     file = f"{server}:{path}" if server else path
     if name in _READERS and path.endswith("/SKILL.md"):
         return Action(Verb.SKILL, path)
-    if name in _READERS and (tagged := hashline.read_in(output or "", is_ranged=":" in path[2:])):
+    if name in _READERS and (tagged := hashline_read(output or "", is_ranged=":" in path[2:])):
         return Action(Verb.READ, path, reads=(tagged,))
     if name in _READERS and path:
         return Action(Verb.READ, path, reads=() if output is None else _read(file, arguments, output))
@@ -114,7 +113,7 @@ def _action(call: Part, result: Part | None) -> Action:
         return Action(Verb.EDIT, path, changes=(file,), edits=tuple(_edits(file, arguments)))
     if name in _PATCHERS or (name == "edit" and "input" in arguments):
         patch = _first_text(arguments, ("input", "patchText", "patch"))
-        edits = tuple(hashline.edits_in(patch, output or "") if name == "edit" else ()) or tuple(edits_in_patch(patch))
+        edits = tuple(hashline_edits(patch, output or "") if name == "edit" else ()) or tuple(edits_in_patch(patch))
         paths = tuple(dict.fromkeys(edit.path for edit in edits))
         return Action(Verb.EDIT, ", ".join(paths), changes=paths, edits=edits)
     if name in _SHELLS:
@@ -226,3 +225,140 @@ def _read(path: str, arguments: Mapping[str, Any], output: str) -> tuple[Read, .
         return (Read(path, None),)
     whole = not ranged and not cut and lines.start <= 1 and len(lines) != _USUAL_PAGE
     return (Read(path, WHOLE_FILE if whole else lines or None),)
+
+
+# What a shell command or a patch did to files. Some hosts read every file with `cat` or `sed -n`.
+
+_TEST_RUNNER = re.compile(
+    r"\b(?:pytest|jest|vitest|rspec|phpunit|ctest|tox|unittest|(?:go|cargo|npm|pnpm|yarn|bun|make|mvn|gradlew?|dotnet|mix|mise)"
+    r"(?: run)? (?:test|nextest|check))\b"
+)
+_SEARCHER = re.compile(r"(?:rg|grep|git grep|find|fd|ls|tree)\b")
+_SEPARATOR = re.compile(r"&&|;|\n")
+_FILE = r"""(?P<path>'[^']+'|"[^"$`]+"|[\w./~@+][\w./~@+-]*)"""
+_SED_RANGE = r"""sed -n ['"]?(?P<first>\d{1,9}),(?P<last>\d{1,9}|\$)p['"]?"""
+_READS = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(?:cat(?: -n)?|nl -ba) {_FILE}",
+        rf"{_SED_RANGE} {_FILE}",
+        rf"(?:cat(?: -n)?|nl -ba) {_FILE} ?\| ?{_SED_RANGE}",
+        rf"head -(?:n ?)?(?P<last>\d{{1,9}}) {_FILE}",
+    )
+]
+_CHANGE_FOLDER = re.compile(rf"cd {_FILE}")
+_WRITE = re.compile(rf"(?:cat|tee(?: -a)?)(?: <<-? ?\S+)? ?>{{1,2}} ?{_FILE}")
+_LONGEST_PARSED = 1_000
+_HERE_DOCUMENT = re.compile(r"""<<-? ?(['"]?)(\w+)\1""")
+_PATCHED_FILE = re.compile(r"^\*\*\* (Update|Add|Delete) File: (.+)$", re.MULTILINE)
+_HUNK_START = re.compile(r"^(?:@@|\*\*\* ).*\n?", re.MULTILINE)
+
+
+def interpret_command(command: str, folder: str, *, output_is_whole: bool) -> Action:
+    # What follows the first line of a here-document is data.
+    head, heredoc, rest = command[:_LONGEST_PARSED].partition("<<")
+    script = head + heredoc + rest.partition("\n")[0]
+    reads: list[Read] = []
+    edits: list[FileEdit] = []
+    moves_to = None
+    others: list[str] = []
+    for step in filter(None, map(str.strip, _SEPARATOR.split(script))):
+        if moved := _CHANGE_FOLDER.fullmatch(step):
+            moves_to = folder = _resolve(folder, moved["path"])
+        elif written := _WRITE.match(step):
+            edits.append(FileEdit(_resolve(folder, written["path"]), None, _written_text(command, step)))
+        elif step.startswith("apply_patch"):
+            edits += (edit._replace(path=_resolve(folder, edit.path)) for edit in edits_in_patch(command))
+        elif read := _read_of(step, folder):
+            reads.append(read if output_is_whole else Read(read.path, None))
+        elif not step.startswith("echo "):
+            others.append(step)
+    if _TEST_RUNNER.search(script) and others:
+        verb = Verb.TEST
+    elif others or len(command) > _LONGEST_PARSED:
+        verb = Verb.SEARCH if others and all(map(_SEARCHER.match, others)) else Verb.RUN
+    else:
+        verb = Verb.READ if reads else Verb.RUN
+    changes = tuple(dict.fromkeys(edit.path for edit in edits))
+    verb = Verb.EDIT if changes and not others else verb
+    return Action(verb, command, tuple(reads), changes, tuple(edits), moves_to=moves_to)
+
+
+def _read_of(step: str, folder: str) -> Read | None:
+    found = next(filter(None, (pattern.fullmatch(step) for pattern in _READS)), None)
+    if not found:
+        return None
+    fields = found.groupdict()
+    stop = WHOLE_FILE.stop if fields.get("last", "$") == "$" else int(fields["last"]) + 1
+    return Read(_resolve(folder, fields["path"]), range(int(fields.get("first", 1)), stop) or None)
+
+
+def _resolve(folder: str, path: str) -> str:
+    return posixpath.normpath(posixpath.join(folder, path.strip("'\"")))
+
+
+def edits_in_patch(patch: str) -> Iterator[FileEdit]:
+    """Of a patch in the form of OpenAI's `apply_patch`."""
+    _, *pieces = _PATCHED_FILE.split(patch)
+    for kind, path, body in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        hunks = [hunk.strip("\n").split("\n") for hunk in _HUNK_START.split(body) if hunk.strip()]
+        if kind != "Update" or "\n*** Move to: " in body:
+            added = (line[1:] for hunk in hunks for line in hunk if kind == "Add" and line.startswith("+"))
+            yield FileEdit(path, None, "\n".join(added))
+            continue
+        for hunk in hunks or [[]]:
+            old, new = ("\n".join(line[1:] for line in hunk if not line.startswith(other)) for other in "+-")
+            yield FileEdit(path, old, new) if old else FileEdit(path)
+
+
+def _written_text(command: str, step: str) -> str | None:
+    """What a here-document puts in a file, where that is all of the file and the shell expands none of it."""
+    if (opening := _HERE_DOCUMENT.search(step)) is None or ">>" in step or " -a" in step:
+        return None
+    text, closed, _ = command.partition(opening[0])[2].partition("\n")[2].partition(f"\n{opening[2]}")
+    return text if closed and (opening[1] or not re.search(r"[$`\\]", text)) else None
+
+
+# Oh My Pi's way with files: a read is headed `[path#TAG]`, and an edit names lines by their numbers in that read.
+
+_HEADER = re.compile(r"^\[([^\n]{1,1000})#[0-9A-Fa-f]{4}\][ \r]*$", re.MULTILINE)
+_NUMBER = re.compile(r"^(\d{1,6}):", re.MULTILINE)
+_BY_NUMBER = re.compile(r"(?:PUT|CUT) (\d{1,6})\.=(\d{1,6}):?|PUT ([<>])(\d{1,6}):")
+_MENDED = re.compile(r"^warnings?:", re.MULTILINE | re.IGNORECASE)
+"""The host has moved or repaired the edit, so it did not land as written."""
+
+
+def hashline_read(output: str, *, is_ranged: bool) -> Read | None:
+    """None for output of another shape. Oh My Pi leaves out the bodies of functions, unless the file is short."""
+    if not (header := _HEADER.match(output)):
+        return None
+    numbers = [int(number) for number in _NUMBER.findall(output)]
+    if not numbers or numbers[-1] - numbers[0] != len(numbers) - 1:
+        return Read(header[1], None)
+    is_all = not is_ranged and numbers[0] == 1 and _NUMBER.match(output.rstrip("\n").rpartition("\n")[2])
+    return Read(header[1], WHOLE_FILE if is_all else range(numbers[0], numbers[-1] + 1))
+
+
+def hashline_edits(patch: str, output: str) -> Iterator[FileEdit]:
+    """Each file's from the bottom up, so that one does not move the lines of the next."""
+    _, *sections = _HEADER.split(patch)
+    for path, section in zip(sections[::2], sections[1::2], strict=True):
+        hunks = None if _MENDED.search(output) or sections[::2].count(path) > 1 else _hunks(section)
+        if hunks is None:
+            yield FileEdit(path)
+        for lines, rows in sorted(hunks or (), key=lambda hunk: (hunk[0].start, hunk[0].stop))[::-1]:
+            yield FileEdit(path, new="".join(f"{row}\n" for row in rows), lines=lines)
+
+
+def _hunks(section: str) -> list[tuple[range, list[str]]] | None:
+    """None where one needs the host's parser or its registers, or moves the file."""
+    hunks: list[tuple[range, list[str]]] = []
+    for line in section.replace("\r\n", "\n").split("\n"):
+        if line.startswith("+") and hunks:
+            hunks[-1][1].append(line[1:])
+        elif found := _BY_NUMBER.fullmatch(line.strip()):
+            start = max(int(found[1] or found[4]) + (found[3] == ">"), 1)
+            hunks.append((range(start, max(int(found[2] or 0) + 1, start)), []))
+        elif line.strip() not in ("", "*** End Patch"):
+            return None
+    return hunks

@@ -11,16 +11,15 @@ from typing import Any, TypeVar
 
 from better_compact.core.history import Attachment
 from better_compact.core.policy import TOOL_WAY_BACK, HostState, Reason
-from better_compact.core.text import ref_of, to_bytes
-from better_compact.core.tokens import overhead_tokens
+from better_compact.core.text import overhead_tokens, ref_of, to_bytes
 from better_compact.engine import recall
 from better_compact.engine.compactor import Compactor
 from better_compact.engine.session import Session
 from better_compact.engine.status import Report
 from better_compact.errors import DoesNotFit, Warnings
-from better_compact.formats.base import Format, Message, Patches
+from better_compact.formats import Format, Message, Patches
+from better_compact.formats.http import TooLong, refusal_in
 from better_compact.formats.models import window_of
-from better_compact.formats.refusals import TooLong, refusal_in
 from better_compact.store import BRANCH_MARK
 
 T = TypeVar("T")

@@ -8,11 +8,9 @@ from typing import Any
 from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Change, Note
 from better_compact.engine import recall
-from better_compact.formats import blocks
+from better_compact.formats import Format, Message, Patches, blocks, without
 from better_compact.formats.anthropic import assistant_part, user_part
-from better_compact.formats.attachments import sealed_reasoning
-from better_compact.formats.base import Format, Message, Patches, without
-from better_compact.formats.blocks import Block
+from better_compact.formats.blocks import Block, sealed_reasoning
 from better_compact.formats.openai_chat import RAW_INPUT
 from better_compact.formats.tools import looks_failed
 from better_compact.frameworks import Integration, ModelCall, branch_of

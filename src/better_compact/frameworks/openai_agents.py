@@ -15,8 +15,7 @@ from typing import Any
 
 from better_compact.engine import recall
 from better_compact.errors import InvalidInput
-from better_compact.formats import format_named
-from better_compact.formats.base import Message, Patches, apply_patches, without
+from better_compact.formats import Message, Patches, apply_patches, format_named, without
 from better_compact.formats.openai_chat import parse_arguments
 from better_compact.frameworks import Integration, ModelCall, branch_of, too_long
 

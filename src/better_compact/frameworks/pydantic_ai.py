@@ -8,11 +8,10 @@ from typing import Any
 
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change, Note
-from better_compact.core.tokens import ATTACHMENT_TOKENS
+from better_compact.core.text import ATTACHMENT_TOKENS
 from better_compact.engine import recall
-from better_compact.formats import blocks
-from better_compact.formats.attachments import sealed_reasoning, sized
-from better_compact.formats.base import Format, Message, Patches
+from better_compact.formats import Format, Message, Patches, blocks
+from better_compact.formats.blocks import sealed_reasoning, sized
 from better_compact.formats.tools import looks_failed
 from better_compact.frameworks import Integration, ModelCall, branch_of
 

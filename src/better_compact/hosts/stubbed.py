@@ -6,9 +6,8 @@ from pathlib import Path
 
 from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC
 from better_compact.errors import BetterCompactError
-from better_compact.files.base import SessionFile
-from better_compact.files.reading import read_session
-from better_compact.files.restoring import restore_file
+from better_compact.files.reading import SessionFile, read_session
+from better_compact.files.rewriting import restore_file
 from better_compact.hosts import Host, session_folders
 from better_compact.store.folder import FolderStore
 

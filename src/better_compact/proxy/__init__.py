@@ -1,4 +1,4 @@
 """A loopback proxy that compacts any agent's requests on their way to the provider.
 
-server -> app (one exchange, with upstream) -> rewriter (what to send) -> conversations (whose request it is) -> Session
+server (one exchange) -> rewriter (what to send) -> conversations (whose request it is) -> Session
 """

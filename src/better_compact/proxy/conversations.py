@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from better_compact.core.history import ASSISTANT_KINDS, Kind
-from better_compact.engine.session import Session
-from better_compact.engine.session_cache import SessionCache
+from better_compact.engine.session import Session, SessionCache
 from better_compact.errors import InvalidInput, Warnings
-from better_compact.formats.base import Format, read_message
+from better_compact.formats import Format, read_message
 from better_compact.formats.http import Splicer, parse
 from better_compact.store import BRANCH_MARK, Store
 

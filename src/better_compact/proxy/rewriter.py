@@ -1,32 +1,145 @@
 """Decides what goes upstream in place of a request. It blocks, and it never raises."""
 
+import json
 import re
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from functools import lru_cache
 
 from msgspec import Raw
 
-from better_compact.core.ladder.payload import attachments_of
+from better_compact.core.history import Payload, Rule
+from better_compact.core.ladder.last_resort import attachments_of
+from better_compact.core.ledger import SHORT_TTL
 from better_compact.core.plan import sizes_under
 from better_compact.core.policy import PRESETS, SERVICE_WAY_BACK, HostState, Options, Policy, Reason
-from better_compact.core.rates import SHORT_TTL
-from better_compact.core.rules import Payload, Rule
-from better_compact.core.tokens import overhead_tokens
+from better_compact.core.text import overhead_tokens
 from better_compact.engine.status import Report
-from better_compact.formats import format_named
-from better_compact.formats.base import Format
-from better_compact.formats.http import Api, RequestBody, UsageReader, parse
+from better_compact.errors import InvalidInput, Log, Warnings
+from better_compact.formats import Format, format_named
+from better_compact.formats.http import (
+    Api,
+    Refusal,
+    RequestBody,
+    StaleThinking,
+    TooLong,
+    TooManyBytes,
+    UsageReader,
+    parse,
+)
 from better_compact.formats.models import UNKNOWN_WINDOW, binds_reasoning, is_assumed, known_window, usual_cache_ttl
-from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes
 from better_compact.hosts import ProxyClient, all_hosts
-from better_compact.proxy.codings import Unpacker
-from better_compact.proxy.console import Console
 from better_compact.proxy.conversations import Conversations, Reading, Tracked
 from better_compact.settings import SettingsSource
 from better_compact.store import Store
+from better_compact.store.disk import zstd
+
+# Compressed bodies. They pass as they came, and only a copy is unpacked to be read.
+
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_UNPACKERS: dict[str, Callable[[], Callable[[bytes, int], bytes]]] = {
+    "identity": lambda: lambda data, _: data,
+    "gzip": lambda: zlib.decompressobj(_GZIP_OR_ZLIB).decompress,
+    "deflate": lambda: zlib.decompressobj(_GZIP_OR_ZLIB).decompress,
+    "zstd": lambda: zstd.ZstdDecompressor().decompress,
+}
+
+
+def readable_codings(accepted: str) -> str:
+    """An Accept-Encoding header, less the codings in which usage could not be read."""
+    kept = [each for each in accepted.split(",") if each.partition(";")[0].strip().lower() in _UNPACKERS]
+    return ",".join(kept).strip() or "identity"
+
+
+class Unpacker:
+    """Unpacks one body, piece by piece, up to `limit` bytes in all."""
+
+    def __init__(self, coding: str | None, limit: int) -> None:
+        self._coding = (coding or "identity").strip().lower()
+        self._limit = self._room = limit
+        self._unpack = _UNPACKERS[self._coding]() if self._coding in _UNPACKERS else None
+
+    def __call__(self, piece: bytes) -> bytes:
+        if self._unpack is None or self._room < 0:
+            raise InvalidInput("A body is compressed in a way that cannot be read. Use gzip, deflate or zstd.")
+        try:
+            data = self._unpack(piece, self._room + 1)
+        except (zlib.error, zstd.ZstdError, EOFError):
+            raise InvalidInput(f"A body is not valid {self._coding}.") from None
+        self._room -= len(data)
+        if self._room < 0:
+            raise InvalidInput(f"A body unpacks to more than {self._limit:,} bytes.")
+        return data
+
+
+# What the proxy tells the person. Nothing here is ever given a header or a URL's query.
+
+
+class Console:
+    def __init__(
+        self, write: Callable[[str], None], *, shadow: bool = False, as_json: bool = False, log: Log | None = None
+    ) -> None:
+        self._write = write
+        self._shadow, self._as_json = shadow, as_json
+        self.warnings = Warnings(log)
+        self._lock = threading.Lock()
+        self._requests = self._raw_tokens = self._sent_tokens = 0
+
+    def say(self, line: str, event: str, **facts: object) -> None:
+        """`event` and `facts` are for programs that read the log."""
+        if self._as_json:
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            level = "warning" if event in ("warning", "broken") else "info"
+            line = json.dumps({"time": now, "level": level, "event": event, "message": line, **facts}, default=str)
+        elif event == "warning":
+            line = f"Warning: {line}"
+        # A closed terminal is no reason to fail a request.
+        with suppress(OSError, ValueError):
+            self._write(line)
+
+    def warn_once(self, line: str, topic: str = "") -> None:
+        self.warnings.add(line, topic)
+        self.warn()
+
+    def warn(self, *taken: str) -> None:
+        """Of all that is waiting, and of what a session has taken from there."""
+        for line in (*taken, *self.warnings.take()):
+            self.say(line, "warning")
+
+    def record(self, session: str, report: Report) -> None:
+        with self._lock:
+            self._requests += 1
+            self._raw_tokens += report.raw_tokens
+            self._sent_tokens += report.tokens_after
+        self.warn(*report.warnings)
+        if report.compacted:
+            verb = "would have compacted" if self._shadow else "compacted"
+            event, news = "cut", f"{verb} {report.tokens_before:,} to {report.tokens_after:,} tokens ({report.reason})"
+        elif self._shadow and report.tokens_after < report.raw_tokens:
+            event, news = "replay", f"would have saved {report.raw_tokens - report.tokens_after:,} tokens"
+        else:
+            return
+        self.say(f"{session}: {news}", event, session=session, shadow=self._shadow, report=asdict(report))
+
+    def sum_up(self) -> None:
+        if self._raw_tokens:
+            saved = self._raw_tokens - self._sent_tokens
+            self.say(
+                f"{'Would have saved' if self._shadow else 'Saved'} about {saved:,} of {self._raw_tokens:,} input "
+                f"tokens ({saved / self._raw_tokens:.0%}) in {self._requests:,} requests.",
+                "total",
+                requests=self._requests,
+                raw_tokens=self._raw_tokens,
+                sent_tokens=self._sent_tokens,
+            )
+
+
+# One request.
 
 MAX_BODY = 64 * 2**20
 

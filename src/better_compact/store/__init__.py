@@ -270,7 +270,7 @@ class Bookmarks(ABC):
 
 
 class Ledger(ABC):
-    """The cuts that were really made in each session, and its running balance. Their codecs are in `store.ledger`."""
+    """The cuts that were really made in each session, and its running balance."""
 
     @abstractmethod
     def cuts(self, session: str) -> list[Cut]:
@@ -319,7 +319,7 @@ class Store:
         return frozenset(record.transcript for record in self.sessions.with_branches(session))
 
     def discard(self, session: str) -> None:
-        """Remove all that is stored under one exact id. People's requests go through `erasing.erase`.
+        """Remove all that is stored under one exact id. People's requests go through `lineage.erase`.
 
         The record goes last, so that a removal that was cut short can be found and repeated.
         """

@@ -13,8 +13,7 @@ from better_compact.core.history import RECORD_OPENING
 from better_compact.errors import StoreError
 from better_compact.store import key_of
 from better_compact.store.codecs import LISTING, OPENING, Record, spans
-from better_compact.store.disk import make_private_folder, remove_leftovers, replace_file, store_errors
-from better_compact.store.zstandard import zstd
+from better_compact.store.disk import make_private_folder, remove_leftovers, replace_file, store_errors, zstd
 
 BACKUP_VERSION = 1
 _DAMAGE = (zstd.ZstdError, EOFError, ValueError, KeyError, TypeError)

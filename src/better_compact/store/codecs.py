@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from better_compact.core.ledger import Balance, Cut
 from better_compact.core.plan import Edit, Fold, Plan
 from better_compact.core.policy import Calibration
 from better_compact.core.text import from_bytes, ref_of, to_bytes
@@ -243,6 +244,28 @@ def decode_summary(data: bytes) -> StoredSummary:
         return StoredSummary(transcript=str(fields["transcript"]), text=fields["text"])
 
 
+def encode_cut(cut: Cut) -> bytes:
+    sizes = {"before": cut.before, "after": cut.after, "fixed": cut.fixed, "limit": cut.limit}
+    return _encode(version=1, at=cut.at, reason=cut.reason, **sizes, spent=cut.spent)
+
+
+def decode_cut(data: bytes) -> Cut:
+    with _fields(data, 1) as fields:
+        before, after, fixed, limit = (int(fields[name]) for name in ("before", "after", "fixed", "limit"))
+        return Cut(float(fields["at"]), str(fields["reason"]), before, after, fixed, limit, float(fields["spent"]))
+
+
+def encode_balance(balance: Balance) -> bytes:
+    sizes = {"unsent": balance.unsent, "spared": balance.spared, "fixed": balance.fixed, "limit": balance.limit}
+    return _encode(version=1, saved=balance.saved, **sizes, is_rewriting=balance.is_rewriting)
+
+
+def decode_balance(data: bytes) -> Balance:
+    with _fields(data, 1) as fields:
+        unsent, spared, fixed, limit = (int(fields[name]) for name in ("unsent", "spared", "fixed", "limit"))
+        return Balance(float(fields["saved"]), unsent, spared, fixed, limit, bool(fields["is_rewriting"]))
+
+
 def _encode(**fields: object) -> bytes:
     return json.dumps(fields).encode()
 
@@ -254,5 +277,5 @@ def _fields(data: bytes, *versions: int) -> Iterator[dict[str, Any]]:
         if fields["version"] not in versions:
             raise ValueError("it was written by a later release")
         yield fields
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"it is damaged ({error!r})") from error

@@ -11,13 +11,14 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import TypeVar
 
-from better_compact.core.glance import memo_of
+from better_compact.core.ledger import Balance, Cut, memo_of
 from better_compact.core.plan import Plan
 from better_compact.store import (
     BRANCH_MARK,
     PLANS_KEPT,
     Bookmarks,
     LastRequest,
+    Ledger,
     Records,
     SessionRecord,
     Store,
@@ -29,11 +30,11 @@ from better_compact.store import (
 )
 from better_compact.store.archive import FolderArchive
 from better_compact.store.disk import locked, make_private_folder, open_private, replace_file, store_errors
-from better_compact.store.ledger import FolderLedger
 
 T = TypeVar("T")
 
 _LAST_REQUEST_BYTES = 1_024
+_BALANCE_BYTES = 256
 _UNUSED_SECONDS = 30 * 86_400
 _SWEEP_SECONDS = 3_600
 _LARGEST_LOG = 1 << 20
@@ -243,6 +244,60 @@ class FolderBookmarks(Bookmarks):
             for path in self._folder.glob("*"):
                 if self.session_at(path.name) == session:
                     path.unlink(missing_ok=True)
+
+
+class FolderLedger(Ledger):
+    """Its files lie beside the session's record, and are erased with it."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self.folder = home / "sessions"
+
+    def path_of(self, session: str) -> Path:
+        """The file of its cuts, which only ever grows."""
+        return self.folder / f"{key_of(session)}.cuts"
+
+    def cuts(self, session: str) -> list[Cut]:
+        cuts = []
+        for line in self._read(session, "cuts").splitlines():
+            with suppress(ValueError):
+                cuts.append(codecs.decode_cut(line))
+        return cuts
+
+    def add(self, session: str, cut: Cut) -> None:
+        # The line break comes first, so that a line that a crash has torn takes no other with it.
+        self._write(session, "cuts", b"\n" + codecs.encode_cut(cut), os.O_APPEND)
+
+    def balance(self, session: str) -> Balance | None:
+        try:
+            return codecs.decode_balance(self._read(session, "balance"))
+        except ValueError:
+            return None
+
+    def put_balance(self, session: str, balance: Balance) -> None:
+        # Overwritten in place: this happens on every request, and a rename can cost a flush.
+        self._write(session, "balance", codecs.encode_balance(balance).ljust(_BALANCE_BYTES))
+
+    def erase(self, session: str) -> None:
+        own = self.path_of(session)
+        with store_errors(self._home):
+            for path in (own, own.with_suffix(".balance"), self._home / memo_of(session)):
+                path.unlink(missing_ok=True)
+
+    def _read(self, session: str, suffix: str) -> bytes:
+        try:
+            return (self.folder / f"{key_of(session)}.{suffix}").read_bytes()
+        except OSError:
+            return b""
+
+    def _write(self, session: str, suffix: str, data: bytes, flags: int = 0) -> None:
+        with store_errors(self._home):
+            make_private_folder(self.folder)
+            descriptor = open_private(f"{self.folder}/{key_of(session)}.{suffix}", os.O_WRONLY | os.O_CREAT | flags)
+            try:
+                os.write(descriptor, data)
+            finally:
+                os.close(descriptor)
 
 
 def _record_in(path: Path) -> SessionRecord | None:

@@ -1,12 +1,24 @@
 """A store for replays. It remembers plans until the process ends, and archives nothing."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from better_compact.core.history import Attachment, Item
+from better_compact.core.ledger import Balance, Cut
 from better_compact.core.plan import Plan
 from better_compact.errors import UnknownRef
-from better_compact.store import Archive, Clock, Hits, LastRequest, Query, Records, SessionRecord, Store, Summaries
-from better_compact.store.ledger import ScratchLedger
+from better_compact.store import (
+    Archive,
+    Clock,
+    Hits,
+    LastRequest,
+    Ledger,
+    Query,
+    Records,
+    SessionRecord,
+    Store,
+    Summaries,
+)
 
 
 class ScratchStore(Store):
@@ -94,3 +106,25 @@ class _NoSummaries(Summaries):
 
     def erase(self, transcript: str) -> None:
         """It holds nothing."""
+
+
+class ScratchLedger(Ledger):
+    def __init__(self) -> None:
+        self._cuts: defaultdict[str, list[Cut]] = defaultdict(list)
+        self._balances: dict[str, Balance] = {}
+
+    def cuts(self, session: str) -> list[Cut]:
+        return list(self._cuts[session])
+
+    def add(self, session: str, cut: Cut) -> None:
+        self._cuts[session].append(cut)
+
+    def balance(self, session: str) -> Balance | None:
+        return self._balances.get(session)
+
+    def put_balance(self, session: str, balance: Balance) -> None:
+        self._balances[session] = balance
+
+    def erase(self, session: str) -> None:
+        self._cuts.pop(session, None)
+        self._balances.pop(session, None)

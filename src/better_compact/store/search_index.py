@@ -16,8 +16,7 @@ from better_compact.core.text import from_bytes, ref_of, to_bytes
 from better_compact.store import Hits, Query
 from better_compact.store.codecs import LISTING, MOMENT, Moment, Span, decode_moment, spans
 from better_compact.store.disk import create_private
-from better_compact.store.search import Postings, find, terms_of
-from better_compact.store.search_hits import NARRATION, Call, Entry, last_component
+from better_compact.store.search import NARRATION, Call, Entry, Postings, find, last_component, terms_of
 from better_compact.store.search_terms import PASSAGE_BITS
 
 _LOCK_WAIT_SECONDS = 60

@@ -9,10 +9,9 @@ from itertools import islice
 
 from better_compact.core.history import History, Item, Kind, Verb
 from better_compact.errors import InvalidInput
-from better_compact.summaries import prompts, threads
-from better_compact.summaries.checking import Rejected
-from better_compact.summaries.exchange import SummaryError
-from better_compact.summaries.prompts import ends_of, limits_for
+from better_compact.summaries import prompts
+from better_compact.summaries.exchange import SummaryError, run_each
+from better_compact.summaries.prompts import Rejected, ends_of, limits_for
 from better_compact.summaries.summarizer import Asker
 
 _BATCH = 20
@@ -75,7 +74,7 @@ def scores(task: str, texts: Sequence[str], asker: Asker | None) -> list[float]:
         return [grades.get(number, 1.0) for number in range(1, len(batch) + 1)]
 
     batches = [texts[at : at + size] for at in range(0, len(texts), size)]
-    return [score for batch in threads.run_each(grade, batches, asker.concurrency) for score in batch]
+    return [score for batch in run_each(grade, batches, asker.concurrency) for score in batch]
 
 
 def verdicts(

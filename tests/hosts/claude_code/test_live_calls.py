@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from better_compact.hosts.claude_code.compaction import one_round
-from better_compact.hosts.claude_code.hook import PROTOCOL, answer
+from better_compact.hosts.claude_code.hook import PROTOCOL, answer, one_round
 from support.closed import SESSION, recorded, saved
 
 NOW = 2_000_000_000

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from better_compact.formats.prices import list_prices
+from better_compact.formats.models import list_prices
 from better_compact.hosts.claude_code import record
 from support.claude_plugin import (
     Running,

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from better_compact.core.history import NOTICE_OPENING, Kind
 from better_compact.files.reading import read_session
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation
 from better_compact.hosts.claude_code import record
 from better_compact.hosts.claude_code.format import FORMAT
-from better_compact.hosts.claude_code.handover import hand_over, unquoted
 from better_compact.hosts.claude_code.record import Piece
+from better_compact.hosts.claude_code.rows import hand_over, unquoted
 from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
 
 PREAMBLE = "This session is being continued.\n\n"

@@ -9,14 +9,13 @@ from hypothesis import HealthCheck, given, settings
 from better_compact import InvalidInput
 from better_compact.cli import main
 from better_compact.core.history import Kind
-from better_compact.files.compaction import FileOptions, compact_file
 from better_compact.files.reading import read_session
-from better_compact.files.restoring import restore_file
+from better_compact.files.rewriting import FileOptions, compact_file, restore_file
 from better_compact.hosts import host_named
 from better_compact.hosts.codex.format import FORMAT
 from better_compact.hosts.codex.sessions import writer_lock
+from better_compact.store.disk import zstd
 from better_compact.store.folder import FolderStore
-from better_compact.store.zstandard import zstd
 from support import corpus
 from support.mutations import mutated
 from support.proxy import reachable_from

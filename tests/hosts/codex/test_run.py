@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from better_compact import InvalidInput
-from better_compact.hosts.codex.wrapper import Route, route_of
+from better_compact.hosts.codex.cli import Route, route_of
 from support.model_server import Hang, Reply, in_order
 from support.reading_task import assert_stayed_within_window
 from support.sandbox import wait_until

@@ -9,21 +9,20 @@ from functools import partial
 from typing import NamedTuple
 
 from better_compact.core.history import NOTICE_OPENING, History
-from better_compact.core.ladder import folding, last_resort, payload, pruning
-from better_compact.core.ladder.draft import Draft, Goal, Surroundings
+from better_compact.core.ladder import last_resort, stages
+from better_compact.core.ladder.draft import Draft, Goal, Rank, Surroundings
 from better_compact.core.ladder.files import FilesInWork
 from better_compact.core.ladder.findings import Findings, choose_findings, tokens_of
-from better_compact.core.ladder.ranks import Rank
 from better_compact.core.ladder.stubs import ends_of
 from better_compact.core.plan import Plan, Stage, size_under
-from better_compact.core.tokens import block_tokens
+from better_compact.core.text import block_tokens
 
 _LONGEST_REF = "bc:" + "1234567890" * 2
 _FINDINGS_SHARE = 0.6
 _HEADINGS_SHARE = 0.25
 _CEILING_SHARE = 0.8
 """What stays fills no more of the room below the trigger than this, if findings and files can give way."""
-_FOR_A_PAYLOAD = (pruning.void_bound_reasoning, pruning.remove_old_notices, payload.shed_attachments)
+_FOR_A_PAYLOAD = (stages.void_bound_reasoning, stages.remove_old_notices, last_resort.shed_attachments)
 
 
 class Proposal(NamedTuple):
@@ -32,20 +31,20 @@ class Proposal(NamedTuple):
     """Texts that the plan refers to, by ref. They must be archived, with the items, before the plan is used."""
 
 
-def stages(findings: Findings, most_records: int) -> list[Callable[[Draft], None]]:
+def stages_in_order(findings: Findings, most_records: int) -> list[Callable[[Draft], None]]:
     """Each runs only while the context is over its aim, and goes only as far as needed."""
     return [
-        pruning.void_bound_reasoning,
-        pruning.remove_old_notices,
-        partial(folding.refresh_records, findings=findings),
-        pruning.remove_superseded_instructions,
-        pruning.supersede_reads,
-        partial(folding.fold_stale_failures, findings=findings),
-        pruning.stub_old_results,
-        pruning.remove_reasoning,
-        pruning.stub_remaining_results,
-        partial(folding.fold_steps, findings=findings),
-        partial(folding.roll_up, findings=findings, most_records=most_records),
+        stages.void_bound_reasoning,
+        stages.remove_old_notices,
+        partial(stages.refresh_records, findings=findings),
+        stages.remove_superseded_instructions,
+        stages.supersede_reads,
+        partial(stages.fold_stale_failures, findings=findings),
+        stages.stub_old_results,
+        stages.remove_reasoning,
+        stages.stub_remaining_results,
+        partial(stages.fold_steps, findings=findings),
+        partial(stages.roll_up, findings=findings, most_records=most_records),
         last_resort.shorten_tail,
         partial(last_resort.shorten_records, findings=findings),
         last_resort.give_way,
@@ -64,14 +63,14 @@ def make_plan(
     pinned = _pinned(draft)
     draft.tokens += block_tokens(f"{_explanation(surroundings, _LONGEST_REF)}{pinned}")
     room = _room_beside_what_stays(draft)
-    most_records = max(int(room * _HEADINGS_SHARE) // folding.HEADING_TOKENS, 2)
-    room -= min(len(draft.ranks.kept_steps) + 1, most_records) * folding.HEADING_TOKENS
+    most_records = max(int(room * _HEADINGS_SHARE) // stages.HEADING_TOKENS, 2)
+    room -= min(len(draft.ranks.kept_steps) + 1, most_records) * stages.HEADING_TOKENS
     findings = choose_findings(draft, int(room * _FINDINGS_SHARE)) if goal.may_fold else {}
     files = FilesInWork(draft, room - tokens_of(findings))
     draft.quote(files.tokens_by_item)
     if tokens_of(findings) > room * _FINDINGS_SHARE * 0.9:
         findings = choose_findings(draft, room - files.tokens_by_item.total())
-    for stage in _FOR_A_PAYLOAD if goal.payload else stages(findings, most_records):
+    for stage in _FOR_A_PAYLOAD if goal.payload else stages_in_order(findings, most_records):
         stage(draft)
     if not (draft.freed or (previous and goal.must_change)):
         return None
@@ -150,7 +149,7 @@ def _list_removed(draft: Draft, previous: Plan | None) -> str:
     known = {edit.item for edit in previous.edits if edit.text is None} if previous else set()
     earlier = previous.removed_ref if previous else ""
     fresh = sorted(index for index, edit in draft.edits.items() if edit.text is None and index not in known)
-    lines = dict.fromkeys(folding.listing_line(draft.items[index]) for index in fresh if draft.items[index].content)
+    lines = dict.fromkeys(stages.listing_line(draft.items[index]) for index in fresh if draft.items[index].content)
     if not lines:
         return earlier
     return draft.archive("\n".join([f"{earlier} earlier removals", *lines] if earlier else lines))

@@ -14,10 +14,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from better_compact.core.history import NOTICE_TOPIC, WHOLE_FILE, Action, FileEdit, Item, Kind, Verb
-from better_compact.core.ladder.draft import Draft
-from better_compact.core.ladder.ranks import is_pinned
-from better_compact.core.text import base_name, one_line, without_elements
-from better_compact.core.tokens import estimate_tokens
+from better_compact.core.ladder.draft import Draft, is_pinned
+from better_compact.core.text import base_name, estimate_tokens, one_line, without_elements
 
 HEADING = "The files in work, as they stood after the last archived step, with your edits applied. Lines are left out."
 

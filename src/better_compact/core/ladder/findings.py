@@ -11,11 +11,9 @@ from weakref import WeakKeyDictionary
 
 from better_compact.core.history import Action, Item, Kind, Verb
 from better_compact.core.ladder import stubs
-from better_compact.core.ladder.draft import Draft
+from better_compact.core.ladder.draft import Draft, Rank, is_own_record, name_of
 from better_compact.core.ladder.files import located
-from better_compact.core.ladder.ranks import Rank, is_own_record, name_of
-from better_compact.core.text import base_name, one_line
-from better_compact.core.tokens import estimate_tokens
+from better_compact.core.text import base_name, estimate_tokens, one_line
 
 REPORT_TOKENS = 1_500
 PERSON_SAID = "The user's own words, in answer or during this step:"

@@ -1,15 +1,16 @@
-"""What normally stays, when the window leaves no other way: the raw tail, standing instructions, the conversation."""
+"""The stages that take what normally stays, when the window or a refusal leaves no other way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from better_compact.core.history import Kind
+from better_compact.core.history import Attachment, Item, Kind, Payload
 from better_compact.core.ladder import stubs
-from better_compact.core.ladder.draft import Draft
+from better_compact.core.ladder.draft import Draft, Rank
 from better_compact.core.ladder.findings import Findings, choose_findings, lines_of_step, tokens_of
-from better_compact.core.ladder.folding import HEADING_TOKENS, Piece, fold_pieces, refresh_records
-from better_compact.core.ladder.ranks import Rank
+from better_compact.core.ladder.stages import HEADING_TOKENS, Piece, fold_pieces, refresh_records
 from better_compact.core.plan import Stage
 from better_compact.core.text import without_elements
+
+# Over the window: the raw tail, standing instructions and the conversation give way.
 
 _LEAST_RESULT = 60
 _TAIL_SHARE = 0.1
@@ -145,3 +146,65 @@ def _cap_work(draft: Draft, aim: int) -> None:
         is_work = piece.items[0] not in draft.ranks.kept_steps and not any(item.action.quotes_person for item in items)
         if draft.tokens > max(aim, draft.goal.ceiling) and piece.tokens > draft.goal.tail and is_done and is_work:
             fold_pieces(draft, [piece], lines_of_step(draft, piece.items), Stage.OVERSIZED)
+
+
+# The answer to a refusal over pictures or bytes: what it names goes, and the text stays.
+
+
+def attachments_of(item: Item, media: str = "") -> Sequence[Attachment]:
+    if item.kind in (Kind.REASONING, Kind.SYSTEM):
+        return ()
+    return [each for each in item.body.attachments if each.media_type.startswith(media)]
+
+
+def shed_attachments(draft: Draft) -> None:
+    """Well past what is asked, or the next screenshot would be refused again."""
+    payload = draft.goal.payload
+    if payload is None:
+        return
+    if payload.largest is not None:
+        for index in _in_view(draft, payload):
+            if any(len(each.data) > payload.largest for each in attachments_of(draft.items[index], payload.media)):
+                _shed(draft, index)
+    if payload.most is not None:
+        held = sum(each.pages for at in _in_view(draft, payload) for each in attachments_of(draft.items[at]))
+        aim = (min(payload.most, held - 1) + 1) // 2
+        _free(draft, payload, lambda each: each.pages, held - min(payload.most, held - 1), held - aim)
+    if payload.surplus:
+        _free(draft, payload, lambda each: len(each.data), payload.surplus, payload.surplus + payload.margin)
+
+
+def _free(draft: Draft, payload: Payload, weigh: Callable[[Attachment], int], needed: int, wanted: int) -> None:
+    """Oldest first. What the person attached, and what the model has yet to see, go only if they must."""
+    newest_step, freed = max(draft.history.steps, default=0), 0
+
+    def worth(index: int) -> tuple[bool, bool]:
+        return index >= newest_step, draft.items[index].step is None
+
+    for index in sorted(_in_view(draft, payload), key=worth):
+        # A loop that sends each screenshot as a user message has no others to give.
+        is_dear = index >= newest_step or (freed >= needed and worth(index)[1] and draft.ranks[index] < Rank.WORK)
+        if freed < (needed if is_dear else wanted):
+            _shed(draft, index)
+            if index in draft.edits or index in draft.folded:
+                freed += sum(map(weigh, attachments_of(draft.items[index], payload.media)))
+
+
+def _in_view(draft: Draft, payload: Payload) -> Iterator[int]:
+    for index, item in enumerate(draft.items):
+        if draft.sizes[index] and index not in draft.edits and attachments_of(item, payload.media):
+            yield index
+
+
+def _shed(draft: Draft, index: int) -> None:
+    item = draft.items[index]
+    if index in draft.folded or draft.ranks[index] is Rank.FIXED:
+        return
+    if not (item.part.bound or item.part.served):
+        marks = [f"[archived: {each.media_type}; recall {each.ref}]" for each in item.body.attachments]
+        text = "\n".join(filter(None, [item.body.text, *marks]))
+        draft.apply(stubs.edit_of(index, item, text, partial=bool(item.body.text)), Stage.ATTACHMENTS)
+    elif item.step is not None and item.step not in draft.ranks.kept_steps:
+        members = draft.history.steps[item.step]
+        piece = Piece(members, sum(draft.sizes[at] for at in members))
+        fold_pieces(draft, [piece], lines_of_step(draft, members), Stage.ATTACHMENTS)

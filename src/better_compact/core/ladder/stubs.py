@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from better_compact.core.history import Item, Kind, Verb
-from better_compact.core.ladder.ranks import name_of
+from better_compact.core.ladder.draft import name_of
 from better_compact.core.plan import Edit
-from better_compact.core.text import one_line, without_cut_ref
-from better_compact.core.tokens import block_tokens, estimate_tokens
+from better_compact.core.text import block_tokens, estimate_tokens, one_line, without_cut_ref
 
 STUB_LINE = re.compile(r"^\[archived: [^\n]{0,300}; recall (bc:\d{18})\]$", re.MULTILINE)
 _DETAIL_SHARE = 12

@@ -11,16 +11,14 @@ from typing import Any
 import better_compact
 from better_compact.core.history import Kind
 from better_compact.engine.recall import run_tool_call
-from better_compact.engine.session import Session
-from better_compact.engine.session_cache import SessionCache
+from better_compact.engine.session import Session, SessionCache
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.formats.base import Format, Message, Patches
+from better_compact.formats import Format, Message, Patches
 from better_compact.hosts.bridge.installation import Shim
 from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Method, Peer, Request
 from better_compact.store import Store
 from better_compact.store.folder import FolderStore
-from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest, reply_from
-from better_compact.summaries.threads import Cancelled
+from better_compact.summaries.exchange import Cancelled, SummaryError, SummaryReply, SummaryRequest, reply_from
 
 SESSIONS_HELD = 32
 """One that is dropped costs its next request a full history."""

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import IO, Any, TypeVar
 
 from better_compact.errors import BetterCompactError, Log, Warnings
-from better_compact.summaries.threads import Cancellation, Cancelled
+from better_compact.summaries.exchange import Cancellation, Cancelled
 
 VERSION = 1
 LONGEST_LINE = 256 * 2**20

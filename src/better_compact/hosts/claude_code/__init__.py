@@ -1,11 +1,10 @@
 """Claude Code: its closed sessions, and its plugin.
 
-format, tree, meter   what a session file's lines mean, which of them are sent, and the usage that they record
+format, tree          what a session file's lines mean, and which of them are sent
 files, sessions       compacting a closed file, and finding one
-plugin/, hook         the plugin, and its calls of Python
-timing, compaction,   the answers: when to cut, the cut, and /better-compact:status and the like
-  commands
-view, rows            an open session as its file has it, and the rows that the host's hook takes and gives
-handover, record      which lines stay rows after a cut, and the message that quotes the rest
-host, cli, wrapper    `install`, `better-compact claude`, and compaction on exit
+plugin/, hook         the plugin, and the answers to its calls: when to cut, the cut, and its commands
+view                  an open session, as the plugin describes it and as its file has it
+rows, record          what a cut hands the host: rows for the last step, and one message that quotes the rest
+usage, statusline     what was paid, and the line under the prompt
+host, cli             `install`, and `better-compact claude`
 """

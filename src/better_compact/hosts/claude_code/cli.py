@@ -1,20 +1,222 @@
-"""`better-compact claude`."""
+"""`better-compact claude`: compacting a closed session, at once or on exit."""
 
+import os
+import re
 import shlex
+import shutil
+import signal
+import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import click
 
+from better_compact.cli import printable
 from better_compact.cli.closed_sessions import max_tokens, reopen, show, with_settings
-from better_compact.cli.terminal import printable
 from better_compact.core.policy import PRESETS
-from better_compact.errors import BetterCompactError
-from better_compact.files.compaction import Compaction, FileOptions, compact_file
-from better_compact.hosts.claude_code.sessions import find_session, resume_arguments
+from better_compact.errors import BetterCompactError, InvalidInput
+from better_compact.files.reading import read_session
+from better_compact.files.rewriting import Compaction, FileOptions, compact_file
+from better_compact.hosts import own_command
+from better_compact.hosts.claude_code.format import FORMAT
+from better_compact.hosts.claude_code.sessions import config_folder, find_session, open_in, resume_arguments
+from better_compact.store import key_of
+from better_compact.store.disk import make_private_folder, store_errors
 from better_compact.store.folder import FolderStore
+
+# Compaction on exit, for a Claude Code that runs no in-process hooks.
+#
+# A wrapper (`claude --run`) has a temporary folder, named in its child's environment, in which the command leaves the
+# session's id. Without a wrapper, a detached process waits for the session to close.
+
+VARIABLE = "BETTER_COMPACT_WRAPPER"
+"""The wrapper's pid, a colon, and its folder."""
+_POLL_SECONDS = 0.25
+_COMMAND = re.compile(
+    r"<command-name>/better-compact:compact</command-name>(?:\s*<command-args>(.*)</command-args>)?", re.S
+)
+
+_SIGNALLED = 128
+
+SWITCHES = frozenset(
+    {"-c", "--continue", "-p", "--print", "-h", "--help", "-v", "--version", "--verbose", "--bare", "--brief", "--ide"}
+    | {"--allow-account-switch", "--allow-dangerously-skip-permissions", "--dangerously-skip-permissions"}
+    | {"--ax-screen-reader", "--bg", "--background", "--chrome", "--no-chrome", "--desktop", "--tmux"}
+    | {"--disable-slash-commands", "--exclude-dynamic-system-prompt-sections", "--fork-session"}
+    | {"--forward-subagent-text", "--include-hook-events", "--include-partial-messages", "--replay-user-messages"}
+    | {"--no-session-persistence", "--restricted", "--safe-mode", "--strict-mcp-config"}
+)
+"""Flags with no value. Any flag that is named in neither set is taken to have one."""
+LISTS = frozenset(
+    {"--add-dir", "--allowedTools", "--allowed-tools", "--disallowedTools", "--disallowed-tools"}
+    | {"--betas", "--file", "--mcp-config", "--tools"}
+)
+_CHOOSE_A_SESSION = frozenset(
+    {"-c", "--continue", "-r", "--resume", "--session-id", "--fork-session", "--from-pr", "--teleport"}
+    | {"-w", "--worktree", "--tmux"}
+)
+_TAKE_ANY_TEXT = frozenset({"--system-prompt", "--append-system-prompt", "-n", "--name"})
+
+
+class Queue:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.environment = {**os.environ, VARIABLE: f"{os.getpid()}:{folder}"}
+
+    def take(self) -> list[str]:
+        """The sessions that were queued, the latest last."""
+        notes = sorted(self._folder.iterdir(), key=os.path.getmtime)
+        for note in notes:
+            note.unlink()
+        return [note.name for note in notes]
+
+
+@contextmanager
+def wrapper_queue() -> Iterator[Queue]:
+    with tempfile.TemporaryDirectory(prefix="better-compact-") as folder:
+        yield Queue(Path(folder))
+
+
+def enqueue(session: str) -> str:
+    """Returns a line for the person."""
+    host = open_in(session, [config_folder()]) if re.fullmatch(r"[\w-]{1,100}", session) else None
+    if host is None:
+        raise InvalidInput(
+            f"Session {session} is not open, so nothing was queued. Run: better-compact claude {session}"
+        )
+    if folder := _wrapper_of(host):
+        (folder / session).touch()
+        return "Queued. Type /exit: the session is then compacted and reopened."
+    subprocess.Popen(
+        own_command("claude", "--when-closed", session),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    return (
+        f"Queued. Type /exit, give it a few seconds, then run: claude --resume {session}. "
+        "`better-compact claude --run` starts a Claude Code that is reopened for you."
+    )
+
+
+@contextmanager
+def once_closed(home: Path, session: str) -> Iterator[bool]:
+    """Waits for the session to close. Gives False at once where another process is waiting for it already."""
+    from filelock import FileLock, Timeout
+
+    with store_errors(home):
+        make_private_folder(home / "waiting")
+    lock = FileLock(home / "waiting" / f"{key_of(session)}.lock", timeout=0, mode=0o600)
+    try:
+        held = lock.acquire()
+    except Timeout:
+        yield False
+        return
+    with held:
+        while open_in(session, [config_folder()]):
+            time.sleep(_POLL_SECONDS)
+        yield True
+
+
+def instructions_in(path: Path) -> str:
+    """What was typed after the command. It comes from the file, so that it never passes through a shell."""
+    texts = (part.text for entry in reversed(read_session(path).messages) for part in FORMAT.parts(entry))
+    found = next(filter(None, map(_COMMAND.search, texts)), None)
+    return (found and found[1]) or ""
+
+
+def _wrapper_of(host: int) -> Path | None:
+    """A Claude Code that was started from within another inherits the variable, and is not the wrapper's."""
+    import psutil
+
+    pid, _, folder = os.environ.get(VARIABLE, "").partition(":")
+    for parent in psutil.Process(host).parents() if folder and Path(folder).is_dir() else ():
+        if str(parent.pid) == pid:
+            return Path(folder)
+        if (config_folder() / "sessions" / f"{parent.pid}.json").exists():
+            break
+    return None
+
+
+# `claude --run`: runs Claude Code, and compacts and reopens a session that was queued in it.
+
+
+def run_wrapped(arguments: Sequence[str], compact: Callable[[str], Compaction | None]) -> int:
+    """Returns Claude Code's last exit status. `compact` gives None for a failure, and that session reopens as it is."""
+    found = shutil.which("claude")
+    if not found:
+        raise InvalidInput("`claude` is not on the PATH. Install Claude Code, or add its folder to PATH.")
+    program, kept, folder = str(Path(found).absolute()), lasting(arguments), None
+    flags = flags_in(kept)
+    with wrapper_queue() as queue:
+        while True:
+            status = _run_in_front([program, *arguments], queue.environment, folder)
+            queued = {session: compact(session) for session in queue.take()}
+            # A run that was stopped, or had only one prompt to answer, is not to be carried on.
+            if not queued or status or flags & {"-p", "--print"}:
+                return status
+            session, done = queued.popitem()
+            model = done.file.model if done and "--model" not in flags else None
+            arguments = [*resume_arguments(session, model, done.report.tokens_after if done else 0), *kept]
+            project = done and done.file.project
+            folder = project if project and Path(project).is_dir() else folder
+
+
+def _run_in_front(command: list[str], environment: Mapping[str, str], folder: str | None) -> int:
+    with subprocess.Popen(command, env=environment, cwd=folder) as child:
+        # Ctrl-C reaches the child by itself, and is meant for it.
+        before = {signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None)}
+        for number in (signal.SIGTERM, *([signal.SIGHUP] if os.name == "posix" else [])):
+            before[number] = signal.signal(number, lambda received, _: child.send_signal(received))
+        try:
+            status = child.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+    return _SIGNALLED - status if status < 0 else status
+
+
+# Which of the person's arguments to Claude Code still apply when a session is reopened.
+
+
+def lasting(arguments: Sequence[str]) -> list[str]:
+    """Without the first prompt, which was sent already, and without the flags that chose or made the session."""
+    return [word for flag, words in _options(arguments) if flag not in _CHOOSE_A_SESSION for word in words]
+
+
+def flags_in(arguments: Sequence[str]) -> set[str]:
+    return {flag for flag, _ in _options(arguments)}
+
+
+def _options(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    rest = list(arguments)
+    while rest and (word := rest.pop(0)) != "--":
+        if not word.startswith("-") or word == "-":
+            continue
+        if not word.startswith("--") and len(word) > 2:
+            # Short flags run together, as in -cp, or hold their value, as in -rID.
+            if word[:2] in SWITCHES:
+                rest[:0] = [word[:2], f"-{word[2:]}"]
+            else:
+                yield word[:2], [word]
+            continue
+        flag, has_value, _ = word.partition("=")
+        values = [] if has_value or flag in SWITCHES else list(takewhile(lambda each: not each.startswith("-"), rest))
+        if flag not in LISTS:
+            values = rest[:1] if flag in _TAKE_ANY_TEXT and not has_value else values[:1]
+        del rest[: len(values)]
+        yield flag, [word, *values]
+
+
+# The command.
 
 
 class _Command(click.Command):
@@ -76,11 +278,9 @@ def command(
 
         click.echo(answer(sys.stdin.buffer))
     elif run:
-        from better_compact.hosts.claude_code import wrapper
-
         if session or resume or as_json:
             raise click.UsageError("ID, --resume and --json do not go before --run. Use: --run --resume ID")
-        sys.exit(wrapper.run_wrapped(passed_on, partial(_compact_queued, options, preset)))
+        sys.exit(run_wrapped(passed_on, partial(_compact_queued, options, preset)))
     elif queue or when_closed:
         _queue(session or "", options, is_waiter=when_closed)
     else:
@@ -91,8 +291,6 @@ def command(
 
 
 def _queue(session: str, options: FileOptions, *, is_waiter: bool) -> None:
-    from better_compact.hosts.claude_code.wrapper import enqueue, once_closed
-
     if not is_waiter:
         click.echo(printable(enqueue(session)))
         return
@@ -102,8 +300,6 @@ def _queue(session: str, options: FileOptions, *, is_waiter: bool) -> None:
 
 
 def _compact_queued(options: FileOptions, preset: str | None, session: str) -> Compaction | None:
-    from better_compact.hosts.claude_code.wrapper import instructions_in
-
     try:
         path = find_session(session, Path.cwd())
         options = with_settings(replace(options, instructions=instructions_in(path)), preset, in_claude_code=True)

@@ -1,23 +1,22 @@
 """One Claude Code session file: reading it, writing a compaction into it, and undoing that."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Self
 
-from better_compact.core.history import NOTICE_OPENING
-from better_compact.core.policy import Calibration
+from better_compact.core.history import NOTICE_OPENING, Kind
+from better_compact.core.ledger import LONG_TTL, SHORT_TTL
+from better_compact.core.policy import MOST_HIDDEN, Calibration, Reading
 from better_compact.core.text import to_bytes
 from better_compact.engine.session import Outcome
 from better_compact.engine.status import Report
 from better_compact.errors import SessionInUse
-from better_compact.files.base import Earlier, LinesFile
-from better_compact.files.source import Source, entry_of
-from better_compact.formats.base import Conversation, Message, Patches, without
-from better_compact.hosts.claude_code import meter
+from better_compact.files.reading import Earlier, LinesFile, Source, entry_of
+from better_compact.formats import Conversation, Message, Patches, without
 from better_compact.hosts.claude_code.format import (
     BOUNDARY,
     FORMAT,
@@ -33,6 +32,100 @@ from better_compact.hosts.claude_code.format import (
 )
 from better_compact.hosts.claude_code.sessions import LONG_WINDOW, USUAL_WINDOW, config_folder, holds, open_in
 from better_compact.hosts.claude_code.tree import Tree, is_boundary, is_node
+
+# The host believes the last usage that a file records, whatever the file now holds.
+
+_SCALES = 1.0, 2.0
+_INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+
+
+def input_tokens(entry: Message) -> int:
+    """What the request for this reply held. 0 for any other line."""
+    body = entry.get("message") if entry.get("type") == "assistant" else None
+    usage = body.get("usage") if type(body) is dict else None
+    return sum([count for count in map(usage.get, _INPUT) if type(count) is int]) if type(usage) is dict else 0
+
+
+def cache_ttl(messages: Sequence[Message]) -> float | None:
+    """What the latest request asked for, or else what the latest write to the cache got."""
+    for entry in filter(input_tokens, reversed(messages)):
+        writes = entry["message"]["usage"].get("cache_creation") or {}
+        for name, seconds in (("1h", LONG_TTL), ("5m", SHORT_TTL)):
+            if entry.get("promptCacheRequested") == name or writes.get(f"ephemeral_{name}_input_tokens"):
+                return seconds
+    return None
+
+
+def calibrate(
+    conversation: Conversation, stale: Collection[str], fixed: int = 0, scales: tuple[float, float] = _SCALES
+) -> Calibration:
+    """`stale` names the lines that a compaction preserved, with the usage of before it.
+
+    `fixed` is the host's own estimate of its system prompt and tools, which no file shows.
+    """
+    messages = conversation.messages
+
+    def is_metered(at: int) -> bool:
+        return bool(input_tokens(messages[at])) and (messages[at]["uuid"] not in stale or MARK in messages[at])
+
+    every = range(len(messages))
+    metered = [at for order in (every, every[::-1]) for at in islice(filter(is_metered, order), 1)]
+    if not metered:
+        return Calibration(hidden=fixed)
+    first, last = (Reading(_sent_for(conversation, at), input_tokens(messages[at])) for at in (metered[0], metered[-1]))
+    if (hidden := mark_of(messages[metered[-1]]).get("hidden")) is not None:
+        first, fixed = Reading(0, hidden), hidden
+    return Calibration.recorded(first, last, scales=scales, most_hidden=max(MOST_HIDDEN, fixed))
+
+
+def corrections(messages: Sequence[Message], tokens: int, hidden: float) -> dict[int, Message]:
+    """Put `tokens` on the last reply that has usage, and give one that we corrected before its true figures back."""
+    changed = {
+        at: _uncorrected(entry) for at, entry in enumerate(messages) if MARK in entry and "usage" in mark_of(entry)
+    }
+    newest = range(len(messages))[::-1]
+    metered = (at for at in newest if _is_reply(messages[at]) and input_tokens(messages[at]))
+    for at in list(_through_last_spoken(messages, metered)) or islice((n for n in newest if _is_reply(messages[n])), 1):
+        entry = changed.get(at, messages[at])
+        changed[at] = marked(with_usage(entry, tokens), usage=entry["message"].get("usage"), hidden=round(hidden))
+    return changed
+
+
+def with_usage(entry: Message, tokens: int) -> Message:
+    """As tokens read from the cache, which a cost tracker prices lowest."""
+    old = found if type(found := entry["message"].get("usage")) is dict else {}
+    usage = {**old, **dict.fromkeys(_INPUT, 0), "cache_read_input_tokens": tokens, "iterations": []}
+    if type(old.get("cache_creation")) is dict:
+        usage["cache_creation"] = dict.fromkeys(old["cache_creation"], 0)
+    if not tokens:
+        usage["output_tokens"] = 0
+    return {**entry, "message": {**entry["message"], "usage": usage}}
+
+
+def reported(entry: Message) -> Message:
+    """The line with the usage that the provider gave it."""
+    return _uncorrected(entry) if "usage" in mark_of(entry) else entry
+
+
+def _uncorrected(entry: Message) -> Message:
+    return {**without(entry, (MARK,)), "message": {**entry["message"], "usage": mark_of(entry)["usage"]}}
+
+
+def _through_last_spoken(messages: Sequence[Message], newest_first: Iterable[int]) -> Iterator[int]:
+    """The host drops a reply that was cut off while thinking, and then believes the one before."""
+    for at in newest_first:
+        yield at
+        if any(part.kind in (Kind.SPEECH, Kind.CALL) for part in FORMAT.parts(messages[at])):
+            return
+
+
+def _is_reply(entry: Message) -> bool:
+    return bool(entry["type"] == "assistant" and entry["message"].get("model") != "<synthetic>")
+
+
+def _sent_for(conversation: Conversation, reply: int) -> int:
+    return sum([item.tokens for item in conversation.history.items if item.place.message < reply])
+
 
 _LINE_TYPES = ("user", "assistant", "attachment", "system")
 _BOOKKEEPING = ("summary", "last-prompt", "queue-operation", "file-history-snapshot", "permission-mode")
@@ -71,7 +164,7 @@ class ClaudeCodeFile(LinesFile):
             is_continued = bool(lines) and is_boundary(entries[branch[0]])
             copies = set(copied_block(self.tree, branch[0], max(branch) + 1)) if is_continued else set()
             lines.update({at: None for at in branch if at not in copies and not (is_continued and self._sums_up(at))})
-        return [meter.reported(entries[at]) for at in lines]
+        return [reported(entries[at]) for at in lines]
 
     @cached_property
     def session(self) -> str:
@@ -91,15 +184,15 @@ class ClaudeCodeFile(LinesFile):
     @cached_property
     def window(self) -> int:
         """The file does not say, but only the long window lets a request grow past the usual one."""
-        is_long = any(meter.input_tokens(entry) > USUAL_WINDOW for entry in reversed(self.source.entries))
+        is_long = any(input_tokens(entry) > USUAL_WINDOW for entry in reversed(self.source.entries))
         return LONG_WINDOW if is_long else USUAL_WINDOW
 
     @property
     def cache_ttl(self) -> float | None:
-        return meter.cache_ttl(self.messages) or super().cache_ttl
+        return cache_ttl(self.messages) or super().cache_ttl
 
     def calibration(self, conversation: Conversation) -> Calibration:
-        calibration = meter.calibrate(conversation, self.preserved)
+        calibration = calibrate(conversation, self.preserved)
         self._hidden = calibration.hidden
         return calibration
 
@@ -194,7 +287,7 @@ def in_place(tree: Tree, live: Sequence[int], patches: Patches, report: Report, 
             if len(outgoing) - len(own) > 1 or mark_of(notice).get("role") != NOTICE or at in tree.preserved:
                 return None
         current[at] = own[0] if own else _emptied(entries[at])
-    for index, entry in meter.corrections(list(current.values()), report.tokens_after, hidden).items():
+    for index, entry in corrections(list(current.values()), report.tokens_after, hidden).items():
         current[live[index]] = entry
 
     changes = {at: [entry] for at, entry in current.items() if entry is not entries[at]}
@@ -221,7 +314,7 @@ def behind_boundary(messages: Sequence[Message], patches: Patches, report: Repor
     summary = {**without(notice, ("isMeta",)), "isCompactSummary": True, "isVisibleInTranscriptOnly": True}
     rest = [_copy(entry) if is_old else entry for entry, is_old in outgoing if entry is not notice]
     lines = [boundary, summary | {"timestamp": now}, *rest]
-    for at, entry in meter.corrections(lines, report.tokens_after, hidden).items():
+    for at, entry in corrections(lines, report.tokens_after, hidden).items():
         lines[at] = entry
 
     uuids = {entry["uuid"]: uuid_from(f"{boundary['uuid']} {entry['uuid']}") for entry in lines[1:]}
@@ -280,7 +373,7 @@ def _is_worth_copying(entry: Message) -> bool:
 
 def _copy(entry: Message) -> Message:
     """The original keeps its usage, so a cost tracker counts each reply once."""
-    copy = meter.with_usage(meter.reported(entry), 0) if entry["type"] == "assistant" else entry
+    copy = with_usage(reported(entry), 0) if entry["type"] == "assistant" else entry
     return {**copy, "copyOf": entry["uuid"]}
 
 

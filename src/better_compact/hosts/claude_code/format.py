@@ -11,9 +11,8 @@ from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC, RECORD_OPE
 from better_compact.core.layout import Change, Note
 from better_compact.core.text import readable, to_bytes
 from better_compact.errors import InvalidInput
-from better_compact.formats import blocks
+from better_compact.formats import Format, Message, blocks, without
 from better_compact.formats.anthropic import assistant_part, edit_block, sealed_reasoning, user_part
-from better_compact.formats.base import Format, Message, without
 from better_compact.formats.blocks import Block, user_text_part
 from better_compact.hosts.claude_code import record
 

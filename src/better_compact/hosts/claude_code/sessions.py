@@ -8,7 +8,7 @@ from typing import Any
 
 from better_compact.core.text import to_bytes
 from better_compact.errors import InvalidInput
-from better_compact.files.source import entry_of
+from better_compact.files.reading import entry_of
 
 USUAL_WINDOW, LONG_WINDOW = 200_000, 1_000_000
 _LONGEST_NAME = 200

@@ -16,9 +16,18 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from better_compact.analysis.usage import Reply, count, text
-from better_compact.core.glance import memo_of, status_line
-from better_compact.core.ledger import Balance, Cut, Request, settle
-from better_compact.core.rates import LONG_TTL, SHORT_TTL, Prices, Tier
+from better_compact.core.ledger import (
+    LONG_TTL,
+    SHORT_TTL,
+    Balance,
+    Cut,
+    Prices,
+    Request,
+    Tier,
+    memo_of,
+    settle,
+    status_line,
+)
 from better_compact.hosts.claude_code.usage import reply_in
 
 _VERSION = 1
@@ -138,7 +147,7 @@ def _size_of(path: str) -> int:
 
 def _afresh(session: str, prices: dict[str, list[Prices]]) -> Memo:
     from better_compact.store import default_home
-    from better_compact.store.ledger import FolderLedger
+    from better_compact.store.folder import FolderLedger
 
     ledger = FolderLedger(default_home().expanduser().absolute())
     path = str(ledger.path_of(session))
@@ -146,7 +155,7 @@ def _afresh(session: str, prices: dict[str, list[Prices]]) -> Memo:
 
 
 def _listed_prices(model: str) -> list[Prices]:
-    from better_compact.formats.prices import list_prices
+    from better_compact.formats.models import list_prices
 
     short, long = (list_prices(model, ttl) for ttl in (SHORT_TTL, LONG_TTL))
     return [short, long] if short and long else []

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from better_compact.formats.base import Message
+from better_compact.formats import Message
 
 _SPEAKING = frozenset({"user", "assistant", "attachment", "system"})
 _ENDS = ("headUuid", "tailUuid")

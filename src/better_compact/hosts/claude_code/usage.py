@@ -11,7 +11,7 @@ from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageRe
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from better_compact.files.base import SessionFile
+    from better_compact.files.reading import SessionFile
 
 Entry = dict[str, Any]
 _TITLES = ("customTitle", "aiTitle")
@@ -110,7 +110,7 @@ class ClaudeCodeUsage(UsageReader):
 
 
 def _first_turn(path: Path) -> Entry:
-    from better_compact.files.source import entry_of
+    from better_compact.files.reading import entry_of
 
     with path.open("rb") as lines:
         entries = (entry_of(line) for line in lines if b'"uuid"' in line)
@@ -120,8 +120,7 @@ def _first_turn(path: Path) -> Entry:
 def _summaries(entries: Iterable[Entry]) -> Iterator[Summary]:
     """The file holds no usage for the request that wrote one."""
     from better_compact.core.history import NOTICE_OPENING
-    from better_compact.core.text import strings_in
-    from better_compact.core.tokens import estimate_tokens
+    from better_compact.core.text import estimate_tokens, strings_in
     from better_compact.hosts.claude_code import record
 
     was_asked, seen = False, set()

@@ -11,19 +11,16 @@ from pathlib import Path
 
 from better_compact.core.policy import PRESETS, SHELL_WAY_BACK, Calibration, HostState
 from better_compact.engine.session import Session
-from better_compact.files.source import Source
-from better_compact.formats.base import Conversation, Message
+from better_compact.files.reading import Source
+from better_compact.formats import Conversation, Message
 from better_compact.formats.models import known_window
 from better_compact.hosts.bridge.protocol import Request
-from better_compact.hosts.claude_code import meter
-from better_compact.hosts.claude_code.files import ClaudeCodeFile
+from better_compact.hosts.claude_code.files import ClaudeCodeFile, cache_ttl, calibrate
 from better_compact.hosts.claude_code.format import FORMAT, attachment_type, is_prompt
-from better_compact.hosts.claude_code.handover import unquoted
-from better_compact.hosts.claude_code.rows import MODES, Row, entry_of_row
+from better_compact.hosts.claude_code.rows import MODES, Row, entry_of_row, unquoted
 from better_compact.hosts.claude_code.sessions import holds, session_files
 from better_compact.hosts.claude_code.tree import Tree, is_boundary, results_in
-from better_compact.settings import SettingsSource
-from better_compact.settings.layouts import claude_code_files
+from better_compact.settings import SettingsSource, claude_code_files
 from better_compact.settings.model import Settings
 from better_compact.store import BRANCH_MARK
 from better_compact.store.folder import FolderStore
@@ -139,7 +136,7 @@ class HookCall:
             now=time.time(),
             threshold=self.request.maybe("threshold", int),
             calibration=view.calibration if view else None,
-            cache_ttl=meter.cache_ttl(view.file.messages) if view and view.file else None,
+            cache_ttl=cache_ttl(view.file.messages) if view and view.file else None,
             cache_expiry=self.cache_expiry or math.inf,
             way_back=WAY_BACK,
         )
@@ -283,7 +280,7 @@ def _view(call: HookCall, lines: list[Message], listed: frozenset[str], file: Cl
     return View(
         conversation,
         listed,
-        meter.calibrate(conversation, file.preserved if file else (), call.fixed_tokens, _SCALES),
+        calibrate(conversation, file.preserved if file else (), call.fixed_tokens, _SCALES),
         file,
         source,
     )

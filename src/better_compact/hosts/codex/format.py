@@ -5,14 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from better_compact.core.history import NOTICE_TOPIC, Action, FileEdit, Kind, Part, Read, Verb
+from better_compact.core.history import NOTICE_TOPIC, Action, FileEdit, Kind, Part, Read, Rule, Verb
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.core.rules import Rule
-from better_compact.formats import blocks, tools
-from better_compact.formats.base import Format, Message
+from better_compact.formats import Format, Message, blocks, tools
 from better_compact.formats.openai_chat import RAW_INPUT
 from better_compact.formats.openai_responses import FORMAT as RESPONSES
-from better_compact.formats.shell import edits_in_patch
+from better_compact.formats.tools import edits_in_patch
 
 ITEM_LINE = "response_item"
 OWN_NOTE = "better_compact"

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from better_compact.errors import InvalidInput, SessionInUse
-from better_compact.files.source import entry_of
-from better_compact.store.zstandard import zstd
+from better_compact.files.reading import entry_of
+from better_compact.store.disk import zstd
 
 _FOLDERS = ("sessions", "archived_sessions")
 _ID_IN_NAME = re.compile(r"rollout-\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-([^_.]+)")

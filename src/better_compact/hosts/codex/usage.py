@@ -9,14 +9,12 @@ from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageRe
 from better_compact.core.ledger import SUMMARY_TOKENS
 from better_compact.core.text import strings_in
 from better_compact.errors import InvalidInput
-from better_compact.files.base import SessionFile
-from better_compact.files.source import MAX_BYTES, Source, entry_of
-from better_compact.formats.base import Message, seconds_of
-from better_compact.hosts.codex.files import Rollout, usage_in
+from better_compact.files.reading import MAX_BYTES, SessionFile, Source, entry_of
+from better_compact.formats import Message, seconds_of
+from better_compact.hosts.codex.files import Rollout, inherited_entries, usage_in
 from better_compact.hosts.codex.format import ITEM_LINE
-from better_compact.hosts.codex.replay import inherited_entries
 from better_compact.hosts.codex.sessions import codex_home, home_of, id_of, rollout_folders, rollouts_under
-from better_compact.store.zstandard import zstd
+from better_compact.store.disk import zstd
 
 _LONGEST_FIRST_LINE = 10_000_000
 _UNREADABLE = (OSError, EOFError, zstd.ZstdError)

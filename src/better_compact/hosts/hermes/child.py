@@ -2,25 +2,79 @@
 
 import json
 import time
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from better_compact.core.history import Kind, Part
+from better_compact.core.layout import Note
 from better_compact.core.policy import SHELL_WAY_BACK, HostState, Reason
-from better_compact.core.tokens import overhead_tokens
-from better_compact.engine.session import Session
-from better_compact.engine.session_cache import SessionCache
+from better_compact.core.text import lazy, overhead_tokens
+from better_compact.engine.session import Session, SessionCache
 from better_compact.errors import DoesNotFit, InvalidInput
-from better_compact.formats.base import Conversation
+from better_compact.formats import Conversation, Format, Message, format_named, without
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window
 from better_compact.hosts.bridge.child import SESSIONS_HELD, Mirrors, serve
 from better_compact.hosts.bridge.protocol import Method, Request
-from better_compact.hosts.commands import max_tokens, pin
 from better_compact.hosts.hermes.host import RECALL_TOOL, SHIM, settings_in
-from better_compact.hosts.hermes.results import hermes_format
-from better_compact.hosts.pi import commands
+from better_compact.hosts.interface import max_tokens, pin
+from better_compact.hosts.pi import extension
 from better_compact.settings import SettingsSource
+
+# Hermes sends a provider's own format, but wraps what each tool returns in JSON.
+
+_DECODER = json.JSONDecoder()
+
+
+@dataclass(frozen=True, eq=False)
+class _Unwrapped(Part):
+    """The ladder reads the file or the output. The archive and the count keep to what was sent."""
+
+    sent: Part = Part(Kind.RESULT)  # noqa: RUF009
+
+    @lazy
+    def content(self) -> str:
+        return self.sent.content
+
+    @lazy
+    def tokens(self) -> int:
+        return self.sent.tokens
+
+
+@cache
+def hermes_format(name: str) -> Format:
+    wire = format_named(name)
+
+    def parts(_: Format, message: Message) -> list[Part]:
+        return [_unwrapped(part) if part.kind is Kind.RESULT else part for part in wire.parts(message)]
+
+    def note(_: Format, note: Note, beside: Message) -> Message:
+        # Hermes checks a request after we have changed it, and refuses a user's message that has a type.
+        return without(wire.note(note, beside), ["type"])
+
+    format: Format = type("HermesFormat", (type(wire),), {"parts": parts, "note": note})()
+    return format
+
+
+def _unwrapped(part: Part) -> Part:
+    try:
+        result, end = _DECODER.raw_decode(part.text)
+    except (ValueError, RecursionError):
+        return part
+    match result:
+        case {"content": str(text), "total_lines": _}:
+            text += "\n[truncated]" * bool(result.get("truncated"))
+        case {"output": str(output), "exit_code": int(code)}:
+            text = f"Exit code: {code}\nOutput:\n{output}"
+        case _:
+            return part
+    # What follows the JSON can be a message from the person.
+    same: dict[str, Any] = {each.name: getattr(part, each.name) for each in fields(part)}
+    return _Unwrapped(**{**same, "text": text + part.text[end:]}, sent=part)
+
+
+# The plugin's calls.
 
 Answer = dict[str, Any]
 
@@ -98,15 +152,15 @@ class Service:
         verb, _, value = request.need("words", str).strip().partition(" ")
         source, session = self._source(request), self._session(request)
         if verb in ("preset", "automatic"):
-            return {"text": commands.save_setting(source, verb, value.strip(), commands.ROWS)}
+            return {"text": extension.save_setting(source, verb, value.strip(), extension.ROWS)}
         if verb == "max-tokens":
             return {"text": max_tokens(source, value)}
         if verb in ("pin", "unpin"):
             with session.lock:
                 return {"text": pin(session, value, keep=verb == "pin")}
         if verb == "settings":
-            rows = commands.settings_rows(source.load().settings, commands.ROWS)
-            return {"text": commands.rows_as_text(rows, Path(request.need("home", str)))}
+            rows = extension.settings_rows(source.load().settings, extension.ROWS)
+            return {"text": extension.rows_as_text(rows, Path(request.need("home", str)))}
         if verb not in ("", "status", "compact"):
             return {"text": _HELP}
         with session.lock:
@@ -117,9 +171,9 @@ class Service:
                 return {"text": f"This session has sent no request since Hermes started.{queued}"}
             host = replace(session.host, now=time.time())
             if verb != "compact":
-                return {"text": commands.report_text(session.status(host), source.load())}
+                return {"text": extension.report_text(session.status(host), source.load())}
             report = session.compact(host, Reason.MANUAL).report
-            return {"text": commands.compacted(report) or commands.nothing_to_do(report), "warnings": report.warnings}
+            return {"text": extension.compacted(report) or extension.nothing_to_do(report), "warnings": report.warnings}
 
     def _source(self, request: Request) -> SettingsSource:
         return self._settings_in(Path(request.need("home", str)))

@@ -11,9 +11,8 @@ from typing import Any
 from better_compact.errors import InvalidInput
 from better_compact.hosts import Finding, Host
 from better_compact.hosts.bridge.installation import Shim
-from better_compact.settings import SettingsSource
+from better_compact.settings import PI, SettingsFile, SettingsSource
 from better_compact.settings.jsonc import edit_file
-from better_compact.settings.layouts import PI, SettingsFile
 
 NAME = "better-compact"
 RECALL_TOOL = "better_compact_recall"

@@ -11,9 +11,8 @@ from typing import Any
 from better_compact.core.policy import Calibration
 from better_compact.engine.session import Outcome
 from better_compact.errors import InvalidInput
-from better_compact.files.base import DocumentFile
-from better_compact.files.source import Source
-from better_compact.formats.base import Conversation, Message, apply_patches, without
+from better_compact.files.reading import DocumentFile, Source
+from better_compact.formats import Conversation, Message, apply_patches, without
 from better_compact.hosts.opencode.format import (
     FORMAT,
     compaction_marker,

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from better_compact.core.history import NOTICE_TOPIC, Attachment, History, Kind, Part
 from better_compact.core.layout import Change, Note
 from better_compact.core.text import to_bytes
+from better_compact.formats import Format, Message, seconds_of, without
 from better_compact.formats.anthropic import reasoning_part
-from better_compact.formats.attachments import sealed_reasoning
-from better_compact.formats.base import Format, Message, seconds_of, without
-from better_compact.formats.blocks import Block, attachment_of, text_of
+from better_compact.formats.blocks import Block, attachment_of, sealed_reasoning, text_of
 
 _MARK = "betterCompact"
 _INLINED_FILES = ("text/plain", "application/x-directory")

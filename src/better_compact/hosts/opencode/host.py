@@ -9,10 +9,8 @@ from better_compact.errors import InvalidInput
 from better_compact.hosts import Finding, Host
 from better_compact.hosts.bridge.installation import Shim
 from better_compact.hosts.opencode.files import last_written, sessions_in
-from better_compact.settings import SettingsSource
+from better_compact.settings import SettingsSource, opencode_files, schema_path
 from better_compact.settings.jsonc import append_item, edit_file, read_file, remove_items, remove_key
-from better_compact.settings.layouts import opencode_files
-from better_compact.settings.schema import schema_path
 
 _LOADER = '// Written by `better-compact install`.\nexport { default } from "../better-compact/server.mjs";\n'
 _DIALOG = "./better-compact/tui.mjs"

@@ -7,8 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
-from better_compact.core.cache import CacheUse, expiry_before_message
-from better_compact.core.policy import SHELL_WAY_BACK, Calibration, HostState, Reading
+from better_compact.core.policy import SHELL_WAY_BACK, CacheUse, Calibration, HostState, Reading, expiry_before_message
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
 from better_compact.hosts.bridge.child import Mirror
 from better_compact.hosts.bridge.protocol import Request

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageReader, count, dollars, text
-from better_compact.files.base import SessionFile
-from better_compact.formats.base import Message
+from better_compact.files.reading import SessionFile
+from better_compact.formats import Message
 from better_compact.hosts.opencode.files import opened
 from better_compact.hosts.opencode.host import database_path
 

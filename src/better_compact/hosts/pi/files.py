@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from better_compact.core.text import to_bytes
 from better_compact.engine.session import Outcome
 from better_compact.errors import InvalidInput
-from better_compact.files.base import Earlier, LinesFile
-from better_compact.files.source import Source
-from better_compact.formats.base import Message, Patches, without
+from better_compact.files.reading import Earlier, LinesFile, Source
+from better_compact.formats import Message, Patches, without
 from better_compact.hosts.pi.format import FORMAT, OURS, has_usage, with_size_after
 
 Entry = dict[str, Any]

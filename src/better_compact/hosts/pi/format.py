@@ -6,15 +6,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from better_compact.core.history import NOTICE_TOPIC, Action, Kind, Part, Verb
+from better_compact.core.history import NOTICE_TOPIC, PAIRED_CALLS, Action, Kind, Part, Verb
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.core.rules import PAIRED_CALLS
 from better_compact.core.text import readable
-from better_compact.formats import blocks, hashline, tools
+from better_compact.formats import Format, Message, blocks, tools, without
 from better_compact.formats.anthropic import reasoning_part
-from better_compact.formats.attachments import sealed_reasoning
-from better_compact.formats.base import Format, Message, without
-from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
+from better_compact.formats.blocks import Block, assistant_text_part, sealed_reasoning, text_of, user_text_part
 
 OURS = "betterCompact"
 """The field that marks a message or an entry of ours."""
@@ -97,7 +94,7 @@ class PiFormat(Format):
                 return Action(Verb.SKILL, path)
             # Oh My Pi also reads pages and ranges by path. Only a header says which lines of which file came back.
             if "://" in path or _OMP_READ_SELECTOR.search(path):
-                read = hashline.read_in(result.text, is_ranged=True) if result and not result.failed else None
+                read = tools.hashline_read(result.text, is_ranged=True) if result and not result.failed else None
                 return Action(Verb.READ, path, reads=(read,) if read else ())
         return tools.interpret(call, result)
 

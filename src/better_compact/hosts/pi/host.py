@@ -6,12 +6,11 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
-from better_compact.files.source import entry_of
+from better_compact.files.reading import entry_of
 from better_compact.hosts import Finding, Host
 from better_compact.hosts.bridge.installation import Shim
 from better_compact.hosts.pi.files import header_of
-from better_compact.settings import SettingsSource
-from better_compact.settings.layouts import pi_files
+from better_compact.settings import SettingsSource, pi_files
 
 RECALL_TOOL = "better_compact_recall"
 """Oh My Pi's memory, and some of pi's extensions, have a `recall` of their own."""

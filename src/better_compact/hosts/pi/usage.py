@@ -6,10 +6,9 @@ from pathlib import Path
 
 from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageReader, count, dollars, text
 from better_compact.core.history import RECORD_OPENING
-from better_compact.core.tokens import estimate_tokens
-from better_compact.files.base import SessionFile
-from better_compact.files.source import entry_of
-from better_compact.formats.base import Message, seconds_of
+from better_compact.core.text import estimate_tokens
+from better_compact.files.reading import SessionFile, entry_of
+from better_compact.formats import Message, seconds_of
 from better_compact.hosts.pi.files import header_of
 from better_compact.hosts.pi.host import HOST, PiFamilyHost
 

@@ -23,11 +23,9 @@ from better_compact.store import (
     key_of,
     trunk_of,
 )
-from better_compact.store.ledger import decode_balance, decode_cut, encode_balance, encode_cut
+from better_compact.store.codecs import decode_balance, decode_cut, encode_balance, encode_cut
 from better_compact.store.postgres.archive import PostgresArchive
-from better_compact.store.postgres.batching import UNFLUSHED, UNUSED, Batcher
-from better_compact.store.postgres.database import Database
-from better_compact.store.postgres.schema import lock
+from better_compact.store.postgres.database import UNFLUSHED, UNUSED, Batcher, Database, lock
 
 T = TypeVar("T")
 
