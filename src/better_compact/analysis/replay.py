@@ -12,6 +12,8 @@ from itertools import accumulate, pairwise
 from statistics import median
 from typing import NamedTuple
 
+from msgspec import structs
+
 from better_compact.analysis.paid import Found, usage_in
 from better_compact.analysis.usage import Reply, Summary
 from better_compact.core.history import NOTICE_TOPIC, History, Item, Kind, Part, Verb
@@ -377,7 +379,7 @@ class Replay:
 
     def _recognized(self, part: Part) -> Part:
         note = self._notes.get(part.text) if part.kind is Kind.PROMPT else None
-        return replace(part, kind=note[0], name=note[1]) if note else part
+        return structs.replace(part, kind=note[0], name=note[1]) if note else part
 
     def _under(self, plan: Plan, request: Request) -> tuple[int, View]:
         recording, edits = self._recording, {edit.item: edit for edit in plan.edits}

@@ -3,8 +3,6 @@
 import json
 import os
 import shlex
-import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -179,6 +177,9 @@ def _lines(done: Compaction, options: FileOptions) -> list[str]:
 
 def reopen(command: list[str], project: str | None, home_variable: str) -> None:
     """Run `command` in the session's folder. `home_variable` names the host's home, which may be a relative path."""
+    import shutil
+    import subprocess
+
     found = shutil.which(command[0])
     if not found:
         raise InvalidInput(f"`{command[0]}` is not on the PATH. To carry on: {shlex.join(command)}")

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from better_compact.core.history import ASSISTANT_KINDS, Flaws, History, Interpreter, Item, Kind, Part, Place, Rule
 

@@ -1,14 +1,17 @@
 """A conversation as immutable items, whatever format it came in.
 
 A format finds parts in each native message. `assembly` joins them into items and steps, which form a `History`.
+They are `Struct`s since a long history makes tens of thousands, and a frozen dataclass takes ten times as long to make.
 """
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from enum import Flag, StrEnum, auto
 from hashlib import blake2b
 from typing import Any, NamedTuple, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from better_compact.core.text import (
     ATTACHMENT_TOKENS,
@@ -73,8 +76,7 @@ class FileEdit(NamedTuple):
     """Where it names lines by number, those that the whole lines of `new` replace."""
 
 
-@dataclass(frozen=True, slots=True)
-class Action:
+class Action(Struct, frozen=True):
     verb: Verb = Verb.OTHER
     subject: str = ""
     """The path, command or pattern. For a todo, the task that it concerns, or nothing for the whole list."""
@@ -100,6 +102,9 @@ class Action:
     def paths(self) -> tuple[str, ...]:
         """The files changed, then the files read."""
         return (*self.changes, *(read.path for read in self.reads))
+
+
+_NO_ACTION = Action()
 
 
 # The pieces that a format finds in one native message.
@@ -142,8 +147,7 @@ class Attachment(NamedTuple):
         return ref_of(to_bytes(f"{self.media_type};{self.data}"))
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
+class Part(Struct, frozen=True, eq=False, dict=True):
     kind: Kind
     slot: Any = None
     """Where it sits in its native message. Only the format looks inside."""
@@ -152,7 +156,7 @@ class Part:
     call_id: str = ""
     name: str = ""
     """A call's tool, a reminder's topic, a skill's name, or the name of a file that the person attached."""
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = {}
     failed: bool = False
     pinned: bool = False
     """Stays as it is, and so does the presence of its step."""
@@ -212,8 +216,7 @@ class Place(NamedTuple):
     part: int
 
 
-@dataclass(frozen=True, eq=False)
-class Item:
+class Item(Struct, frozen=True, eq=False, dict=True, weakref=True):
     """One block of the conversation. A tool call and its result are one item."""
 
     part: Part
@@ -245,7 +248,7 @@ class Item:
 
     @lazy
     def action(self) -> Action:
-        return self.interpret(self.part, self.result) if self.kind is Kind.CALL else Action()
+        return self.interpret(self.part, self.result) if self.kind is Kind.CALL else _NO_ACTION
 
     @lazy
     def tokens(self) -> int:
@@ -292,8 +295,7 @@ class Flaws(NamedTuple):
     """Calls that were left open, each with the item that is its result. A flaw only once one of the two is cut."""
 
 
-@dataclass(frozen=True, eq=False)
-class History:
+class History(Struct, frozen=True, eq=False, dict=True):
     items: tuple[Item, ...]
     flaws: Flaws
     tokens: int

@@ -5,6 +5,8 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from better_compact.core.history import NOTICE_TOPIC, RECORD_OPENING, History, Item, Kind, Part
 from better_compact.core.ladder.stages import listing_line
 from better_compact.core.ladder.stubs import STUB_LINE
@@ -31,7 +33,7 @@ def knowing_own_notes(format: Format, store: Store) -> Format:
             for name, kind, topic in (("record", Kind.RECORD, ""), ("notice", Kind.REMINDER, NOTICE_TOPIC)):
                 proof = receipt(name, part.text)
                 if _archived(store, ref_of(to_bytes(proof))) == proof:
-                    return replace(part, kind=kind, name=topic, hashed_as=Kind.PROMPT)
+                    return structs.replace(part, kind=kind, name=topic, hashed_as=Kind.PROMPT)
         return part
 
     return with_parts(format, recognized)
@@ -44,7 +46,7 @@ def with_parts(format: Format, adjust: Callable[[Part], Part]) -> Format:
     return adjusted
 
 
-class _WholeCall(Item):
+class _WholeCall(Item, frozen=True):
     """Its result's text holds the call too."""
 
     @property
@@ -70,8 +72,9 @@ class Originals:
             return None
         if item.result is None:
             is_bare = item.kind is not Kind.PROMPT and STUB_LINE.fullmatch(item.part.text.partition("\n")[0])
-            return replace(item, part=replace(item.part, text=text)) if is_bare and item.part.tokens < 150 else None
-        original = replace(item, result=replace(item.result, text=text))
+            was_stubbed = is_bare and item.part.tokens < 150
+            return structs.replace(item, part=structs.replace(item.part, text=text)) if was_stubbed else None
+        original = structs.replace(item, result=structs.replace(item.result, text=text))
         if _archived(self._store, original.ref) is not None:
             return original
         # The first release left arguments out of a call, and its stub names the whole of it.

@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
+from msgspec import structs
+
 from better_compact.core.history import Kind, Part
 from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, allot, room_for
@@ -138,7 +140,9 @@ def weighed(part: Part) -> Part:
         return part
     counts = _counts(attachment.data for attachment in part.attachments)
     attachments = zip(part.attachments, counts, strict=True)
-    return replace(part, attachments=tuple(attachment._replace(tokens=count) for attachment, count in attachments))
+    return structs.replace(
+        part, attachments=tuple(attachment._replace(tokens=count) for attachment, count in attachments)
+    )
 
 
 def _counts(texts: Iterable[str]) -> list[int]:

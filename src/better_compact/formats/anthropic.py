@@ -1,7 +1,8 @@
 """The `messages` of Anthropic's Messages API."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from better_compact.core.history import PAIRED_CALLS, Attachment, Kind, Part, Rule
 from better_compact.core.layout import Answer, Change, Note

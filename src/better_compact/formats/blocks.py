@@ -176,7 +176,7 @@ def rewrite_blocks(
 
 def carry_cache_markers(messages: Sequence[Message], patches: Patches, text_type: str = "text") -> None:
     """Move each marker whose block was removed to the nearest block that survives, an earlier one if possible."""
-    for at in [at for at in patches if _markers_in([messages[at]])]:
+    for at in [at for at in patches if _may_be_marked(messages[at].get("content"))]:
         had = _markers_in([messages[at]])
         if len(_markers_in(patches[at])) >= len(had):
             continue
@@ -187,6 +187,14 @@ def carry_cache_markers(messages: Sequence[Message], patches: Patches, text_type
             outgoing[position] = {**outgoing[position], "content": blocks}
             patches[home] = outgoing
             break
+
+
+def _may_be_marked(content: object) -> bool:
+    """Asked of every removed message on every request, and nearly always false."""
+    for block in content if type(content) is list else ():
+        if "cache_control" in block or "prompt_cache_breakpoint" in block or type(block.get("content")) is list:
+            return True
+    return False
 
 
 def _markers_in(messages: Sequence[Message]) -> list[Block]:

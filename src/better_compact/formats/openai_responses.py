@@ -1,7 +1,8 @@
 """The `input` items of OpenAI's Responses API."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from better_compact.core.assembly import UNSEEN_ID
 from better_compact.core.history import PAIRED_CALLS, Attachment, Kind, Part, Rule

@@ -3,8 +3,9 @@
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from better_compact.core.history import WHOLE_FILE, Action, FileEdit, Part, Read, Verb
 from better_compact.core.text import elements, without_elements

@@ -10,9 +10,9 @@ from itertools import islice
 from better_compact.core.history import History, Item, Kind, Verb
 from better_compact.errors import InvalidInput
 from better_compact.summaries import prompts
-from better_compact.summaries.exchange import SummaryError, run_each
+from better_compact.summaries.exchange import SummaryError
 from better_compact.summaries.prompts import Rejected, ends_of, limits_for
-from better_compact.summaries.summarizer import Asker
+from better_compact.summaries.summarizer import Asker, run_each
 
 _BATCH = 20
 _EXCERPT_TOKENS = 300

@@ -6,10 +6,12 @@ import re
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from better_compact.core.text import estimate_tokens, one_line
 from better_compact.errors import InvalidInput, StoreError, Warnings
@@ -26,10 +28,7 @@ from better_compact.summaries.exchange import (
     SummaryRequest,
     Transport,
     Unanswered,
-    awaited,
-    run_each,
     spending_on,
-    start_thread,
 )
 from better_compact.summaries.prompts import Rejected, Summary, ends_of, grounded, limits_for, packed
 
@@ -428,3 +427,56 @@ class SummaryJobs:
                 self._warnings.explain(error)
         text = f"No summary: {one_line(cause, 300).rstrip('.')}. A digest stands in for it."
         self._warnings.add(text, f"summary {type(error).__name__}")
+
+
+# Work on daemon threads. The standard pool would hold up the process's exit for a call that hangs.
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    return start_each(lambda _: work(), [None], 1)[0]
+
+
+def start_each(work: Callable[[U], T], inputs: Sequence[U], threads: int) -> list[Future[T]]:
+    futures = [Future[T]() for _ in inputs]
+    waiting = SimpleQueue[int]()
+    for at in range(len(inputs)):
+        waiting.put(at)
+
+    def drain() -> None:
+        while True:
+            try:
+                at = waiting.get_nowait()
+            except Empty:
+                return
+            try:
+                futures[at].set_result(work(inputs[at]))
+            except BaseException as error:
+                futures[at].set_exception(error)
+
+    for _ in range(min(threads, len(inputs))):
+        threading.Thread(target=drain, name="better-compact-summary", daemon=True).start()
+    return futures
+
+
+def run_each(work: Callable[[U], T], inputs: Sequence[U], threads: int) -> list[T]:
+    """A failure is raised only once all the work has ended, so that none goes on unseen."""
+    futures = start_each(work, inputs, threads)
+    wait(futures)
+    return [future.result() for future in futures]
+
+
+def awaited(answer: Awaitable[T], cancellation: Cancellation, loop: "AbstractEventLoop | None") -> T:
+    """Await on `loop` if it is running, else on a new one. Call it from another thread than the loop's."""
+    import asyncio
+
+    async def until_cancelled() -> T:
+        task, running = asyncio.ensure_future(answer), asyncio.get_running_loop()
+        with cancellation.calling(lambda: running.call_soon_threadsafe(task.cancel)):
+            return await task
+
+    if loop and loop.is_running():
+        return asyncio.run_coroutine_threadsafe(until_cancelled(), loop).result()
+    return asyncio.run(until_cancelled())

@@ -7,11 +7,13 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from math import inf, sqrt
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from better_compact.core.history import NOTICE_TOPIC, WHOLE_FILE, Action, FileEdit, Item, Kind, Verb
 from better_compact.core.ladder.draft import Draft, is_pinned
@@ -245,10 +247,14 @@ class FilesInWork:
         for worth, path, piece, start, lines, source in sorted(candidates):
             if room < 20 and worth > -inf:
                 break
-            tokens = estimate_tokens("\n".join(lines)) + 8 + (0 if path in paths else estimate_tokens(path) + 45)
             is_read_only = not self._files[path].is_changed
-            fits = tokens <= (min(room, read_only_room) if is_read_only else room)
-            if fits or (worth == -inf and tokens - room < self._draft.goal.limit // 4):
+            its_room = min(room, read_only_room) if is_read_only else room
+            framing = 8 + (0 if path in paths else estimate_tokens(path) + 45)
+            # Each line break is a token, and most candidates come when the room is spent.
+            if framing + len(lines) - 1 > its_room and worth > -inf:
+                continue
+            tokens = framing + estimate_tokens("\n".join(lines))
+            if tokens <= its_room or (worth == -inf and tokens - room < self._draft.goal.limit // 4):
                 room, read_only_room = room - tokens, read_only_room - tokens * is_read_only
                 paths.add(path)
                 chosen.append(Excerpt(path, piece, start, lines, source, tokens))

@@ -69,7 +69,8 @@ def choose_findings(draft: Draft, room: int) -> Findings:
         if draft.ranks[index] is not Rank.WORK or draft.items[index].step in draft.ranks.kept_steps:
             continue
         item = draft.original(index)
-        lines = _known.get(item) or _known.setdefault(item, list(_lines_of(item)))
+        if (lines := _known.get(item)) is None:
+            lines = _known[item] = list(_lines_of(item))
         if index in elsewhere and lines and lines[0].listed_as:
             lines = list(_paths_of(elsewhere[index]))
         if index in unsettled:

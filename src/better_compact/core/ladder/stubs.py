@@ -20,9 +20,8 @@ _DEFINITION = re.compile(
 _TROUBLE = re.compile(r"FAIL|ERROR|Error|error|panic|fatal|Exception|✗|✕|denied|not found|undefined|cannot ")
 _FAILING_TEST = re.compile(r"^\s{0,8}(?:--- FAIL:|FAILED|FAIL:?|not ok \d+|[✗✕●]) (.{1,200})", re.MULTILINE)
 _HIT_FILE = re.compile(r"^([\w./@+-]{1,200}\.\w{1,8})(?::|$)", re.MULTILINE)
-_COMMIT = re.compile(
-    r"^\[[^\]\n]{1,200} [0-9a-f]{7,40}\] .*|(?<=^   )[0-9a-f]{7,40}\.\.[0-9a-f]{7,40} .*", re.MULTILINE
-)
+_COMMIT = re.compile(r"\n(?:   (?=[0-9a-f]{7,40}\.\.[0-9a-f]{7,40} )|(?=\[[^\]\n]{1,200} [0-9a-f]{7,40}\] ))(.*)")
+"""A pattern that opens with a line break is found many times faster than one that opens with `^`."""
 _URL_OR_ID = re.compile(
     r"""https?://[^\s"'<>)\]\\]{4,300}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"""
     r"""|"?\b(?:\w*(?:ID|Id|_id)|id|identifier)"?: ?"?[\w.-]{4,80}"?"""
@@ -122,10 +121,11 @@ def things_made(item: Item) -> list[str]:
         return []
     text = own_output(item)
     text = text if len(text) <= _SCANNED else f"{text[: _SCANNED // 2]}\n{text[-_SCANNED // 2 :]}"
-    commits = [line[:300] for line in _COMMIT.findall(text)[:8]]
+    commits = [line[:300] for line in _COMMIT.findall(f"\n{text}")[:8]]
+    may_name = len(text) < 1_000 or _MAKES.search(_what(item))
+    names = list(dict.fromkeys(_URL_OR_ID.findall(text))) if may_name else []
     # Many of them are a listing, which can be had again.
-    names = list(dict.fromkeys(_URL_OR_ID.findall(text)))
-    return commits + (names if len(names) <= _MOST_MADE and (len(text) < 1_000 or _MAKES.search(_what(item))) else [])
+    return commits + (names if len(names) <= _MOST_MADE else [])
 
 
 def _what(call: Item) -> str:

@@ -3,9 +3,10 @@
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
+
+from msgspec.structs import replace
 
 from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC, RECORD_OPENING, Attachment, Kind, Part
 from better_compact.core.layout import Change, Note

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from better_compact.core.history import NOTICE_TOPIC, Action, FileEdit, Kind, Part, Read, Rule, Verb
 from better_compact.core.layout import Answer, Change, Note

@@ -2,10 +2,12 @@
 
 import json
 import time
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from msgspec import structs
 
 from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Note
@@ -27,11 +29,10 @@ from better_compact.settings import SettingsSource
 _DECODER = json.JSONDecoder()
 
 
-@dataclass(frozen=True, eq=False)
-class _Unwrapped(Part):
+class _Unwrapped(Part, frozen=True):
     """The ladder reads the file or the output. The archive and the count keep to what was sent."""
 
-    sent: Part = Part(Kind.RESULT)  # noqa: RUF009
+    sent: Part = Part(Kind.RESULT)
 
     @lazy
     def content(self) -> str:
@@ -70,7 +71,7 @@ def _unwrapped(part: Part) -> Part:
         case _:
             return part
     # What follows the JSON can be a message from the person.
-    same: dict[str, Any] = {each.name: getattr(part, each.name) for each in fields(part)}
+    same = structs.asdict(part)
     return _Unwrapped(**{**same, "text": text + part.text[end:]}, sent=part)
 
 

@@ -5,10 +5,11 @@ A message is one step, and a slot is a part's index.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from hashlib import blake2b
 from itertools import takewhile
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from better_compact.core.history import NOTICE_TOPIC, Attachment, History, Kind, Part
 from better_compact.core.layout import Change, Note

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from better_compact.core.history import NOTICE_TOPIC, PAIRED_CALLS, Action, Kind, Part, Verb
 from better_compact.core.layout import Answer, Change, Note
