@@ -1,5 +1,8 @@
+import gc
 import os
 import re
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -30,6 +33,26 @@ OUTSIDE_SETTINGS = re.compile(
     r"|_(API_KEY|TOKEN|SECRET|PROXY)$",
     re.IGNORECASE,
 )
+
+
+IN_MEMORY, ROOM_NEEDED = "/dev/shm", 4 << 30
+
+
+def pytest_configure():
+    """The store flushes every write, and on a journaled disk that takes a third of a test's time."""
+    is_usable = os.access(IN_MEMORY, os.W_OK) and not os.statvfs(IN_MEMORY).f_flag & os.ST_NOEXEC
+    if is_usable and shutil.disk_usage(IN_MEMORY).free > ROOM_NEEDED and "TMPDIR" not in os.environ:
+        tempfile.tempdir = IN_MEMORY
+
+
+def pytest_xdist_auto_num_workers():
+    """Tests of hosts spend part of their time waiting."""
+    return os.cpu_count() + 2
+
+
+def pytest_collection_finish():
+    # Or each full collection would walk every framework that the tests import.
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ from better_compact.core.ladder.files import HEADING
 from better_compact.core.policy import HostState
 from better_compact.engine.session import Session
 from better_compact.formats import apply_patches
-from better_compact.formats.tools import edits_in, read_in
+from better_compact.formats.tools import hashline_edits, hashline_read
 from better_compact.hosts.pi.format import FORMAT
 from better_compact.store.folder import FolderStore
 from support.pi_messages import assistant, call, result, steps, user
@@ -50,7 +50,7 @@ def test_edit_that_cannot_be_followed_is_noted_and_voids_the_old_numbers(patch):
 
 
 def test_edit_that_the_host_warns_of_is_not_trusted():
-    assert list(edits_in("[a.py#1A2B]\nCUT 1.=1", "[a.py#3C4D]\n1:x\n\nWarnings:\nMoved")) == [FileEdit("a.py")]
+    assert list(hashline_edits("[a.py#1A2B]\nCUT 1.=1", "[a.py#3C4D]\n1:x\n\nWarnings:\nMoved")) == [FileEdit("a.py")]
 
 
 def test_lines_that_a_read_skips_are_neither_shown_nor_taken_as_read():
@@ -62,7 +62,7 @@ def test_lines_that_a_read_skips_are_neither_shown_nor_taken_as_read():
         "@@ lines 7-7",
         "    return 1",
     ]
-    assert read_in(skipping, is_ranged=False) == Read("a.py", None)
-    assert read_in(READ, is_ranged=False) == Read("a.py", WHOLE_FILE)
-    assert read_in(READ, is_ranged=True) == Read("a.py", range(1, 5))
-    assert read_in(f"{READ}\n\n[Showing lines 1-4 of 9]", is_ranged=False) == Read("a.py", range(1, 5))
+    assert hashline_read(skipping, is_ranged=False) == Read("a.py", None)
+    assert hashline_read(READ, is_ranged=False) == Read("a.py", WHOLE_FILE)
+    assert hashline_read(READ, is_ranged=True) == Read("a.py", range(1, 5))
+    assert hashline_read(f"{READ}\n\n[Showing lines 1-4 of 9]", is_ranged=False) == Read("a.py", range(1, 5))

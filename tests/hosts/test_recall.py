@@ -109,7 +109,7 @@ def test_a_value_is_found_three_compactions_later_and_another_is_offered(kind, s
 
 
 def test_the_same_in_claude_code_and_a_cleared_session_finds_nothing(claude_code, server):
-    claude_plugin.use_settings(claude_plugin.install(claude_code), offerRecall=True)
+    claude_plugin.use_settings(claude_plugin.install(claude_code, recall=True), offerRecall=True)
     running = claude_plugin.Running(claude_code)
     server.script = working(claude_code, lambda: len(server.agent_requests) % 8 == 0)
     for _ in range(3):

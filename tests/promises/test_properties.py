@@ -8,7 +8,7 @@ from itertools import pairwise
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from better_compact.core.text import readable
@@ -17,7 +17,30 @@ from support.dialects import SYSTEM, UNKNOWN_FIELD, WIRE_DIALECTS
 from support.host_dialects import HOST_DIALECTS
 from support.steps import Prompt, Step, sessions
 
-pytestmark = pytest.mark.parametrize("dialect", WIRE_DIALECTS + HOST_DIALECTS, ids=lambda dialect: dialect.__name__)
+MOST_HELD = 20
+
+
+@pytest.fixture(scope="module", params=WIRE_DIALECTS + HOST_DIALECTS, ids=lambda dialect: dialect.__name__)
+def dialect(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def played(dialect):
+    """Gives the agent that has played a session. Each is played once, for all the promises that only look at it."""
+    agents = {}
+
+    def played(preset, events):
+        if (key := (preset, repr(events))) not in agents:
+            with new_agent(dialect, preset) as agent:
+                agent.play(events)
+            assert not [warning for turn in agent.turns for warning in turn.result.report.warnings]
+            if len(agents) > MOST_HELD:
+                return agent
+            agents[key] = agent
+        return agents[key]
+
+    return played
 
 
 def for_any_session(test):
@@ -25,17 +48,14 @@ def for_any_session(test):
     return few(given(events=sessions(), preset=st.sampled_from(["auto", "auto", "light", "max"]))(test))
 
 
+def for_the_same_sessions(test):
+    return seed(0)(for_any_session(test))
+
+
 @contextmanager
 def new_agent(dialect, preset):
     with tempfile.TemporaryDirectory() as home:
         yield Agent(home, dialect, preset=preset)
-
-
-def played(dialect, preset, events):
-    with new_agent(dialect, preset) as agent:
-        agent.play(events)
-    assert not [warning for turn in agent.turns for warning in turn.result.report.warnings]
-    return agent
 
 
 @for_any_session
@@ -58,9 +78,9 @@ def test_nothing_is_lost_across_restarts_and_forks(dialect, events, preset):
             assert call_id in shown or readable({key: value}) in reachable
 
 
-@for_any_session
-def test_the_conversation_instructions_and_todo_state_stay(dialect, events, preset):
-    agent = played(dialect, preset, events)
+@for_the_same_sessions
+def test_the_conversation_instructions_and_todo_state_stay(played, events, preset):
+    agent = played(preset, events)
     for turn in agent.turns:
         raw = agent.dialect.request(turn.history)
         assert [text for text in turn.request.user_texts if text in raw.user_texts] == raw.user_texts
@@ -71,17 +91,17 @@ def test_the_conversation_instructions_and_todo_state_stay(dialect, events, pres
             assert latest_todos.text in [call.text for call in turn.request.calls]
 
 
-@for_any_session
-def test_every_request_is_valid(dialect, events, preset):
-    agent = played(dialect, preset, events)
+@for_the_same_sessions
+def test_every_request_is_valid(played, events, preset):
+    agent = played(preset, events)
     for turn in agent.turns:
         agent.dialect.provider.check(turn.request)
         assert [block.call_id for block in turn.request.calls] == [block.call_id for block in turn.request.results]
 
 
-@for_any_session
-def test_nothing_is_put_in_the_assistants_mouth(dialect, events, preset):
-    agent = played(dialect, preset, events)
+@for_the_same_sessions
+def test_nothing_is_put_in_the_assistants_mouth(played, events, preset):
+    agent = played(preset, events)
     steps = [event for event in events if isinstance(event, Step)]
     own_words = {step.text for step in steps} | {step.thinking for step in steps}
     typed = {event.text for event in events if isinstance(event, Prompt)}
@@ -95,9 +115,9 @@ def test_nothing_is_put_in_the_assistants_mouth(dialect, events, preset):
                 assert block.text in typed or block.text.startswith("[Archive record")
 
 
-@for_any_session
-def test_it_fits_and_no_stage_grows_the_context(dialect, events, preset):
-    agent = played(dialect, preset, events)
+@for_the_same_sessions
+def test_it_fits_and_no_stage_grows_the_context(played, events, preset):
+    agent = played(preset, events)
     for turn in agent.turns:
         report = turn.result.report
         assert turn.request.tokens <= report.window
@@ -108,9 +128,9 @@ def test_it_fits_and_no_stage_grows_the_context(dialect, events, preset):
         assert later.request.tokens <= earlier.request.tokens + added
 
 
-@for_any_session
-def test_the_prefix_is_stable_and_pruned_content_never_returns(dialect, events, preset):
-    agent = played(dialect, preset, events)
+@for_the_same_sessions
+def test_the_prefix_is_stable_and_pruned_content_never_returns(played, events, preset):
+    agent = played(preset, events)
     for earlier, later in pairwise(agent.turns):
         before, after = ([block.identity for block in turn.request.blocks] for turn in (earlier, later))
         if not later.result.report.compacted:

@@ -59,8 +59,9 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-def install(host, ours=None, **options):
-    """`ours` are Better Compact's settings."""
+def install(host, ours=None, *, recall=False, **options):
+    """`ours` are Better Compact's settings. The server for `recall` takes three times as long to start as the host."""
+    host.starts_our_mcp_server = recall
     host.configure(**options)
     if ours:
         use_settings(host, **ours)

@@ -16,6 +16,10 @@ from typing import Any, Self, TypeVar
 REPO = Path(__file__).resolve().parents[2]
 HOSTS_BIN = REPO / ".hosts" / "bin"
 NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "PYDANTIC_AI_NO_BANNER": "1", "DO_NOT_TRACK": "1"}
+COMPILED_CODE = {"BUN_RUNTIME_TRANSPILER_CACHE_PATH": str(REPO / ".hosts" / "cache")}
+"""Bun keeps it by the hash of its source. In each new home it would compile Oh My Pi afresh."""
+NO_HOSTS = {"PATH": str(Path(sys.executable).parent)}
+"""Spares `doctor` the time that each host takes to start."""
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 
 T = TypeVar("T")
@@ -53,6 +57,7 @@ class Sandbox:
             "LANG": "C.UTF-8",
             "TERM": "xterm-256color",
             **NO_TELEMETRY,
+            **COMPILED_CODE,
         }
         return self
 

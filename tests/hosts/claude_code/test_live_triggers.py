@@ -40,7 +40,7 @@ pytestmark = pytest.mark.host
 
 
 def test_the_threshold_prunes_and_a_resume_matches(claude_code, server):
-    host = install(claude_code, LIGHT | ONLY_WHEN_ASKED, window=100_000)
+    host = install(claude_code, LIGHT | ONLY_WHEN_ASKED, recall=True, window=100_000)
     task = work(host, 135_000)
     requests = server.agent_requests
     cuts = prefix_changes(requests)
@@ -64,7 +64,7 @@ def test_a_request_that_is_too_long_is_pruned_and_sent_again(claude_code, server
 
 
 def test_compact_prunes_as_instructed_and_the_model_recalls_through_mcp(claude_code, server, sandbox):
-    host = install(claude_code, LIGHT)
+    host = install(claude_code, LIGHT, recall=True)
     task = work(host, 70_000)
     host.prompt("/compact keep part-002.txt", resume=True)
 
@@ -86,7 +86,7 @@ def test_compact_prunes_as_instructed_and_the_model_recalls_through_mcp(claude_c
 
 
 def test_a_rule_against_recall_stands(claude_code, server):
-    host = install(claude_code, settings={"permissions": {"ask": [RECALL_TOOL]}})
+    host = install(claude_code, recall=True, settings={"permissions": {"ask": [RECALL_TOOL]}})
     server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, query="x"))
     outcome = json.loads(host.prompt("Search.", "--output-format", "json").stdout)
     assert [denial["tool_name"] for denial in outcome["permission_denials"]] == [RECALL_TOOL]

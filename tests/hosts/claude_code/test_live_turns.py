@@ -44,7 +44,7 @@ def ninety_steps(host):
 
 def test_a_long_turn_with_default_settings_costs_at_most_seven_tenths(claude_code, server, sandbox):
     server.anthropic.binds_thinking = True
-    host = install(claude_code, window=1_000_000)
+    host = install(claude_code, recall=True, window=1_000_000)
     bill, task = ninety_steps(host)
     with ModelServer() as bare_server, Sandbox() as bare_sandbox:
         bare, _ = ninety_steps(ClaudeCode(bare_sandbox, bare_server).configure(window=1_000_000))

@@ -24,10 +24,7 @@ from support.claude_plugin import (
     work,
 )
 from support.model_server import in_order, prefix_changes
-from support.sandbox import HOSTS_BIN, REPO
-
-NO_HOSTS = {"PATH": str(Path(sys.executable).parent)}
-"""Spares `doctor` the time that each host takes to start."""
+from support.sandbox import HOSTS_BIN, NO_HOSTS, REPO
 
 
 @pytest.fixture
@@ -151,14 +148,14 @@ def test_installed_both_ways_it_still_prunes_once(marketplace, server, sandbox):
 
 @pytest.mark.host
 def test_uninstall_after_use_leaves_nothing(claude_code, sandbox):
-    install(claude_code).terminal().close()
+    install(claude_code, recall=True).terminal().close()
     sandbox.run("better-compact", "uninstall", "claude-code")
     assert list((claude_code.config_dir / "skills").iterdir()) == []
 
 
 @pytest.mark.host
 def test_when_its_python_has_moved_it_uses_the_command_on_the_path(claude_code, server, sandbox):
-    host = install(claude_code, window=100_000)
+    host = install(claude_code, recall=True, window=100_000)
     launcher = host.config_dir / "skills/better-compact/bin/better-compact"
     launcher.write_text(launcher.read_text().replace(sys.executable, "/gone/python"))
     sandbox.write(sandbox.project / "better-compact", "#!/bin/sh\necho The project's own").chmod(0o700)
@@ -174,7 +171,7 @@ def test_when_its_python_has_moved_it_uses_the_command_on_the_path(claude_code, 
 
 @pytest.mark.host
 def test_the_plugin_that_version_1_installed_works_on_and_its_sessions_too(claude_code, server, sandbox):
-    host = install(claude_code, window=100_000)
+    host = install(claude_code, recall=True, window=100_000)
     folder = host.config_dir / "skills/better-compact"
     shutil.rmtree(folder / "hooks")
     shutil.copytree(Path(__file__).with_name("plugin-1"), folder / "hooks")

@@ -11,7 +11,7 @@ from support import corpus
 from support.model_server import Hang, Reply, ToolCall, Usage, in_order, prefix_changes
 from support.proxy import reachable_from
 from support.rollouts import Rollout
-from support.sandbox import wait_until
+from support.sandbox import NO_HOSTS, wait_until
 from support.steps import log
 
 pytestmark = pytest.mark.host
@@ -163,7 +163,7 @@ def test_resume_opens_the_terminal_and_the_model_recalls_over_mcp(codex, server)
 
     terminal.wait_for("Recalled it.")
     assert task.facts[0] in server.agent_requests[-1].results[-1].text
-    assert "reaches Python" in codex.sandbox.run("better-compact", "doctor", check=False).stdout
+    assert "reaches Python" in codex.sandbox.run("better-compact", "doctor", env=NO_HOSTS, check=False).stdout
 
 
 def test_long_outputs_stay_as_codex_cuts_them(codex, server):

@@ -233,7 +233,7 @@ def test_package_upgraded_and_then_removed_under_a_running_host(host, server, sa
 
     release = shutil.copytree(package, sandbox.root / "release")
     for name, old, new in [
-        ("commands.py", "tokens sent", "tokens go out"),
+        ("extension.py", "tokens sent", "tokens go out"),
         ("shared_shim/idle.mjs", "// Asks", "// New: asks"),
     ]:
         path = release / "hosts" / "pi" / name

@@ -15,6 +15,8 @@ class ClaudeCode(Host):
         read=lambda path: ToolCall("Read", {"file_path": str(path)}),
     )
 
+    starts_our_mcp_server = True
+
     @property
     def config_dir(self) -> Path:
         return self.sandbox.home / ".claude"
@@ -39,10 +41,12 @@ class ClaudeCode(Host):
         permissions = {"allow": ["Read", "Bash", "Edit", "Write"], "defaultMode": "default"}
         self.sandbox.write(self.config_dir / "settings.json", {"permissions": permissions, **(settings or {})})
         # The answers to the questions that the terminal UI asks on a first start.
+        project = {"hasTrustDialogAccepted": True}
+        project |= {} if self.starts_our_mcp_server else {"disabledMcpServers": ["plugin:better-compact:archive"]}
         first_start = {
             "hasCompletedOnboarding": True,
             "customApiKeyResponses": {"approved": [API_KEY], "rejected": []},
-            "projects": {str(self.sandbox.project): {"hasTrustDialogAccepted": True}},
+            "projects": {str(self.sandbox.project): project},
         }
         self.sandbox.write(self.sandbox.home / ".claude.json", first_start)
 

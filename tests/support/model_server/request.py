@@ -17,6 +17,7 @@ from .reply import Answer, Usage
 Json = dict[str, Any]
 BLOCK_TOKENS = 3
 IMAGE_TOKENS = 1_500
+_canonical = json.JSONEncoder(sort_keys=True).encode
 
 _SUMMARY_ORDER = re.compile(
     r"<summary> block|CONTEXT CHECKPOINT COMPACTION|context checkpoint summary|anchored summary|handoff document", re.I
@@ -33,7 +34,7 @@ def count_tokens(text: str) -> int:
 
 
 def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
+    return hashlib.sha256(_canonical(values).encode()).hexdigest()[:24]
 
 
 def as_parts(content: str | list[Json] | None) -> list[Json]:
@@ -184,8 +185,11 @@ def prefix_hashes(blocks: Iterable[Block]) -> list[str]:
     """For each block, a hash of it and of everything before it."""
     hashes: list[str] = []
     for block in blocks:
-        hashes.append(digest(hashes[-1:], block.identity))
+        hashes.append(_chained(tuple(hashes[-1:]), block.identity))
     return hashes
+
+
+_chained = lru_cache(maxsize=8192)(digest)
 
 
 def prefix_changes(requests: Sequence[Request]) -> list[int]:
