@@ -39,7 +39,9 @@ IN_MEMORY, ROOM_NEEDED = "/dev/shm", 4 << 30
 
 
 def pytest_configure():
-    """The store flushes every write, and on a journaled disk that takes a third of a test's time."""
+    # Each worker imports every framework, and the collector would walk them again and again.
+    gc.set_threshold(100_000)
+    # The store flushes every write, and on a journaled disk that takes a third of a test's time.
     is_usable = os.access(IN_MEMORY, os.W_OK) and not os.statvfs(IN_MEMORY).f_flag & os.ST_NOEXEC
     if is_usable and shutil.disk_usage(IN_MEMORY).free > ROOM_NEEDED and "TMPDIR" not in os.environ:
         tempfile.tempdir = IN_MEMORY
@@ -51,7 +53,6 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_collection_finish():
-    # Or each full collection would walk every framework that the tests import.
     gc.freeze()
 
 

@@ -80,7 +80,7 @@ def test_opencode_imports_a_compacted_export_and_goes_on(opencode, server, sandb
     document = after_native_compaction(40)
     document["messages"][-1]["info"]["tokens"] |= {"total": 199_000}
     path = sandbox.write(sandbox.project / "export.json", document)
-    sandbox.run("better-compact", "compact", path, "--target-tokens", "4000")
+    sandbox.ours("compact", path, "--target-tokens", "4000")
     notes = [m["parts"][0]["text"] for m in read_session(path).messages if m["parts"][0].get("synthetic")]
 
     opencode.run("import", path)
@@ -125,11 +125,11 @@ def test_a_session_in_the_database_reads_as_its_export_and_is_never_written(open
 
     stored, exported = (Conversation(FORMAT, read_session(each).messages).history for each in (path, export_path))
     assert list(stored.digests()) == list(exported.digests())
-    assert SESSION in sandbox.run("better-compact", "context").stdout
-    assert "opencode  Made up" in sandbox.run("better-compact", "savings", "--window", "30000").stdout
-    sandbox.run("better-compact", "report", path, "--window", "30000", "--output", "report.html")
+    assert SESSION in sandbox.ours("context").stdout
+    assert "opencode  Made up" in sandbox.ours("savings", "--window", "30000").stdout
+    sandbox.ours("report", path, "--window", "30000", "--output", "report.html")
     for command in (["compact", path], ["compact", path, "--output", "out.json"]):
-        refused = sandbox.run("better-compact", *command, check=False)
+        refused = sandbox.ours(*command, check=False)
         assert refused.returncode == 1 and "never changed" in refused.stderr
     assert database.read_bytes() == before
     assert sessions_in(database, sandbox.home) == sessions_in(export_path, sandbox.project) == []

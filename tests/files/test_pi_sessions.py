@@ -11,8 +11,9 @@ from better_compact.files.rewriting import FileOptions, compact_file, restore_fi
 from better_compact.store.folder import FolderStore
 from support import corpus
 from support.closed import cli, compact, contents, items, output_of, reachable, typed
+from support.model_server import in_order
 from support.mutations import mutated
-from support.pi_family import TASK, Rpc, is_pruned, worked
+from support.pi_family import TASK, Rpc, is_pruned
 from support.pi_messages import compaction, session, steps, text, user, written
 
 SMALL = ("--window", "40000")
@@ -76,7 +77,7 @@ def test_what_pi_had_summarized_stays_out_and_the_rest_stays_within_reach(path, 
 @versions
 def test_real_pi_resumes_a_compacted_file(pi, server, sandbox, version):
     path = written(after_a_native_compaction(version, cwd=sandbox.project), sandbox.root / "session.jsonl")
-    sandbox.run("better-compact", "compact", path, *SMALL, "--aggressive")
+    sandbox.ours("compact", path, *SMALL, "--aggressive")
 
     pi.prompt("Go on", "--session", path)
 
@@ -90,10 +91,11 @@ def test_real_pi_resumes_a_compacted_file(pi, server, sandbox, version):
 @pytest.mark.host
 @pytest.mark.parametrize("host", ["pi", "omp"], indirect=True)
 def test_hosts_own_file_is_compacted_even_while_open_and_resumed_without_the_extension(host, server, sandbox):
-    task = worked(host, 100_000)
-    before, rpc = server.agent_requests[-1], Rpc(host, "-c")
+    rpc, task = Rpc(host), host.long_task(100_000, step_tokens=6_000)
+    rpc.prompt(TASK)
+    before, server.script = server.agent_requests[-1], in_order()
     rpc.prompt("Just before")
-    sandbox.run("better-compact", "compact", host.session_files()[-1], "--aggressive")
+    sandbox.ours("compact", host.session_files()[-1], "--aggressive")
     rpc.prompt("Just after")
     rpc.close()
 
@@ -199,7 +201,7 @@ def test_the_last_usage_shrinks_with_the_context_and_keeps_what_was_billed(path)
 @pytest.mark.host
 def test_real_pi_does_not_summarize_a_full_session_once_it_is_compacted(pi, server, sandbox):
     path = written(nearly_full(sandbox.project), sandbox.root / "session.jsonl")
-    sandbox.run("better-compact", "compact", path, *SMALL)
+    sandbox.ours("compact", path, *SMALL)
 
     pi.prompt("Go on", "--session", path)
 

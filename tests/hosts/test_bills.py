@@ -29,7 +29,7 @@ def assert_cheaper(host, ours, bare):
 def test_with_the_plugin(host, sandbox):
     host.configure(window=WINDOW)
     bare = bill_of(host, lambda: host.prompt(PROMPT, timeout=600))
-    sandbox.run("better-compact", "install", host.program)
+    sandbox.ours("install", host.program)
 
     assert_cheaper(host, bill_of(host, lambda: host.prompt(PROMPT, timeout=600)), bare)
 

@@ -37,7 +37,7 @@ def lines_shown(request, name):
 
 @pytest.mark.parametrize("host", ["pi", "omp", "opencode"], indirect=True)
 def test_edited_file_is_shown_as_it_stands_and_an_attachment_keeps_its_name(host, server, sandbox):
-    sandbox.run("better-compact", "install", host.program)
+    sandbox.ours("install", host.program)
     sandbox.write(sandbox.state / "settings.json", {"maxTokens": 45_000})
     source = sandbox.write(sandbox.project / "rows.py", SOURCE)
     sandbox.write(
@@ -64,4 +64,4 @@ def test_edited_file_is_shown_as_it_stands_and_an_attachment_keeps_its_name(host
     if host.program != "pi":
         assert "Rule 150:" in server.agent_requests[0].text and "Rule 150:" not in last.text
         ref = re.search(r"SPEC\.md[^\n]*?(bc:\d{18})", last.text)[1]
-        assert "Rule 150:" in sandbox.run("better-compact", "recall", ref).stdout
+        assert "Rule 150:" in sandbox.ours("recall", ref).stdout

@@ -90,7 +90,7 @@ def test_a_value_is_found_three_compactions_later_and_another_is_offered(kind, s
     if kind is Codex:
         # It does not otherwise wait for a server that is slow to start.
         host.configure(settings="mcp_optional_startup_grace_ms = 60000")
-    sandbox.run("better-compact", "install", host.program)
+    sandbox.ours("install", host.program)
     sandbox.write(sandbox.state / "settings.json", {"maxTokens": 30_000, "offerRecall": True})
 
     def prompt(text, resume=False):

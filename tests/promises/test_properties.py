@@ -18,6 +18,7 @@ from support.host_dialects import HOST_DIALECTS
 from support.steps import Prompt, Step, sessions
 
 MOST_HELD = 20
+BREAKABLE = "better_compact.core.ladder.stages_in_order", "better_compact.store.archive.FolderArchive.add"
 
 
 @pytest.fixture(scope="module", params=WIRE_DIALECTS + HOST_DIALECTS, ids=lambda dialect: dialect.__name__)
@@ -26,14 +27,14 @@ def dialect(request):
 
 
 @pytest.fixture(scope="module")
-def played(dialect):
+def played(dialect, tmp_path_factory):
     """Gives the agent that has played a session. Each is played once, for all the promises that only look at it."""
     agents = {}
 
     def played(preset, events):
         if (key := (preset, repr(events))) not in agents:
-            with new_agent(dialect, preset) as agent:
-                agent.play(events)
+            agent = Agent(tmp_path_factory.mktemp("store"), dialect, preset=preset)
+            agent.play(events)
             assert not [warning for turn in agent.turns for warning in turn.result.report.warnings]
             if len(agents) > MOST_HELD:
                 return agent
@@ -43,13 +44,14 @@ def played(dialect):
     return played
 
 
-def for_any_session(test):
+def for_any_session(**more):
     few = settings(max_examples=settings.default.max_examples // 4)
-    return few(given(events=sessions(), preset=st.sampled_from(["auto", "auto", "light", "max"]))(test))
+    presets = st.sampled_from(["auto", "auto", "light", "max"])
+    return lambda test: few(given(events=sessions(), preset=presets, **more)(test))
 
 
 def for_the_same_sessions(test):
-    return seed(0)(for_any_session(test))
+    return seed(0)(for_any_session()(test))
 
 
 @contextmanager
@@ -58,7 +60,7 @@ def new_agent(dialect, preset):
         yield Agent(home, dialect, preset=preset)
 
 
-@for_any_session
+@for_any_session()
 def test_nothing_is_lost_across_restarts_and_forks(dialect, events, preset):
     with new_agent(dialect, preset) as agent:
         agent.play(events[: len(events) // 2])
@@ -139,24 +141,18 @@ def test_the_prefix_is_stable_and_pruned_content_never_returns(played, events, p
         assert pruned.isdisjoint(after)
 
 
-@for_any_session
-def test_untouched_content_is_untouched(dialect, events, preset):
-    with new_agent(dialect, preset) as agent:
-        agent.play(events)
-        original = copy.deepcopy(agent.history)
-        sent = agent.send(force=True).result.messages
+@for_the_same_sessions
+def test_untouched_content_is_untouched(played, events, preset):
+    agent = played(preset, events)
+    original = copy.deepcopy(agent.history)
+    sent = agent.compactor.prepare(agent.history, agent.session, agent.dialect.format, agent.now, force=True).messages
     assert agent.history == original
     marked = [message for message in agent.history if UNKNOWN_FIELD.items() <= message.items()]
     assert len(marked) == sum(isinstance(event, Prompt) for event in events)
     assert [message for message in sent if message in marked] == marked
 
 
-@pytest.mark.parametrize(
-    "broken",
-    ["better_compact.core.ladder.stages_in_order", "better_compact.store.archive.FolderArchive.add"],
-    ids=["ladder", "store"],
-)
-@for_any_session
+@for_any_session(broken=st.sampled_from(BREAKABLE))
 def test_a_failure_sends_the_last_valid_plan_and_is_told_once(dialect, broken, events, preset):
     with new_agent(dialect, preset) as agent:
         healthy = agent.play(events[: len(events) // 2])

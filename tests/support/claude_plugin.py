@@ -65,7 +65,7 @@ def install(host, ours=None, *, recall=False, **options):
     host.configure(**options)
     if ours:
         use_settings(host, **ours)
-    host.sandbox.run("better-compact", "install", "claude-code")
+    host.sandbox.ours("install", "claude-code")
     return host
 
 

@@ -34,7 +34,7 @@ export default () => {};
 
 
 def install(host, **settings):
-    host.sandbox.run("better-compact", "install", host.program)
+    host.sandbox.ours("install", host.program)
     if settings:
         host.sandbox.write(host.config_dir / "better-compact.json", settings)
     return host
@@ -63,6 +63,15 @@ def worked(host, tokens=45_000, *flags):
     host.prompt(TASK, *flags)
     host.server.script = in_order()
     return task
+
+
+def working(host, tokens=45_000):
+    """The same over RPC, with the host left open."""
+    rpc = Rpc(host)
+    host.long_task(tokens, step_tokens=6_000)
+    rpc.prompt(TASK)
+    host.server.script = in_order()
+    return rpc
 
 
 def reopened(host):

@@ -9,15 +9,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
+from unittest import mock
+
+from click.testing import CliRunner
+
+from better_compact.cli import main
 
 REPO = Path(__file__).resolve().parents[2]
 HOSTS_BIN = REPO / ".hosts" / "bin"
 NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "PYDANTIC_AI_NO_BANNER": "1", "DO_NOT_TRACK": "1"}
-COMPILED_CODE = {"BUN_RUNTIME_TRANSPILER_CACHE_PATH": str(REPO / ".hosts" / "cache")}
-"""Bun keeps it by the hash of its source. In each new home it would compile Oh My Pi afresh."""
+COMPILED_CODE = {
+    "BUN_RUNTIME_TRANSPILER_CACHE_PATH": str(REPO / ".hosts" / "cache" / "bun"),
+    "NODE_COMPILE_CACHE": str(REPO / ".hosts" / "cache" / "node"),
+}
+"""Both check it against its source. In each new home they would compile the hosts afresh."""
 NO_HOSTS = {"PATH": str(Path(sys.executable).parent)}
 """Spares `doctor` the time that each host takes to start."""
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
@@ -29,10 +37,11 @@ Env = Mapping[str, str] | None
 def wait_until(condition: Callable[[], T], timeout: float = 30, describe: Callable[[], str] = str) -> T:
     """Return the first true value of `condition`, or fail."""
     deadline = time.monotonic() + timeout
+    pause = 0.02
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"Still waiting after {timeout} s. {describe()}")
-        time.sleep(0.05)
+        time.sleep(pause := min(pause * 1.5, 0.25))
     return value
 
 
@@ -108,6 +117,16 @@ class Sandbox:
             shown = shlex.join(map(str, command))[:500]
             raise AssertionError(f"{shown} {problem}\nstdout: {stdout[-4000:]}\nstderr: {stderr[-4000:]}")
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+    def ours(self, *arguments: str | Path, env: Env = None, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Our command as `run` would run it, but in this process. For tests that are not about its start."""
+        full_env = {**self.env, "PWD": str(self.project), **(env or {})}
+        # The C library would keep the zone for later tests.
+        full_env.pop("TZ", None)
+        with mock.patch.dict(os.environ, full_env, clear=True), chdir(self.project):
+            result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert not (check and result.exit_code), result.output
+        return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 
     def terminal(self, *command: str | Path, env: Env = None, columns: int = 160, rows: int = 50) -> "Terminal":
         """Start a program in a terminal, on a tmux server of its own."""

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import uuid
 from collections import Counter
 
@@ -29,10 +30,6 @@ def adopted(host, name):
     path = corpus.unpack(name, host.sandbox.root)
     folder_of(host).mkdir(parents=True, exist_ok=True)
     return path.rename(folder_of(host) / f"{read_session(path).session}.jsonl")
-
-
-def ours(host, *arguments, **options):
-    return host.sandbox.run("better-compact", *arguments, **options)
 
 
 def resumed(host, path, prompt="Go on"):
@@ -70,30 +67,31 @@ def worked(host, *replies, model="claude-sonnet-4-5"):
     return folder_of(host) / f"{session}.jsonl"
 
 
-@MODES
-@pytest.mark.parametrize("name", corpus.names("claude-code/*"))
-def test_a_recorded_session_resumes_twice_over(claude_code, name, flags):
-    path = adopted(claude_code, name)
-    prompts = typed(path)
+def resumed_twice_over(host, path, flags):
+    """The first request after the first compaction."""
+    prompts, requests = typed(path), []
     for prompt in ("First follow-up", "Second follow-up"):
-        ours(claude_code, "claude", *flags)
-        sent = assert_it_sends_what_we_read(claude_code, path, prompt).text
+        host.sandbox.ours("claude", path.stem, *flags)
+        requests.append(assert_it_sends_what_we_read(host, path, prompt))
         prompts.append(prompt)
+        sent = requests[-1].text
         assert [text for text in prompts if text.strip() not in sent] == []
+    return requests[0]
 
 
-def test_what_is_left_of_the_large_recorded_sessions(claude_code):
+def test_recorded_sessions_resume_twice_over_and_what_is_left_of_the_large_ones(claude_code):
     """The default keeps every call whole, so the agent's edits and scripts stay. Only folding takes those."""
     names = [name for name in corpus.names("claude-code/*") if isinstance(name, str)] or pytest.skip("no corpus")
     sent = Counter()
     for path in (adopted(claude_code, name) for name in names):
         original = path.read_bytes()
-        if len(original) > 1_000_000 and (tokens := message_tokens(resumed(claude_code, path))) > 100_000:
-            sent["before"] += tokens
-            for mode, flags in (("default", ()), ("aggressive", ("--aggressive",))):
-                path.write_bytes(original)
-                ours(claude_code, "claude", path.stem, *flags)
-                sent[mode] += message_tokens(resumed(claude_code, path))
+        tokens = {"before": message_tokens(resumed(claude_code, path)) if len(original) > 1_000_000 else 0}
+        for mode, flags in (("default", ()), ("aggressive", ("--aggressive",))):
+            path.write_bytes(original)
+            shutil.rmtree(claude_code.sandbox.state, ignore_errors=True)
+            tokens[mode] = message_tokens(resumed_twice_over(claude_code, path, flags))
+        sent.update(tokens if tokens["before"] > 100_000 else {})
+        claude_code.server.requests.clear()
     print({mode: round(tokens / sent["before"], 3) for mode, tokens in sent.items()})
     assert sent["aggressive"] <= sent["before"] / 3 and sent["default"] <= sent["before"] * 2 / 3
 
@@ -102,10 +100,10 @@ def test_what_is_left_of_the_large_recorded_sessions(claude_code):
 def test_its_own_session_resumes_with_bound_thinking_and_is_restored(claude_code, flags):
     claude_code.server.anthropic.binds_thinking = True
     path = worked(claude_code, model="claude-opus-5-6")
-    ours(claude_code, "claude", "--keep-tokens", "8000", *flags)
+    claude_code.sandbox.ours("claude", "--keep-tokens", "8000", *flags)
     sent = assert_it_sends_what_we_read(claude_code, path, "A later turn").text
     assert "file0 line 100" not in sent and "file7 line 100" in sent and "plain-text transcript" in sent
-    ours(claude_code, "restore", path.stem)
+    claude_code.sandbox.ours("restore", path.stem)
     claude_code.server.anthropic.binds_thinking = False
     sent = resumed(claude_code, path).text
     assert "file0 line 100" in sent and "A later turn" in sent and "Archive record" not in sent
@@ -122,7 +120,7 @@ def test_a_session_that_was_full_resumes_without_the_hosts_own_compaction(claude
     path = saved(recorder, folder_of(claude_code))
     claude_code.sandbox.env["DISABLE_AUTO_COMPACT"] = "1"
     assert "too long" in claude_code.run("-p", "Go on", "--resume", SESSION, check=False).stdout
-    ours(claude_code, "claude", *flags)
+    claude_code.sandbox.ours("claude", *flags)
     del claude_code.sandbox.env["DISABLE_AUTO_COMPACT"]
     assert resumed(claude_code, path).tokens < 80_000
 
@@ -134,7 +132,7 @@ def test_a_session_that_stays_large_is_reopened_on_the_long_context_model(claude
     saved(recorder, folder_of(claude_code))
     claude_code.configure(window=1_000_000)
     del claude_code.sandbox.env["CLAUDE_CODE_AUTO_COMPACT_WINDOW"]
-    _, *arguments = shlex.split(ours(claude_code, "claude").stdout.partition("To carry on: ")[2])
+    _, *arguments = shlex.split(claude_code.sandbox.ours("claude").stdout.partition("To carry on: ")[2])
     claude_code.run("-p", "Go on", *arguments)
     (request,) = claude_code.server.agent_requests
     assert request.tokens > 200_000 and not claude_code.server.summary_requests
@@ -148,11 +146,11 @@ def test_half_a_last_line_and_settings_before_the_boundary(claude_code, flags):
     recorder.entries.insert(0, settings)
     path = saved(recorder, folder_of(claude_code))
     path.write_bytes(recorder.data() + b'{"type":"assistant","uuid":"torn","message":{"conte')
-    ours(claude_code, "claude", *flags)
+    claude_code.sandbox.ours("claude", *flags)
     claude_code.run("-p", "Go on", "--resume", "my-title")
     (request,) = claude_code.server.agent_requests
     assert "Please do one" in request.text and "one-0 line 100" not in request.text and not request.refusal
-    ours(claude_code, "restore", SESSION)
+    claude_code.sandbox.ours("restore", SESSION)
     assert "one-0 line 100" in resumed(claude_code, path, "Again").text and typed(path)[-2:] == ["Go on", "Again"]
 
 
@@ -160,7 +158,7 @@ def test_half_a_last_line_and_settings_before_the_boundary(claude_code, flags):
 def test_the_model_is_not_told_that_its_view_of_a_pruned_file_is_current(claude_code, is_compacted):
     path = worked(claude_code)
     if is_compacted:
-        ours(claude_code, "claude", "--keep-tokens", "3000")
+        claude_code.sandbox.ours("claude", "--keep-tokens", "3000")
     edit = {
         "file_path": str(claude_code.sandbox.project / "0.txt"),
         "old_string": "line 7 ",
@@ -178,7 +176,7 @@ def test_a_mentioned_file_stays_in_what_it_sends(claude_code):
     claude_code.prompt("Count", resume=True)
     (path,) = claude_code.session_files()
     assert "note line 100" in claude_code.server.agent_requests[-1].text
-    ours(claude_code, "claude", "--keep-tokens", "0")
+    claude_code.sandbox.ours("claude", "--keep-tokens", "0")
     sent = assert_it_sends_what_we_read(claude_code, path).text
     assert "note line 100" in sent and "Look at @notes.txt" in sent and "\n1500\n" not in sent
 
@@ -191,7 +189,7 @@ def test_after_its_own_compaction_the_summary_stays(claude_code, flags):
     claude_code.server.requests.clear()
     claude_code.server.script = in_order(Reply(calls=[claude_code.tools.shell("seq 3000")]))
     resumed(claude_code, path)
-    assert json.loads(ours(claude_code, "claude", "--keep-tokens", "0", "--json", *flags).stdout)["compacted"]
+    assert json.loads(claude_code.sandbox.ours("claude", "--keep-tokens", "0", "--json", *flags).stdout)["compacted"]
     assert summary.strip() in assert_it_sends_what_we_read(claude_code, path).text
 
 
@@ -201,11 +199,11 @@ def test_a_running_session_is_refused_until_it_is_killed(claude_code):
     claude_code.server.script = in_order(Hang())
     process = claude_code.sandbox.start(claude_code.executable, "-p", "Wait", "--resume", path.stem)
     wait_until(lambda: len(claude_code.server.requests) > earlier)
-    assert f"is open (pid {process.pid})" in ours(claude_code, "claude", check=False).stderr
+    assert f"is open (pid {process.pid})" in claude_code.sandbox.ours("claude", check=False).stderr
     process.kill()
     process.wait()
     assert list(claude_code.config_dir.glob("sessions/*.json"))
-    assert "To undo" in ours(claude_code, "claude", "--keep-tokens", "3000").stdout
+    assert "To undo" in claude_code.sandbox.ours("claude", "--keep-tokens", "3000").stdout
 
 
 @MODES

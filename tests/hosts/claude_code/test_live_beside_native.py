@@ -85,11 +85,17 @@ def restoring(host, set_up):
     sandbox.write(sandbox.project / ".claude/skills/tidy/SKILL.md", "---\ndescription: Tidy\n---\nSort the imports.")
     sandbox.write(sandbox.project / "lib/CLAUDE.md", "Tabs in lib.")
     code = sandbox.write(sandbox.project / "lib/a.py", "the_recent_value = 1\n")
+    until_the_test_ends = f"while [ -d {sandbox.root} ]; do sleep 1; done"
     opening = [
         calling("Skill", skill="tidy"),
         calling("ToolSearch", query="select:TaskCreate"),
         calling("TaskCreate", subject="Mend the parser", description="It drops commas"),
-        calling("Bash", command="sleep 600", description="The long build", run_in_background=True),
+        calling(
+            "Bash",
+            command=until_the_test_ends,
+            description="The long build",
+            run_in_background=True,
+        ),
         Reply(calls=[host.tools.read(code)]),
     ]
     then(host, opening, 50_000)

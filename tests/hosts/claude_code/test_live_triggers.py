@@ -50,7 +50,7 @@ def test_the_threshold_prunes_and_a_resume_matches(claude_code, server):
 
     assert prefix_changes([requests[-1], next_request(host)]) == []
     assert not asides(server) and not server.refusals
-    assert task.facts[0] in host.sandbox.run("better-compact", "search", task.facts[0]).stdout
+    assert task.facts[0] in host.sandbox.ours("search", task.facts[0]).stdout
 
 
 def test_a_request_that_is_too_long_is_pruned_and_sent_again(claude_code, server):
@@ -99,7 +99,7 @@ def test_a_subagent_is_pruned_at_the_hosts_threshold(claude_code, server, sandbo
     *_, last_of_subagent, last = server.agent_requests
     assert is_pruned(last_of_subagent) and not notices(last)
     ref = ref_of_fact(last_of_subagent, sandbox.state, task.facts[0])
-    assert task.facts[0] in sandbox.run("better-compact", "recall", ref).stdout
+    assert task.facts[0] in sandbox.ours("recall", ref).stdout
     assert not asides(server) and not server.refusals
 
 
@@ -207,14 +207,14 @@ def test_a_closed_compaction_and_restore_understand_the_session(claude_code, ser
     assert len(boundaries(path)) >= 2
     live = server.agent_requests[-1]
 
-    sandbox.run("better-compact", "claude", "--aggressive", "--keep-tokens", "1000")
+    sandbox.ours("claude", "--aggressive", "--keep-tokens", "1000")
     closed = next_request(host, "After the closed one.")
     assert closed.tokens < live.tokens and len(notices(closed)) == 1
     work(host, closed.tokens + 15_000, "And more.", resume=True)
     host.prompt("/compact", resume=True)
     assert len(notices(next_request(host, "After the live one."))) == 1
 
-    sandbox.run("better-compact", "restore", path.stem)
+    sandbox.ours("restore", path.stem)
     assert boundaries(path) == []
     restored = next_request(host.configure(window=1_000_000, model="claude-sonnet-4-5[1m]"))
     assert [restored.text.count(fact) for fact in task.facts[3:]] == [1] * len(task.facts[3:])
@@ -244,8 +244,8 @@ def test_a_fork_that_has_written_nothing_is_pruned_and_restored(claude_code, ser
     assert any(PICTURE in path.read_text() for path in sandbox.state.glob("transcripts/*"))
 
     fork = host.session_files()[-1]
-    assert str(fork) in sandbox.run("better-compact", "uninstall", "claude-code").stdout
-    sandbox.run("better-compact", "restore", "--all")
+    assert str(fork) in sandbox.ours("uninstall", "claude-code").stdout
+    sandbox.ours("restore", "--all")
     host.prompt("And now?", "--resume", fork.stem)
     restored = server.agent_requests[-1]
     assert [restored.text.count(each) for each in (*task.facts, "Match this mock-up.", "What now?")].count(1) == len(

@@ -48,11 +48,11 @@ def environment(sandbox):
 
 
 def collect(sandbox):
-    return sandbox.run("better-compact", "gc", "--older-than", "0").stdout
+    return sandbox.ours("gc", "--older-than", "0").stdout
 
 
 def recalled(sandbox, ref):
-    return sandbox.run("better-compact", "recall", ref, check=False).stdout
+    return sandbox.ours("recall", ref, check=False).stdout
 
 
 def test_a_wheel_installs_the_plugin_and_can_be_replaced_under_a_running_host(claude_code, server, sandbox):

@@ -113,7 +113,7 @@ def test_doctor_finds_a_fault_just_where_the_host_does_not_prune(claude_code, sa
     sandbox.write(sandbox.project / ".claude/settings.local.json", local)
     host.prompt("Hello.")
     assert ("Better Compact found nothing" in host.prompt("/compact", resume=True, check=False).stdout) is is_on
-    assert ("No faults" in sandbox.run("better-compact", "doctor", env=NO_HOSTS, check=False).stdout) is is_on
+    assert ("No faults" in sandbox.ours("doctor", env=NO_HOSTS, check=False).stdout) is is_on
 
 
 @pytest.mark.host
@@ -125,7 +125,7 @@ def test_the_marketplaces_plugin_prunes_and_recalls_from_a_store_elsewhere(marke
     server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, ref=ref))
     marketplace.prompt("Recall it.", resume=True)
     assert task.facts[0] in server.agent_requests[-1].results[-1].text and not sandbox.state.exists()
-    assert "reaches Python" in sandbox.run("better-compact", "doctor", env=NO_HOSTS, check=False).stdout
+    assert "reaches Python" in sandbox.ours("doctor", env=NO_HOSTS, check=False).stdout
 
 
 @pytest.mark.host
@@ -138,7 +138,7 @@ def test_the_marketplaces_plugin_says_how_to_get_python(marketplace, sandbox):
 
 @pytest.mark.host
 def test_installed_both_ways_it_still_prunes_once(marketplace, server, sandbox):
-    said = sandbox.run("better-compact", "install", "claude-code").stdout
+    said = sandbox.ours("install", "claude-code").stdout
     assert "marketplace's copy is installed too, and is loaded in this one's place" in said
     (marketplace.config_dir / "skills/better-compact/hooks/index.mjs").write_text("export function register() {}")
     work(marketplace, 75_000)
@@ -149,7 +149,7 @@ def test_installed_both_ways_it_still_prunes_once(marketplace, server, sandbox):
 @pytest.mark.host
 def test_uninstall_after_use_leaves_nothing(claude_code, sandbox):
     install(claude_code, recall=True).terminal().close()
-    sandbox.run("better-compact", "uninstall", "claude-code")
+    sandbox.ours("uninstall", "claude-code")
     assert list((claude_code.config_dir / "skills").iterdir()) == []
 
 
@@ -186,7 +186,7 @@ def test_the_plugin_that_version_1_installed_works_on_and_its_sessions_too(claud
     assert "Preset light" in running.told and "out of date" in running.told and "Active plan" in running.told
     running.close()
 
-    sandbox.run("better-compact", "install", "claude-code")
+    sandbox.ours("install", "claude-code")
     host.prompt("/compact", resume=True)
     request = next_request(host)
     assert is_pruned(request) and ref_of_fact(request, sandbox.state, task.facts[0])

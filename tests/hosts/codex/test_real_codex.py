@@ -18,7 +18,7 @@ pytestmark = pytest.mark.host
 
 
 def compact(codex, *arguments, **options):
-    return codex.sandbox.run("better-compact", "codex", "--keep-tokens", "3000", *arguments, **options)
+    return codex.sandbox.ours("codex", "--keep-tokens", "3000", *arguments, **options)
 
 
 def work(codex, tokens=35_000):
@@ -57,7 +57,7 @@ def test_resumes_forks_and_restores_a_compacted_session(codex, server):
     assert prefix_changes([resumed, forked]) == []
     assert prefix_changes([full, sent_on(codex, "resume", early_fork)]) == []
 
-    codex.sandbox.run("better-compact", "restore", session)
+    codex.sandbox.ours("restore", session)
 
     restored = sent_on(codex, "resume", session)
     assert prefix_changes([full, restored]) == []
@@ -148,7 +148,7 @@ def test_resume_opens_the_terminal_and_the_model_recalls_over_mcp(codex, server)
     codex.sandbox.env["BETTER_COMPACT_HOME"] = str(codex.sandbox.root / "elsewhere")
     # Codex does not otherwise wait for a server that is slow to start.
     codex.configure(settings="mcp_optional_startup_grace_ms = 60000")
-    codex.sandbox.run("better-compact", "install", "codex")
+    codex.sandbox.ours("install", "codex")
     task, _, _ = work(codex)
 
     def recall(request):
@@ -163,7 +163,7 @@ def test_resume_opens_the_terminal_and_the_model_recalls_over_mcp(codex, server)
 
     terminal.wait_for("Recalled it.")
     assert task.facts[0] in server.agent_requests[-1].results[-1].text
-    assert "reaches Python" in codex.sandbox.run("better-compact", "doctor", env=NO_HOSTS, check=False).stdout
+    assert "reaches Python" in codex.sandbox.ours("doctor", env=NO_HOSTS, check=False).stdout
 
 
 def test_long_outputs_stay_as_codex_cuts_them(codex, server):
@@ -176,7 +176,7 @@ def test_long_outputs_stay_as_codex_cuts_them(codex, server):
     cut_by_codex = sent_on(codex, "resume", session)
 
     compact(codex)
-    codex.sandbox.run("better-compact", "restore", session)
+    codex.sandbox.ours("restore", session)
 
     assert cut_by_codex.text.count("tokens truncated") == 2
     assert prefix_changes([cut_by_codex, sent_on(codex, "resume", session)]) == []
@@ -212,7 +212,7 @@ def test_older_rollout_resumes_with_the_history_that_we_wrote(codex, server, nam
     resumed = sent_on(codex, "resume", session)
     assert [call.call_id for call in resumed.calls] == call_ids(rollout)
     assert resumed.tokens < full.tokens / 2
-    codex.sandbox.run("better-compact", "restore", session)
+    codex.sandbox.ours("restore", session)
     assert prefix_changes([full, sent_on(codex, "resume", session)]) == []
     assert server.refusals == []
 

@@ -20,7 +20,7 @@ RECALL = "better_compact_recall"
 def installed(sandbox, server):
     def installed(window=WINDOW, **options):
         hermes = Hermes(sandbox, server).configure(window=window, **options)
-        sandbox.run("better-compact", "install", "hermes")
+        sandbox.ours("install", "hermes")
         sandbox.write(hermes.config_dir / "better-compact.json", {"preset": "light"})
         return hermes
 
@@ -107,7 +107,7 @@ def test_commands_in_the_terminal(installed, server):
 
     # Hermes's own summary, asked for by name, replaces its history.
     ask("/compress", "Compressed")
-    found = hermes.sandbox.run("better-compact", "search", "Went on.").stdout
+    found = hermes.sandbox.ours("search", "Went on.").stdout
     assert "bc:" in found
 
 

@@ -5,7 +5,7 @@ import pytest
 def installed(opencode, sandbox):
     """The real OpenCode with a 70k window, and the plugin."""
     opencode.configure(window=70_000)
-    sandbox.run("better-compact", "install", "opencode")
+    sandbox.ours("install", "opencode")
     return opencode
 
 

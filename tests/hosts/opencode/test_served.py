@@ -65,7 +65,7 @@ def test_commands_answer_without_the_model(served, installed, server, use_settin
     wait_until(lambda: "tokens_after" in served.log)
     assert served.log.count("better-compact.json: compaction.preset must be") == 1
 
-    shown = sandbox.run("better-compact", "context").stdout
+    shown = sandbox.ours("context").stdout
     assert session in shown and "Plan    active" in shown
 
     use_settings(enabled=False)

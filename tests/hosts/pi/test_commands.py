@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.model_server import prefix_changes
-from support.pi_family import Rpc, install, is_pruned, reopened, worked
+from support.pi_family import install, is_pruned, worked, working
 from support.sandbox import wait_until
 
 pytestmark = pytest.mark.host
@@ -36,8 +36,7 @@ def test_commands_in_print_mode(host, server):
 
 @both
 def test_commands_over_rpc(host, server):
-    worked(install(host, automatic=False, preset="lite"))
-    rpc = Rpc(host, "-c")
+    rpc = working(install(host, automatic=False, preset="lite"))
 
     rpc.command("/better-compact-report")
     assert "compacts only when asked" in rpc.wait(lambda: [each for each in rpc.notices if "Context" in each])[0]
@@ -62,8 +61,9 @@ def test_commands_over_rpc(host, server):
 
 @both
 def test_settings_list_and_status_in_the_terminal(host):
-    worked(install(host))
-    terminal = reopened(host)
+    install(host).long_task(45_000, step_tokens=6_000)
+    terminal = host.terminal("Read every part.")
+    terminal.wait_for("Done.")
 
     terminal.submit("/better-compact")
     terminal.wait_for("tokens sent")

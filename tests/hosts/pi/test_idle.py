@@ -6,7 +6,19 @@ import shutil
 import pytest
 
 from support.model_server import Fault, Hang, Reply, in_order
-from support.pi_family import TASK, Clock, Rpc, add_extension, entries, install, is_pruned, plans, reopened, worked
+from support.pi_family import (
+    TASK,
+    Clock,
+    Rpc,
+    add_extension,
+    entries,
+    install,
+    is_pruned,
+    plans,
+    reopened,
+    worked,
+    working,
+)
 from support.sandbox import wait_until
 
 pytestmark = pytest.mark.host
@@ -26,14 +38,6 @@ def set_up(host, settings=None, **model):
     return Clock(install(host, preset="light", **own | (settings or {})))
 
 
-def left_open(host, **options):
-    rpc = Rpc(host, **options)
-    host.long_task(LARGE, step_tokens=6_000)
-    rpc.prompt(TASK)
-    host.server.script = in_order()
-    return rpc
-
-
 def has_said_so(rpc):
     return any(EXPIRED in notice for notice in rpc.notices)
 
@@ -48,7 +52,7 @@ def break_store(sandbox):
 @both
 def test_left_open_it_compacts_a_minute_after_expiry_and_says_so(host, server):
     clock = set_up(host)
-    rpc = left_open(host)
+    rpc = working(host, LARGE)
 
     clock.advance(LIFETIME)
     clock.wait_for_checks()
@@ -69,7 +73,7 @@ def test_it_waits_until_the_last_refresh_has_expired(pi, server, sandbox):
     stop = sandbox.root / "stop"
     decide = f"({{ action: process.getBuiltinModule('fs').existsSync({json.dumps(str(stop))}) ? 'stop' : 'warm' }})"
     add_extension(pi, "warm", f"export default (api) => api.on('cache_warming_decision', () => {decide});")
-    rpc = left_open(pi)
+    rpc = working(pi, LARGE)
     rpc.wait(lambda: len(entries(pi, "usage")) >= 4)
     stop.touch()
     clock.wait_for_checks()
@@ -87,7 +91,7 @@ def test_request_that_a_new_plan_has_replaced_is_not_kept_warm(pi):
     set_up(pi, promptCache={"short": 13}, reasoning=False)
     # The last handler to answer wins, so this one is loaded first.
     add_extension(pi, "a-warm", "export default (api) => api.on('cache_warming_decision', () => ({ action: 'warm' }));")
-    rpc = left_open(pi)
+    rpc = working(pi, LARGE)
     rpc.wait(lambda: entries(pi, "usage"))
 
     rpc.command("/better-compact")
@@ -97,7 +101,7 @@ def test_request_that_a_new_plan_has_replaced_is_not_kept_warm(pi):
 
 def test_busy_it_waits_and_a_message_sent_during_the_run_is_not_held(pi, server, sandbox):
     clock = set_up(pi)
-    rpc = left_open(pi)
+    rpc = working(pi, LARGE)
     mend = break_store(sandbox)
     server.script = in_order(Reply(calls=[pi.tools.shell("touch started; until [ -e go ]; do sleep 0.1; done")]))
     ended = len(rpc.of("agent_settled"))
@@ -204,7 +208,7 @@ def test_switch_to_a_cold_model_waits_for_a_message(pi, server, sandbox):
     offered = models["providers"]["fake"]["models"]
     offered.append({**offered[0], "id": "other"})
     sandbox.write(pi.config_dir / "models.json", models)
-    rpc = left_open(pi)
+    rpc = working(pi, LARGE)
 
     rpc.request("set_model", provider="fake", modelId="other")
     clock.advance(2 * LIFETIME)
@@ -221,7 +225,7 @@ def test_switch_to_a_cold_model_waits_for_a_message(pi, server, sandbox):
 @pytest.mark.parametrize(("answer", "keeps_cache"), [(Hang(), True), (Fault(400), False)])
 def test_aborted_request_counts_and_a_failed_one_does_not(pi, server, answer, keeps_cache):
     clock = set_up(pi)
-    rpc = left_open(pi)
+    rpc = working(pi, LARGE)
     clock.advance(LIFETIME - 500)
     server.script, ended = in_order(answer), len(rpc.of("agent_settled"))
     rpc.request("prompt", message="Unlucky")
@@ -238,7 +242,7 @@ def test_aborted_request_counts_and_a_failed_one_does_not(pi, server, answer, ke
 
 def test_clock_set_back_compacts_nothing_until_a_later_request_has_expired(pi):
     clock = set_up(pi)
-    rpc = left_open(pi)
+    rpc = working(pi, LARGE)
 
     clock.advance(-86_400)
     clock.wait_for_checks()

@@ -25,13 +25,14 @@ def notice_of(request):
     return [(at, block.text) for at, block in enumerate(request.blocks) if block.text.startswith(NOTICE)]
 
 
-def test_one_prompt_of_twice_the_window(host, server):
+def test_one_prompt_of_twice_the_window_then_resume_and_fork(host, server):
     server.anthropic.binds_thinking = True
     install(host.configure(window=70_000, model_fields={"id": "scripted-opus-5-5"}))
     task = host.long_task(140_000)
     server.script = then_recall(task, "checksum of part 0 is")
+    model = "--model", "fake/scripted-opus-5-5"
 
-    done = host.prompt(TASK, "--model", "fake/scripted-opus-5-5")
+    done = host.prompt(TASK, *model)
 
     assert "Done." in done.stdout
     assert "Better Compact" not in done.stderr
@@ -54,18 +55,11 @@ def test_one_prompt_of_twice_the_window(host, server):
     assert task.facts[0] in searched.results[-1].text
     assert task.facts[0] in recalled.results[-1].text
 
+    file, server.script = host.session_files()[-1], in_order()
+    host.prompt("Resumed", *model, resume=True)
+    host.prompt("Forked", *model, "--fork", file)
 
-def test_plan_survives_resume_and_fork_and_the_history_stays_whole(host, server):
-    install(host.configure(window=100_000))
-    task = host.long_task(100_000, step_tokens=6_000)
-    host.prompt(TASK)
-    first, file = len(server.agent_requests) - 1, host.session_files()[-1]
-    server.script = in_order()
-
-    host.prompt("Resumed", resume=True)
-    host.prompt("Forked", "--fork", file)
-
-    last, resumed, forked = server.agent_requests[first:]
+    last, resumed, forked = server.agent_requests[-3:]
     assert is_pruned(last)
     assert "Resumed" in forked.text
     assert prefix_changes([last, resumed, forked]) == []

@@ -46,7 +46,7 @@ def test_omp_stores_our_answer_which_also_serves_without_us(omp, server):
     rpc.request("compact")
     rpc.prompt("With it")
     rpc.close()
-    omp.sandbox.run("better-compact", "uninstall", "omp")
+    omp.sandbox.ours("uninstall", "omp")
     omp.prompt("Without it", resume=True)
 
     (entry,) = entries(omp, "compaction")
@@ -59,7 +59,7 @@ def test_omp_stores_our_answer_which_also_serves_without_us(omp, server):
         assert request.tokens < 35_000
         assert TASK in request.text
         assert f"<said>Looking at part {len(task.facts) - 1}.</said>" in request.text
-    assert task.facts[0] in omp.sandbox.run("better-compact", "search", "checksum of part 0 is").stdout
+    assert task.facts[0] in omp.sandbox.ours("search", "checksum of part 0 is").stdout
     assert re.search(r"bc:\d{18}", entry["summary"])
 
 
@@ -150,9 +150,8 @@ def test_switched_off_omp_sends_exactly_what_it_would_without_us(omp, server):
 
 def test_result_that_omp_overwrites_stays_in_the_archive_and_keeps_its_stub(omp, server):
     clock = Clock(install(omp))
-    task = worked(omp, 50_000)
-    omp.prompt("/better-compact", resume=True)
-    omp.prompt("Planned", resume=True)
+    task = omp.long_task(50_000, step_tokens=6_000)
+    omp.run("-p", TASK, "/better-compact", "Planned")
     first = len(server.agent_requests) - 1
     rpc = Rpc(omp, "-c")
 
@@ -170,7 +169,7 @@ def test_result_that_omp_overwrites_stays_in_the_archive_and_keeps_its_stub(omp,
 
     assert is_pruned(server.agent_requests[first])
     assert prefix_changes(server.agent_requests[first:]) == []
-    assert task.facts[1] in omp.sandbox.run("better-compact", "search", "checksum of part 1 is").stdout
+    assert task.facts[1] in omp.sandbox.ours("search", "checksum of part 1 is").stdout
 
 
 def test_omps_plugin_doctor_finds_no_error(omp):

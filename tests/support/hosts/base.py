@@ -1,6 +1,7 @@
 """What every host has in common."""
 
 import os
+import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 from subprocess import CompletedProcess
@@ -31,6 +32,8 @@ class Host(ABC):
         self.executable = HOSTS_BIN / self.program
         require(self.executable.exists(), f"{self.program} is not installed: run scripts/install-hosts")
         self.sandbox, self.server = sandbox, server
+        # Hosts put the date in their prompts, so each test runs early in a day that it cannot outlast.
+        sandbox.env.setdefault("TZ", f"Etc/GMT{(time.gmtime().tm_hour + 10) % 24 - 12:+}")
         self.configure()
 
     def configure(self, *, window: int = DEFAULT_WINDOW, url: str | None = None, **options: Any) -> Self:

@@ -45,6 +45,7 @@ class ClaudeCode(Host):
         project |= {} if self.starts_our_mcp_server else {"disabledMcpServers": ["plugin:better-compact:archive"]}
         first_start = {
             "hasCompletedOnboarding": True,
+            "hasSeenAutoDefaultNudge": True,
             "customApiKeyResponses": {"approved": [API_KEY], "rejected": []},
             "projects": {str(self.sandbox.project): project},
         }

@@ -35,6 +35,8 @@ class OpenCode(Host):
     ) -> None:
         """`sdk` may also be @ai-sdk/openai-compatible (chat) or @ai-sdk/openai (Responses)."""
         self.sandbox.env |= {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_DISABLE_AUTOUPDATE": "1"}
+        # Reading its catalog of other providers' models would take half of each start.
+        self.sandbox.env["OPENCODE_MODELS_PATH"] = str(self.sandbox.write(self.sandbox.root / "catalog.json", {}))
         fake = {
             "npm": sdk,
             "options": {"baseURL": f"{url}/v1", "apiKey": "dummy"},
