@@ -102,6 +102,11 @@ def usual_cache_ttl(model: str | None) -> float | None:
 # The table, and the nearest relative where it lags.
 
 
+def load_table() -> None:
+    """For a server, so that no request waits for it."""
+    _table()
+
+
 def model_info(model: str) -> "ModelInfo | None":
     """The table's entry for the model, else for its nearest relative."""
     return _listed(model) or _relative(model)

@@ -19,6 +19,7 @@ import uvicorn
 
 from better_compact.errors import InvalidInput
 from better_compact.formats.http import Refusal, UsageReader, api_at, refusal_in
+from better_compact.formats.models import load_table
 from better_compact.proxy.rewriter import MAX_BODY, Console, ProxyOptions, Rewriter, Turn, Unpacker, readable_codings
 from better_compact.settings import SettingsSource
 from better_compact.store import open_store
@@ -310,6 +311,7 @@ def serve(url: str, port: int, options: ProxyOptions, write: Callable[[str], Non
         home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="better-compact-")) if options.shadow else None
         store = open_store(home, None if options.shadow else options.store)
         store.connect()
+        load_table()
         config = uvicorn.Config(
             Proxy(upstream, Rewriter(store, SettingsSource(), options, console, upstream.url.host), console),
             interface="asgi3",
