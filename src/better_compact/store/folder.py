@@ -180,9 +180,9 @@ class FolderRecords(Records):
     def sweep(self, unused_since: float) -> None:
         """Forget the last requests of sessions that were never cut. Those of the others go with their archives."""
         paths = set(self.folder.glob("*"))
-        pulses = (path for path in paths if path.suffix == ".pulse" and path.with_suffix(".json") not in paths)
+        last_requests = (path for path in paths if path.suffix == ".pulse" and path.with_suffix(".json") not in paths)
         # A status line works out its memo again.
-        for path in (*pulses, *(self._home / memo_of("")).parent.glob("*")):
+        for path in (*last_requests, *(self._home / memo_of("")).parent.glob("*")):
             with suppress(OSError):
                 if path.stat().st_mtime <= unused_since:
                     path.unlink()

@@ -71,7 +71,7 @@ def resumed_twice_over(host, path, flags):
     """The first request after the first compaction."""
     prompts, requests = typed(path), []
     for prompt in ("First follow-up", "Second follow-up"):
-        host.sandbox.ours("claude", path.stem, *flags)
+        host.sandbox.ours("claude", *flags)
         requests.append(assert_it_sends_what_we_read(host, path, prompt))
         prompts.append(prompt)
         sent = requests[-1].text
@@ -92,6 +92,7 @@ def test_recorded_sessions_resume_twice_over_and_what_is_left_of_the_large_ones(
             tokens[mode] = message_tokens(resumed_twice_over(claude_code, path, flags))
         sent.update(tokens if tokens["before"] > 100_000 else {})
         claude_code.server.requests.clear()
+        path.unlink()
     print({mode: round(tokens / sent["before"], 3) for mode, tokens in sent.items()})
     assert sent["aggressive"] <= sent["before"] / 3 and sent["default"] <= sent["before"] * 2 / 3
 
