@@ -53,6 +53,7 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_collection_finish():
+    # What was imported lives to the end, so no collection need walk it.
     gc.freeze()
 
 

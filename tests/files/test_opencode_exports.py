@@ -2,11 +2,9 @@ import json
 import re
 
 import pytest
-from click.testing import CliRunner
 from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
-from better_compact.cli import main
 from better_compact.files.reading import read_session
 from better_compact.files.rewriting import FileOptions, compact_file
 from better_compact.formats import Conversation
@@ -15,6 +13,7 @@ from better_compact.hosts.opencode.format import FORMAT
 from better_compact.store.folder import FolderStore
 from support import corpus
 from support.opencode_messages import SESSION, assistant, damaged, export, filler, native_compaction, tool, user
+from support.sandbox import invoke
 
 
 def work(first, stop):
@@ -27,7 +26,7 @@ def after_native_compaction(steps):
 
 
 def cli(*arguments):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    result = invoke(*arguments)
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -5,30 +5,30 @@ from support.model_server import Reply, in_order, prefix_changes
 pytestmark = pytest.mark.host
 
 
-def test_host_runs_a_tool_call_resumes_and_in_a_long_task_asks_for_its_own_summary(host, server):
-    # Oh My Pi's first choices make no model call.
-    options = {"settings": {"compaction": {"methodOrder": ["soft"]}}} if host.program == "omp" else {}
-    host.configure(window=70_000, **options)
+def test_host_runs_a_tool_call_and_resumes(host, server):
     server.anthropic.binds_thinking = True
     call = host.tools.shell("echo $((6000 * 7))")
     server.script = in_order(Reply("Working.", [call], "I need the shell."), Reply("First answer."))
+
     assert "First answer." in host.prompt("Multiply").stdout
+    assert "Done." in host.prompt("Again", resume=True).stdout
 
-    task = host.long_task(85_000, step_tokens=6_000)
-
-    def unbound(request):
-        server.anthropic.binds_thinking &= not request.is_agent
-        return task(request)
-
-    server.script = unbound
-    assert "Done." in host.prompt("Read every part", resume=True).stdout
-
-    _, after_call, resumed = opening = server.agent_requests[:3]
+    assert server.refusals == []
+    _, after_call, resumed = server.agent_requests
     assert "42000" in after_call.results[0].text
     assert [block.text for block in after_call.of_kind("thinking")] == ["I need the shell."]
     assert after_call.usage.cache_read > 0
     assert "First answer." in resumed.text
-    assert prefix_changes(opening) == [] and not any(request.refusal for request in opening)
+    assert prefix_changes(server.agent_requests) == []
+
+
+def test_long_task_makes_the_host_ask_for_its_own_summary(host, server):
+    # Oh My Pi's first choices make no model call.
+    options = {"settings": {"compaction": {"methodOrder": ["soft"]}}} if host.program == "omp" else {}
+    host.configure(window=70_000, **options)
+    task = host.long_task(85_000, step_tokens=6_000)
+
+    assert "Done." in host.prompt("Read every part").stdout
 
     assert server.summary_requests
     assert prefix_changes(server.agent_requests)

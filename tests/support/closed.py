@@ -4,15 +4,13 @@ import json
 import re
 from pathlib import Path
 
-from click.testing import CliRunner
-
-from better_compact.cli import main
 from better_compact.core.history import Kind
 from better_compact.core.text import REF
 from better_compact.demo import Call, Recorder
 from better_compact.files.reading import read_session
 from better_compact.formats import Conversation
 from better_compact.store.folder import FolderStore
+from support.sandbox import invoke
 
 SESSION = "0a1b2c3d-1111-4222-8333-444455556666"
 
@@ -72,7 +70,7 @@ def carry_on(path, name, steps=1):
 
 
 def cli(*arguments, fails=False):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    result = invoke(*arguments)
     assert bool(result.exit_code) == fails, result.output
     return result
 

@@ -2,10 +2,8 @@
 
 import json
 
-from click.testing import CliRunner
-
-from better_compact.cli import main
 from support.agent import Agent
+from support.sandbox import invoke
 
 
 def record(path, events, *, model="claude-sonnet-4-5", start=1.7e9):
@@ -19,7 +17,7 @@ def record(path, events, *, model="claude-sonnet-4-5", start=1.7e9):
 
 def run(*arguments, code=0, **options):
     """The command line, in this process."""
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+    result = invoke(*arguments, **options)
     assert result.exit_code == code, result.output
     return result.output
 

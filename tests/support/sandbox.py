@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from unittest import mock
 
-from click.testing import CliRunner
+from click.testing import CliRunner, Result
 
 from better_compact.cli import main
 
@@ -43,6 +43,11 @@ def wait_until(condition: Callable[[], T], timeout: float = 30, describe: Callab
             raise AssertionError(f"Still waiting after {timeout} s. {describe()}")
         time.sleep(pause := min(pause * 1.5, 0.25))
     return value
+
+
+def invoke(*arguments: object, **options: Any) -> Result:
+    """Our command line, in this process."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
 
 
 class Sandbox:
@@ -124,7 +129,7 @@ class Sandbox:
         # The C library would keep the zone for later tests.
         full_env.pop("TZ", None)
         with mock.patch.dict(os.environ, full_env, clear=True), chdir(self.project):
-            result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+            result = invoke(*arguments)
         assert not (check and result.exit_code), result.output
         return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 

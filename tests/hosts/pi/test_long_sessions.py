@@ -15,7 +15,7 @@ import pytest
 
 import better_compact
 from support.model_server import Fault, Hang, Reply, in_order, prefix_changes
-from support.pi_family import NOTICE, TASK, Rpc, add_extension, entries, install, is_pruned, then_recall
+from support.pi_family import NOTICE, TASK, Rpc, add_extension, entries, install, is_pruned, then_recall, working
 from support.side_model import SUMMARY_LABEL, shaped
 
 pytestmark = [pytest.mark.host, pytest.mark.parametrize("host", ["pi", "omp"], indirect=True)]
@@ -219,9 +219,7 @@ def test_package_upgraded_and_then_removed_under_a_running_host(host, server, sa
     package = shutil.copytree(Path(better_compact.__file__).parent, site / "better_compact")
     sandbox.write(site / "others.pth", sysconfig.get_path("purelib"))
     sandbox.run(venv / "bin" / "python", "-m", "better_compact", "install", host.program)
-    rpc = Rpc(host)
-    host.long_task(45_000, step_tokens=6_000)
-    rpc.prompt(TASK)
+    rpc = working(host)
     rpc.command("/better-compact")
     rpc.prompt("Old release")
 
