@@ -11,7 +11,7 @@ import sys
 import anthropic
 from project_files import READ_FILE, read_file
 
-from better_compact import Compactor
+from better_compact import Compactor, SummaryReply
 
 MODEL = os.environ.get("MODEL", "claude-sonnet-4-5")
 SYSTEM = "Answer from the files of this project."
@@ -31,19 +31,35 @@ def run_tool(call):
     return read_file(call.input.get("path", "."))
 
 
-# The history stays whole. Only what is sent is compacted.
-history = [{"role": "user", "content": " ".join(sys.argv[1:]) or "What does this project do?"}]
-usage = None
-while True:
-    prepared = compactor.prepare(history, session, "anthropic", system=SYSTEM, tools=tools, usage=usage)
-    reply = client.messages.create(
+def send(messages):
+    return client.messages.create(
         model=MODEL,
         max_tokens=4_000,
         system=SYSTEM,
         tools=tools,
-        messages=prepared.messages,
+        messages=messages,
         cache_control={"type": "ephemeral"},
     )
+
+
+def text_of(reply):
+    return "".join(block.text for block in reply.content if block.type == "text")
+
+
+def write_note(messages):
+    """Before a cut, the model writes itself a hand-over note. Sent like any request, it is read from the cache."""
+    reply = send(messages)
+    return SummaryReply(text_of(reply), reply.stop_reason)
+
+
+# The history stays whole. Only what is sent is compacted.
+history = [{"role": "user", "content": " ".join(sys.argv[1:]) or "What does this project do?"}]
+usage = None
+while True:
+    prepared = compactor.prepare(
+        history, session, "anthropic", system=SYSTEM, tools=tools, usage=usage, handover=write_note
+    )
+    reply = send(prepared.messages)
     counts = reply.usage
     usage = counts.input_tokens + (counts.cache_read_input_tokens or 0) + (counts.cache_creation_input_tokens or 0)
     history.append({"role": "assistant", "content": reply.content})
@@ -53,4 +69,4 @@ while True:
     results = [{"type": "tool_result", "tool_use_id": call.id, "content": run_tool(call)} for call in calls]
     history.append({"role": "user", "content": results})
 
-print("".join(block.text for block in reply.content if block.type == "text"))
+print(text_of(reply))

@@ -1,6 +1,6 @@
 """An agent on the OpenAI Agents SDK that reads the files of the current folder, and never outgrows its window.
 
-    pip install 'better-compact[openai-agents]'
+    pip install '.[openai-agents]'
     OPENAI_API_KEY=... python openai_agent.py "What does this project do?"
 
 MODEL and WINDOW in the environment change the model and the size of its window.

@@ -12,7 +12,7 @@ import sys
 import openai
 from project_files import READ_FILE, read_file
 
-from better_compact import Compactor
+from better_compact import Compactor, SummaryReply
 
 MODEL = os.environ.get("MODEL", "gpt-5.5")
 SYSTEM = "Answer from the files of this project."
@@ -30,12 +30,24 @@ def run_tool(call):
     return read_file(arguments.get("path", "."))
 
 
+def send(items):
+    return client.responses.create(model=MODEL, instructions=SYSTEM, tools=tools, input=items, store=False)
+
+
+def write_note(items):
+    """Before a cut, the model writes itself a hand-over note. Sent like any request, it is read from the cache."""
+    reply = send(items)
+    return SummaryReply(reply.output_text, reply.status)
+
+
 # The history stays whole. Only what is sent is compacted, so it is sent each time: no `previous_response_id`.
 history = [{"role": "user", "content": " ".join(sys.argv[1:]) or "What does this project do?"}]
 usage = None
 while True:
-    prepared = compactor.prepare(history, session, "openai-responses", system=SYSTEM, tools=tools, usage=usage)
-    reply = client.responses.create(model=MODEL, instructions=SYSTEM, tools=tools, input=prepared.messages, store=False)
+    prepared = compactor.prepare(
+        history, session, "openai-responses", system=SYSTEM, tools=tools, usage=usage, handover=write_note
+    )
+    reply = send(prepared.messages)
     usage = reply.usage.input_tokens
     history += reply.output
     calls = [item for item in reply.output if item.type == "function_call"]

@@ -1,6 +1,6 @@
 """A Pydantic AI agent that reads the files of the current folder, and never outgrows its window.
 
-    pip install 'better-compact[pydantic-ai]' 'pydantic-ai-slim[anthropic]'
+    pip install '.[pydantic-ai]' 'pydantic-ai-slim[anthropic]'
     ANTHROPIC_API_KEY=... python pydantic_agent.py "What does this project do?"
 
 MODEL (such as openai:gpt-5.5) and WINDOW in the environment change the model and the size of its window.
@@ -18,6 +18,7 @@ agent = Agent(
     os.environ.get("MODEL", "anthropic:claude-sonnet-4-5"),
     instructions="Answer from the files of this project.",
     tools=[read_file],
+    model_settings={"cache": True},
     capabilities=[BetterCompactCapability(window=int(os.environ.get("WINDOW", 0)) or None)],
 )
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
-from support.hosts import ClaudeCode, Codex, Omp, OpenCode, Pi
+from support.hosts import ClaudeCode, Codex, Omp, OpenCode, OpenCode2, Pi
 from support.model_server import ModelServer
 from support.sandbox import NO_TELEMETRY, Sandbox
 
@@ -50,6 +50,13 @@ def pytest_configure():
 def pytest_xdist_auto_num_workers():
     """Tests of hosts spend part of their time waiting."""
     return os.cpu_count() + 2
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("host") and not item.get_closest_marker("essential"):
+            item.add_marker("extended")
 
 
 def pytest_collection_finish():
@@ -123,6 +130,11 @@ def omp(server, sandbox):
 @pytest.fixture
 def opencode(server, sandbox):
     return OpenCode(sandbox, server)
+
+
+@pytest.fixture
+def opencode2(server, sandbox):
+    return OpenCode2(sandbox, server)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from better_compact.cli import main
 from support.sandbox import REPO
 
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/**/*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted(REPO.glob("docs/**/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))
 
 

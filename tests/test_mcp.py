@@ -1,14 +1,16 @@
 import base64
 import re
+from unittest import mock
 
 import anyio
 import pytest
-from mcp import ClientSession, StdioServerParameters
-from mcp.client.stdio import stdio_client
+from mcp import Client, StdioServerParameters
 
 from better_compact.formats import Conversation, format_named
+from better_compact.mcp import server_for
 from better_compact.store import SessionRecord, key_of
 from better_compact.store.folder import FolderStore
+from better_compact.store.ids import branch_id, stored_id
 
 PICTURE = base64.b64encode(b"\x89PNG a picture").decode()
 LONG = "\n".join(f"line {number} of the long output" for number in range(2_000))
@@ -28,18 +30,24 @@ def archive(sandbox, session, project, *outputs):
     return [item.result.ref for item in items]
 
 
-def talk(sandbox, *calls, flags=(), env=None):
+def talk(sandbox, *calls, flags=("--session", "one"), env=None, own_process=False):
     """The tools that the server lists, then its answer to each call."""
 
-    async def run():
-        server = StdioServerParameters(
-            command="better-compact", args=["mcp", *flags], env=sandbox.env | (env or {}), cwd=sandbox.project
-        )
-        async with stdio_client(server) as streams, ClientSession(*streams) as client:
-            await client.initialize()
-            return [(await client.list_tools()).tools, *[await client.call_tool(*call) for call in calls]]
+    async def run(server):
+        async with Client(server) as client:
+            answers.extend([(await client.list_tools()).tools, *[await client.call_tool(*call) for call in calls]])
 
-    return anyio.run(run)
+    answers = []
+    if own_process:
+        command = {"command": "better-compact", "args": ["mcp", *flags], "cwd": sandbox.project}
+        anyio.run(run, StdioServerParameters(**command, env=sandbox.env))
+        return answers
+    with (
+        mock.patch("better_compact.mcp.serve", lambda *given: anyio.run(run, server_for(*given))),
+        mock.patch("better_compact.hosts.retention.tidy_in_background"),
+    ):
+        sandbox.ours("mcp", *flags, env=env)
+    return answers
 
 
 def text(answer):
@@ -58,6 +66,7 @@ def test_a_client_gets_exact_text_pages_ranges_and_pictures(sandbox):
         ("recall", {"ref": pictured}),
         ("recall", {"ref": cut}),
         *[("recall", {"ref": long, "page": page}) for page in (1, 2, 3, 4)],
+        own_process=True,
     )
 
     assert {tool.name: tool.annotations.read_only_hint for tool in tools} == {"recall": True, "search": True}
@@ -81,7 +90,7 @@ def test_search_is_paged_and_reaches_every_match(sandbox):
 
 @pytest.mark.parametrize(
     ("flags", "env", "found"),
-    [((), {}, False), (("--all",), {}, True), ((), {"CLAUDE_CODE_SESSION_ID": "other"}, True)],
+    [(("--project", "."), {}, False), (("--all",), {}, True), ((), {"CLAUDE_CODE_SESSION_ID": "other"}, True)],
 )
 def test_search_keeps_to_the_project_and_the_calling_session(sandbox, flags, env, found):
     (ref,) = archive(sandbox, "other", sandbox.root / "elsewhere", "a needle")
@@ -111,6 +120,14 @@ def test_a_named_session_reaches_no_other_unless_the_person_says_so(sandbox, fla
         assert [name for name in folders if f"needle {name}" in text(answer)] == reached
 
 
+def test_a_client_that_names_no_session_reaches_none_and_is_told_how_to_choose(sandbox):
+    (ref,) = archive(sandbox, "one", sandbox.project, "a needle")
+
+    _, *answers = talk(sandbox, ("search", {"query": "needle"}), ("recall", {"ref": ref}), flags=())
+
+    assert all(each.is_error and "--project" in text(each) and "needle" not in text(each) for each in answers)
+
+
 def test_mistakes_are_explained_and_create_nothing(sandbox):
     _, *answers = talk(
         sandbox,
@@ -125,3 +142,13 @@ def test_mistakes_are_explained_and_create_nothing(sandbox):
     causes = ["Nothing is archived", "Nothing is archived", "nothing to search for", "whole number", "no tool"]
     assert [cause in text(answer) for cause, answer in zip(causes, answers, strict=True)] == [True] * 5
     assert not sandbox.state.exists()
+
+
+def test_any_two_ids_are_two_sessions(sandbox):
+    ids = ["ann@example.com", "ann_example.com", "default", branch_id("default", "x")]
+    for number, id in enumerate(ids):
+        archive(sandbox, stored_id(id), sandbox.project, f"needle {number}")
+
+    for number, id in enumerate(ids):
+        _, answer = talk(sandbox, ("search", {"query": "needle"}), flags=("--session", id))
+        assert re.findall(r"needle (\d)", text(answer)) == [str(number)]

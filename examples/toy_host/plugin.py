@@ -2,9 +2,10 @@
 
 import sys
 import time
+from pathlib import Path
 
-from better_compact.core.policy import TOOL_WAY_BACK, HostState
-from better_compact.core.text import overhead_tokens
+from better_compact.core.host_state import TOOL_RECALL_HINT, HostState
+from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
 from better_compact.engine.session import Session
 from better_compact.formats import apply_patches, format_named
@@ -14,7 +15,7 @@ from better_compact.store.folder import FolderStore
 
 def register(toy) -> None:
     store, settings = FolderStore(), SettingsSource()
-    session = Session(store, toy.session, format_named("openai-chat"))
+    session = Session(store, toy.session, format_named("openai-chat"), workspace=Path.cwd())
 
     def before_request(history: list[dict]) -> list[dict]:
         host = HostState(
@@ -23,17 +24,16 @@ def register(toy) -> None:
             now=time.time(),
             overhead=overhead_tokens([definition for definition, _ in toy.tools]),
             usage=toy.usage,
-            way_back=TOOL_WAY_BACK,
+            recall_hint=TOOL_RECALL_HINT,
         )
-        session.configure(settings.load())
-        session.update(history)
-        told = ()
+        loaded = settings.load()
+        session.configure(loaded.settings.options, loaded)
+        session.conversation.update(history)
         # Whatever fails, the request goes out, under the last valid plan.
-        with session.warnings.surviving():
-            told = session.prepare(host).report.warnings
-        for warning in (*told, *session.warnings.take()):
+        outcome = session.prepare(host)
+        for warning in filter(None, (*outcome.report.warnings, outcome.error)):
             print(warning, file=sys.stderr)
-        return apply_patches(history, session.patches())
+        return apply_patches(history, outcome.patches)
 
     tool = {"name": recall.TOOL_NAME, "description": recall.TOOL_DESCRIPTION, "parameters": recall.TOOL_PARAMETERS}
     toy.tools.append((tool, lambda arguments: recall.answer_tool_call(store, arguments, session=session.id)[0]))

@@ -2,12 +2,17 @@ import sys
 
 
 def run() -> None:
-    # Claude Code asks on every redraw, and the command line would take longer to load than the answer does.
+    # Claude Code asks on every redraw and prompt, and the command line would take longer to load than the answer does.
     match sys.argv[1:]:
         case ["statusline"] | ["statusline", "--follow", _] if not sys.stdin.isatty():
             from better_compact.hosts.claude_code.statusline import draw
 
             draw(*sys.argv[3:])
+            return
+        case ["claude", "--trim"]:
+            from better_compact.hosts.claude_code.trimming import answer
+
+            print(answer(sys.stdin.buffer.read()))
             return
 
     import runpy

@@ -34,7 +34,14 @@ class SessionInUse(BetterCompactError):
     """Its host has the session open, or wrote to it while we worked."""
 
 
-# Tells the person of a failure once, and keeps its traceback.
+def how_to_install(extra: str) -> str:
+    """It names the extra's own packages, because ours is in no index and a stranger may take the name."""
+    import shlex
+    from importlib.metadata import requires
+
+    marked = (requirement.partition(";") for requirement in requires("better-compact") or ())
+    packages = shlex.join(name.strip() for name, _, marker in marked if f"'{extra}'" in marker.replace('"', "'"))
+    return f"Run `pip install {packages}`, or under pipx `pipx inject better-compact {packages}`."
 
 
 def _traceback_of(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Compaction and recall for LangChain's `create_agent`. Needs the extra: pip install 'better-compact[langchain]'."""
+"""Compaction and recall for LangChain's `create_agent`. It needs the extra `langchain`."""
 
 from better_compact.frameworks.langchain import BetterCompactMiddleware
 

@@ -4,8 +4,6 @@ import glob
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
@@ -14,15 +12,21 @@ from mcp.server import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
+from better_compact import __version__
 from better_compact.engine import recall
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.files.holdings import adopt_file
 from better_compact.hosts import Host, all_hosts
-from better_compact.store import Store
+from better_compact.store import EVERYWHERE, Scope, Store
+from better_compact.store.ids import stored_id
 
 _INSTRUCTIONS = (
     "Better Compact archives older tool output and steps, and leaves refs (bc: and digits) in their place. "
     "`recall` returns exactly what a ref stands for, and `search` finds archived content by its words."
+)
+_NO_SESSION = (
+    "This client does not say which session is calling, so nothing archived is in reach. The user can choose what is: "
+    "add --session ID, --project DIR or --all to `better-compact mcp` in the client's settings."
 )
 _READ_ONLY = types.ToolAnnotations(
     read_only_hint=True, destructive_hint=False, idempotent_hint=True, open_world_hint=False
@@ -59,26 +63,29 @@ class Reach(NamedTuple):
 
 def serve(store: Store, reach: Reach) -> None:
     """Run until the client closes standard input."""
-
-    async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_RECALL, _SEARCH])
-
-    async def call_tool(context: ServerRequestContext[Any], call: types.CallToolRequestParams) -> types.CallToolResult:
-        return await anyio.to_thread.run_sync(partial(_answer, store, reach, call))
-
-    server = Server(
-        "better-compact",
-        version=version("better-compact"),
-        instructions=_INSTRUCTIONS,
-        on_list_tools=list_tools,
-        on_call_tool=call_tool,
-    )
+    server = server_for(store, reach)
 
     async def run() -> None:
         async with stdio_server() as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 
     anyio.run(run)
+
+
+def server_for(store: Store, reach: Reach) -> Server[Any]:
+    async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_RECALL, _SEARCH])
+
+    async def call_tool(context: ServerRequestContext[Any], call: types.CallToolRequestParams) -> types.CallToolResult:
+        return await anyio.to_thread.run_sync(partial(_answer, store, reach, call))
+
+    return Server(
+        "better-compact",
+        version=__version__,
+        instructions=_INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
 
 
 def _answer(store: Store, reach: Reach, call: types.CallToolRequestParams) -> types.CallToolResult:
@@ -97,13 +104,13 @@ def _text(text: str) -> types.TextContent:
     return types.TextContent(type="text", text=text.encode("utf-8", "backslashreplace").decode())
 
 
-def _scope(store: Store, reach: Reach, meta: Mapping[str, Any]) -> recall.Scope:
+def _scope(store: Store, reach: Reach, meta: Mapping[str, Any]) -> Scope:
     if reach.everywhere:
-        return None
-    session = _calling_session(store, meta) if reach.session is None else reach.session
-    # A client that names no session can be told from others only by its folder.
-    project = reach.project or (str(Path.cwd()) if session is None else None)
-    return recall.scope_of(store, project=project, session=session)
+        return EVERYWHERE
+    named = _calling_session(store, meta) if reach.session is None else reach.session
+    if named is None and reach.project is None:
+        raise InvalidInput(_NO_SESSION)
+    return recall.scope_of(store, project=reach.project, session=None if named is None else stored_id(named))
 
 
 def _calling_session(store: Store, meta: Mapping[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""Compaction and recall for the OpenAI Agents SDK. Needs the extra: pip install 'better-compact[openai-agents]'."""
+"""Compaction and recall for the OpenAI Agents SDK. It needs the extra `openai-agents`."""
 
 from better_compact.frameworks.openai_agents import BetterCompactRunner
 

@@ -1,4 +1,4 @@
-"""Compaction and recall for Pydantic AI. Needs the extra: pip install 'better-compact[pydantic-ai]'."""
+"""Compaction and recall for Pydantic AI. It needs the extra `pydantic-ai`."""
 
 from better_compact.frameworks.pydantic_ai import BetterCompactCapability
 

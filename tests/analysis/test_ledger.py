@@ -1,8 +1,12 @@
 import pytest
 
-from better_compact.core.ledger import SUMMARY_TOKENS, Balance, Cut, Prices, Request, Tier, settle
-from better_compact.core.policy import PRESETS, HostState, Options, Reason
-from better_compact.engine.session import Session
+from better_compact.core.host_state import HostState
+from better_compact.core.ledger import SUMMARY_TOKENS, Account, Balance, Cut, Request, settle
+from better_compact.core.options import PRESETS, Options
+from better_compact.core.policy import Reason
+from better_compact.core.prices import Prices, Tier
+from better_compact.core.timing import Moment
+from better_compact.engine.session import Rewrite, Session
 from better_compact.formats.anthropic import FORMAT
 from better_compact.store import key_of
 from better_compact.store.folder import FolderStore
@@ -21,7 +25,12 @@ def test_cut_on_a_warm_cache_starts_at_a_loss_and_then_pays():
     first = 100_000 - (20_000 + 10_000 * 20)
 
     assert settle([CUT], requests(30_000)).saved == first
-    assert settle([CUT], requests(30_000, 31_000, 32_000)) == Balance(first + 140_000, 210_000, 70_000, 20_000, 160_000)
+    later = settle([CUT], requests(30_000, 31_000, 32_000))
+    assert (later.saved, later.unsent, later.spared) == (first + 140_000, 210_000, 70_000)
+
+
+def test_an_undo_is_not_counted_among_the_cuts():
+    assert Account((CUT, CUT._replace(reason=Reason.UNDO), CUT)).cuts_made == 2
 
 
 def test_cut_on_a_cold_cache_pays_at_once_less_the_side_models_bill():
@@ -68,7 +77,7 @@ def session(tmp_path):
     agent = Agent(tmp_path / "other", window=1_000_000, preset="light")
     agent.play([Prompt("Run the jobs."), *chores(30)])
     session = Session(FolderStore(tmp_path), "s", FORMAT, options=Options(preset=PRESETS["light"]))
-    session.update(agent.history)
+    session.conversation.update(agent.history)
     return session
 
 
@@ -76,7 +85,7 @@ HOST = HostState(window=200_000, model="claude-sonnet-4-5", now=5, cache_ttl=300
 
 
 def test_cut_between_requests_is_paid_for_by_the_next(session):
-    report = session.compact(HOST, Reason.MANUAL).report
+    report = session.prepare(HOST, Reason.MANUAL, moment=Moment.MESSAGE).report
     before = session.status(HOST).account
     session.prepare(HOST)
     after = session.status(HOST).account
@@ -87,13 +96,11 @@ def test_cut_between_requests_is_paid_for_by_the_next(session):
 
 
 def test_rewrite_is_one_cut_however_often_it_is_tried_and_none_until_it_is_kept(session):
-    session.rewrite(HOST, dry_run=True)
-    session.rewrite(HOST)
-    outcome = session.rewrite(HOST)
+    session.prepare(HOST, Reason.MANUAL, rewrite=Rewrite(dry_run=True))
+    session.prepare(HOST, Reason.MANUAL, rewrite=Rewrite(is_taken=lambda outcome: False))
     assert session.status(HOST).account.cuts == ()
 
-    session.note_file("", outcome.plan)
-    session.note_file("")
+    outcome = session.prepare(HOST, Reason.MANUAL, rewrite=Rewrite())
 
     assert [cut.after for cut in session.status(HOST).account.cuts] == [outcome.report.tokens_after]
 

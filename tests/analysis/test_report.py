@@ -5,6 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from support.claude_history import add_session, attachment, skill_list
 from support.hosts.base import require
 from support.recorded import record, run
 from support.steps import Pause, Prompt, Step, chores, log, shell
@@ -65,6 +66,14 @@ def test_stubs_that_a_file_already_holds_open_from_the_archive(tmp_path, page, o
     run("compact", record(tmp_path / "session.json", SESSION), "--output", copy, "--window", 20_000, *options)
     visit(page, copy)
     assert open_original(page, "job 3 wrote batch 0 in").endswith(log(3, 60))
+
+
+def test_the_page_splits_the_fixed_part_and_shows_its_names_as_text(tmp_path, page):
+    instructions = attachment("instructions", files=[{"path": HOSTILE, "content": "Be brief. " * 200}])
+    visit(page, add_session(tmp_path, skill_list({"audit": "zeppelins"}), instructions))
+    assert page.locator("#fixed tr", has_text="owned").count() == 1 and page.locator("script, img").count() == 0
+    assert "no use seen" in page.locator("#fixed tr", has_text="skills").inner_text()
+    assert '"skillOverrides": {"audit": "off"}' in page.inner_text("#unused")
 
 
 def test_the_page_never_replaces_the_session(tmp_path):

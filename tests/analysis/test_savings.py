@@ -8,6 +8,7 @@ from support.recorded import record, run, snapshot
 from support.steps import Call, Pause, Prompt, Step, chores, edit, read, source
 
 SESSION = [Prompt("Fix the importer."), *chores(15), Pause(900), *chores(45, start=15)]
+SMALL_ONES = {"claude-code": "claude-code/entire-skills-28ecec.jsonl", "codex": "codex/session-bridge-852ac4.jsonl"}
 
 
 def savings(*arguments):
@@ -15,7 +16,9 @@ def savings(*arguments):
 
 
 @pytest.mark.parametrize("preset", ["light", "moderate", "max"])
-def test_the_replay_sends_what_the_library_would(tmp_path, preset):
+def test_the_replay_sends_what_the_library_would(tmp_path, throwaway_home, preset):
+    (throwaway_home / ".better-compact").mkdir()
+    (throwaway_home / ".better-compact" / "settings.json").write_text('{"handover": false}')
     agent = Agent(tmp_path / "store", window=20_000, preset=preset)
     agent.play(SESSION)
     reports = [turn.result.report for turn in agent.turns[:-1]]
@@ -34,6 +37,20 @@ def test_the_bill_is_at_the_models_cache_prices(tmp_path, pause, ttl, write, is_
     first = total["tokens"] - second
     cached = first * is_warm
     assert total["dollars"] == pytest.approx(((first + second - cached) * write + cached * 0.3) / 1e6)
+
+
+@pytest.mark.parametrize(("pause", "has_note"), [(9, True), (900, False)])
+def test_a_warm_cut_is_charged_its_note(tmp_path, throwaway_home, pause, has_note):
+    steps = chores(60)
+    events = [SESSION[0], *(event for step in steps for event in (step, Pause(pause)))]
+    file = record(tmp_path / "session.json", events)
+    usual = savings(file)["totals"]["light"]
+    (throwaway_home / ".better-compact").mkdir(exist_ok=True)
+    (throwaway_home / ".better-compact" / "settings.json").write_text('{"handover": false}')
+    without = savings(file)["totals"]["light"]
+    writing = usual["compactions"] * 700 * 15 / 1e6
+    assert writing > 0
+    assert usual["dollars"] > without["dollars"] + writing if has_note else usual == without
 
 
 @pytest.mark.parametrize(("read_again", "expected"), [(False, 1), (True, 0)])
@@ -76,9 +93,11 @@ def test_a_folder_with_no_session_says_so(tmp_path, monkeypatch, command):
 
 
 @pytest.mark.parametrize("folder", ["claude-code", "pi", "opencode", "codex", "openai-chat"])
+@pytest.mark.extended
 def test_real_sessions_of_every_host_are_shown(tmp_path, folder):
     names = [name for name in corpus.names(f"{folder}/*") if isinstance(name, str)] or ["absent"]
-    file = corpus.unpack(names[-1], tmp_path)
+    # The largest take most of a minute to replay under every preset, and the benchmark does that.
+    file = corpus.unpack(SMALL_ONES.get(folder, names[-1]), tmp_path)
     window = 6_000 if folder == "openai-chat" else 60_000
     totals = json.loads(run("savings", file, "--json", "--window", window))["totals"]
     assert 0 < totals["max"]["tokens"] < totals["none"]["tokens"]

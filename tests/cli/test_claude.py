@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from better_compact.demo import Call
-from better_compact.files import rewriting
+from better_compact.demo.recorder import Call
+from better_compact.files import writing
 from better_compact.hosts.claude_code.sessions import resume_arguments
 from better_compact.store.folder import FolderStore
 from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
@@ -85,11 +85,12 @@ def test_the_last_tokens_stay_raw(path, flags, raw):
     assert sum("line 199" in text and "line 100" in text for text in contents(path)) == raw
 
 
-def test_with_only_calls_left_it_names_the_flag_that_goes_further(config, project):
+def test_with_only_small_calls_left_it_names_the_flag_that_goes_further(config, project):
     recorder = recorded(folder=project)
     for step in range(40):
         recorder.prompt(f"Tell me of {step}")
-        recorder.reply("", Call("Bash", {"command": f"echo '{output_of(f'talk{step}')}' > /dev/null"}, ""))
+        for part in range(24):
+            recorder.reply("", Call("Bash", {"command": f"echo '{output_of(f'talk{step}-{part}', 7)}' | wc"}, ""))
         recorder.reply("Done")
     saved(recorder, project_folder(config, project))
     assert "Nothing to compact. --aggressive" in cli("claude").output
@@ -117,9 +118,9 @@ def test_a_live_session_is_refused(path, config, command):
 
 
 def test_a_session_that_opens_while_we_work_is_refused(path, config, monkeypatch):
-    original, replace_file = path.read_bytes(), rewriting.replace_file
+    original, replace_file = path.read_bytes(), writing.replace_file
     monkeypatch.setattr(
-        rewriting,
+        writing,
         "replace_file",
         lambda *given, **named: (register(config, os.getpid()), replace_file(*given, **named)),
     )

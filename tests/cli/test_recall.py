@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from better_compact.core.text import REF
-from better_compact.demo import Call
+from better_compact.core.refs import REF
+from better_compact.demo.recorder import Call
 from support.closed import cli, compact, items, output_of, recorded, saved, work
 
 LOG = f"\x1b[31mred\x1b[0m print(x)\r\n{output_of('log')}\nzebra crossing ✓ \n"

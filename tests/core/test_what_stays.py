@@ -6,7 +6,8 @@ import re
 import pytest
 
 from better_compact import Compactor, DoesNotFit, InvalidInput
-from better_compact.core.history import FileEdit, Kind, Part
+from better_compact.core.actions import FileEdit
+from better_compact.core.history import Kind, Part
 from better_compact.formats import format_named
 from better_compact.formats.openai_chat import RAW_INPUT
 from support.agent import Agent
@@ -58,7 +59,9 @@ def test_a_record_keeps_what_was_said_found_and_made_exactly(tmp_path):
     )
     kept = ("<said>The parser assumes local time.</said>", "Changed: /p/src/dates.py", commit, url, "no route to host")
     assert [
-        each for each in (*kept, "`make -s version` <output>4.18.2", "Three callers pass") if each not in text
+        each
+        for each in (*kept, "`cd /p && X=1; make -s version` <output>4.18.2", "Three callers pass")
+        if each not in text
     ] == []
 
 
@@ -101,7 +104,7 @@ def test_a_file_is_shown_as_it_stands_after_any_hosts_edit(tmp_path, name, argum
 def test_a_patch_in_a_codex_script_is_an_edit():
     call = Part(Kind.CALL, name="exec", arguments={RAW_INPUT: f"text(await tools.apply_patch({json.dumps(PATCH)}))"})
     action = format_named(CodexDialect.format).interpret(call, Part(Kind.RESULT, text="Script completed"))
-    assert action.edits == (FileEdit("/p/a.py", OLD, NEW),)
+    assert action.edits == (FileEdit("/p/a.py", OLD, NEW, below=()),)
 
 
 def test_a_refused_edit_changes_no_file(tmp_path):
@@ -110,33 +113,11 @@ def test_a_refused_edit_changes_no_file(tmp_path):
     assert OLD in shown and NEW not in shown
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "git checkout main",
-        "ruff format .",
-        "sed -i s/a/b/ a.py",
-        "clang-format -i b.c",
-        "git commit -m 'Done' && git pull",
-    ],
-)
-def test_a_view_says_what_may_have_changed_the_file_since(tmp_path, command):
-    shown = files_in(view(tmp_path, read("/p/a.py", 1, 3), shell(command, "")))["/p/a.py"]
-    assert 'note="this is from before' in shown
-
-
-@pytest.mark.parametrize(
-    "command", ["git log --format=%s", "wc a.py 2>&1", "git commit -m 'format a.py <a@b.invalid>'"]
-)
-def test_a_command_that_changes_no_file_casts_no_doubt(tmp_path, command):
-    assert "note=" not in files_in(view(tmp_path, read("/p/a.py", 1, 3), shell(command, "")))["/p/a.py"]
-
-
 def test_a_path_is_resolved_against_the_shells_folder_and_each_server_has_its_own_files(tmp_path):
     events = [shell("cd /p/one", ""), shell("cat a.py", source(1, 3)), shell("cd ../two", "")]
     events += [shell("cat a.py", source(2, 3))]
     events += [Call(f"mcp__{name}__read_file", {"path": "b.py"}, source(n, 3)) for n, name in ((3, "x"), (4, "y"))]
-    steps = [TASK, *(Step([each]) for each in events), *chores(20)]
+    steps = [TASK, *(Step([each]) for each in events), *chores(36)]
     text = Agent(tmp_path, window=200_000).play(steps).request.text
     assert "Read: /p/one/a.py" in text and "Read: /p/two/a.py" in text
     shown = files_in(text)

@@ -1,6 +1,8 @@
-from better_compact.core.policy import Calibration, HostState
-from better_compact.engine.session import Session
-from better_compact.engine.status import break_down
+from better_compact.core.calibration import Calibration
+from better_compact.core.host_state import HostState
+from better_compact.core.policy import Reason
+from better_compact.engine.breakdown import break_down
+from better_compact.engine.session import Rewrite, Session
 from better_compact.formats import Conversation, apply_patches, format_named
 from better_compact.store.folder import FolderStore
 from support.opencode_messages import assistant, filler, tool, user
@@ -25,8 +27,11 @@ def test_tokens_are_shown_by_kind_tool_and_item():
 
 def test_under_a_plan_the_kinds_add_up_to_what_is_sent(tmp_path):
     session = Session(FolderStore(tmp_path), "s", FORMAT)
-    session.update(MESSAGES)
-    conversation, outcome = session.conversation, session.rewrite(HostState(window=50_000))
+    session.conversation.update(MESSAGES)
+    conversation, outcome = (
+        session.conversation,
+        session.prepare(HostState(window=50_000), Reason.MANUAL, rewrite=Rewrite()),
+    )
     sent = Conversation(FORMAT, apply_patches(MESSAGES, outcome.patches)).history.tokens
     found = break_down(conversation.history, outcome.plan)
     assert found.sent == sent < found.raw == conversation.history.tokens

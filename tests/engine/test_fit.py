@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from better_compact import Compactor, DoesNotFit, FitConfig, InvalidInput, Summarizer, fit
-from better_compact.core.text import REF
+from better_compact.core.refs import REF
 from support.dialects import SYSTEM, WIRE_DIALECTS, ResponsesDialect
 from support.side_model import SUMMARY_LABEL, TASK, SideModel, history_of, long_history, needle, shaped, stages
 from support.steps import Pause, Prompt, Step, log, sessions, shell

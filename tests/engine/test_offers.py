@@ -2,18 +2,19 @@
 
 import pytest
 
-from better_compact.core.text import REF
-from better_compact.engine.recall import HEADING
+from better_compact.core.markup import OFFER_HEADING
+from better_compact.core.refs import REF
 from better_compact.errors import StoreError
 from better_compact.store.folder import FolderSummaries
 from support.agent import Agent
 from support.dialects import AnthropicDialect, BindingDialect, ChatDialect, ResponsesDialect
+from support.host_dialects import HOST_DIALECTS
 from support.model_server import Reply, prefix_changes
 from support.steps import Prompt, Step, chores, log, shell
 
 FACTS = {
     "a path": ("wrote deploy/staging/values.yaml with 3 replicas", "What is in deploy/staging/values.yaml?"),
-    "a hash": ("built 4e1243bd22c66e76c2ba9eddc1f91394 in 9 s", "Roll back 4e1243bd."),
+    "a hash": ("built 4e1243bd22c66e76c2ba9eddc1f91394 from main", "Roll back 4e1243bd."),
     "an error": ("lease held by another worker since noon", "Again I get Error: lease held by another worker"),
     "a name": ("flushIntervalMs = 250", "Halve flushIntervalMs."),
     "a rare phrase": ("the nightly export skips archived tenants", "Why is it that nightly export skips archived ones"),
@@ -31,7 +32,7 @@ def after_a_cut(home, dialect=AnthropicDialect, **options):
 
 
 def offers(turn):
-    return [block.text for block in turn.request.blocks if block.text.startswith(HEADING)]
+    return [block.text for block in turn.request.blocks if block.text.startswith(OFFER_HEADING)]
 
 
 @pytest.mark.parametrize(("fact", "prompt"), FACTS.values(), ids=FACTS)
@@ -56,7 +57,7 @@ def test_none_is_made_unless_the_setting_is_on(tmp_path):
     assert offers(after_a_cut(tmp_path, offer_recall=False).play([Prompt(QUESTION)])) == []
 
 
-@pytest.mark.parametrize("dialect", [AnthropicDialect, BindingDialect, ChatDialect, ResponsesDialect])
+@pytest.mark.parametrize("dialect", [AnthropicDialect, BindingDialect, ChatDialect, ResponsesDialect, *HOST_DIALECTS])
 def test_the_prefix_holds_through_a_restart_a_fork_and_turning_it_off(tmp_path, dialect):
     agent = after_a_cut(tmp_path, dialect)
     start = len(agent.turns) - 1

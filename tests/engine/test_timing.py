@@ -3,7 +3,8 @@
 import pytest
 
 from better_compact import Compactor, InvalidInput
-from better_compact.core.policy import HostState, Reason
+from better_compact.core.host_state import HostState
+from better_compact.core.policy import Reason
 from better_compact.engine.session import Session
 from better_compact.formats import apply_patches
 from better_compact.formats.anthropic import FORMAT
@@ -61,11 +62,11 @@ def test_by_default_a_cut_comes_when_it_pays_however_large_the_window(tmp_path):
     assert sum(turn.request.tokens for turn in auto.turns) < sum(turn.request.tokens for turn in light.turns) / 2
 
 
-def test_the_dearer_a_cut_the_later_it_comes(tmp_path):
+def test_the_more_a_cut_costs_the_later_it_comes(tmp_path):
     firsts = []
     for name, prompt, cache_ttl in (("usual", 1_500, 300), ("hour", 1_500, 3_600), ("more stays", 4_000, 3_600)):
         agent = Agent(tmp_path / name, window=1_000_000, cache_ttl=cache_ttl)
-        agent.play([Prompt(log(999, prompt)), *chores(45, lines=200)])
+        agent.play([Prompt(log(999, prompt)), *chores(70, lines=200)])
         firsts.append(cuts_of(agent)[0])
     assert firsts[0] < firsts[1] < firsts[2]
 
@@ -181,7 +182,7 @@ def test_programs_that_name_no_session_do_not_search_each_others_archives(tmp_pa
         (tmp_path / str(seed)).mkdir()
         monkeypatch.chdir(tmp_path / str(seed))
         agents[seed] = agent = Agent(tmp_path / "store")
-        agent.session = "default"
+        agent.session = None
         agent.play([START[0], *chores(14, start=seed)])
     for seed, other in ((100, 200), (200, 100)):
         compactor = agents[seed].compactor

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from support.model_server import LongTask
+from support.model_server import NOTE, LongTask
 from support.reading_task import READING, assert_stayed_within_window, then_recall
 from support.sandbox import REPO
 
@@ -28,3 +28,4 @@ def test_example_runs_twice_its_window_and_recalls(sandbox, server, example, mod
 
     assert (result.stdout.strip(), result.stderr) == (task.facts[0], "")
     assert_stayed_within_window(server, task)
+    assert NOTE in server.requests[-1].text

@@ -6,9 +6,10 @@ import stat
 import pytest
 
 from better_compact.core.history import Kind
-from better_compact.core.text import REF
-from better_compact.demo import Call
+from better_compact.core.refs import REF
+from better_compact.demo.recorder import Call
 from better_compact.files.reading import read_session
+from better_compact.store import EVERYWHERE
 from better_compact.store.backups import Backups
 from better_compact.store.folder import FolderStore
 from support.closed import (
@@ -103,7 +104,9 @@ def test_later_compactions_leave_one_notice_and_no_stub_of_a_stub(path, flags):
         assert compact(path)["compacted"]
     assert sum("plain-text transcript" in text for text in contents(path)) == 1
     stubs = [item.body.text for item in items(path) if item.body.text.startswith("[archived")]
-    assert stubs and not any("[archived" in FolderStore().archive.text(REF.findall(stub)[0]) for stub in stubs)
+    assert stubs and not any(
+        "[archived" in FolderStore().archive.text(REF.findall(stub)[0], EVERYWHERE) for stub in stubs
+    )
 
 
 def test_a_detailed_stub_keeps_its_ref_through_a_deeper_compaction(path):
@@ -142,17 +145,33 @@ def test_an_absurd_recorded_usage_does_not_reach_the_meter(tmp_path):
     assert compact(saved(recorder, tmp_path))["tokens_after"] < 80_000
 
 
-def test_a_pruned_read_leaves_no_copy_for_the_host_to_trust_and_a_write_stays_whole(tmp_path):
+def test_a_pruned_read_leaves_no_copy_for_the_host_to_trust_and_a_short_write_stays_whole(tmp_path):
     def add(recorder):
         read = Call("Read", {"file_path": "/a.py"}, output_of("read", 900))
-        recorder.reply("", read, Call("Write", {"file_path": "/b.py", "content": output_of("written", 900)}, "Done"))
+        recorder.reply("", read, Call("Write", {"file_path": "/b.py", "content": output_of("written", 9)}, "Done"))
         for entry in recorder.entries[-2:]:
             entry["toolUseResult"] = {"file": "read's" if "read line" in json.dumps(entry) else "written"}
 
     path = with_opening(tmp_path, add)
     compact(path)
     assert b"read's" not in path.read_bytes() and path.read_bytes().count(b"toolUseResult") == 1
-    assert {"file_path": "/b.py", "content": output_of("written", 900)} in [item.part.arguments for item in items(path)]
+    assert {"file_path": "/b.py", "content": output_of("written", 9)} in [item.part.arguments for item in items(path)]
+
+
+def test_a_large_call_leaves_whole_with_its_step_and_every_line_keeps_its_place(tmp_path):
+    def add(recorder):
+        script = Call("Bash", {"command": f"psql <<SQL\n{output_of('script', 300)}\nSQL"}, "DROP TABLE")
+        recorder.reply("Migrating now", script, run_call("beside"))
+
+    path = with_opening(tmp_path, add)
+    original, uuids = path.read_bytes(), [entry["uuid"] for entry in entries(path)]
+    compact(path)
+    (record,) = contents(path, Kind.RECORD)
+    assert "Migrating now" in record and "psql" in record and "script line 150" not in "\n".join(contents(path))
+    assert "script line 150" in reachable(path) and "Step 0 of zero" in contents(path, Kind.SPEECH)
+    assert [entry["uuid"] for entry in entries(path) if entry["uuid"] in uuids] == uuids
+    cli("restore", path)
+    assert path.read_bytes() == original
 
 
 @pytest.mark.parametrize("is_rendered", [True, False])

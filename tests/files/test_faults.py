@@ -6,9 +6,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from better_compact.files import writing
 from better_compact.store.folder import FolderStore
 from support import interrupter
 from support.closed import carry_on, cli, compact, output_of, reachable, recorded, saved, typed, work
@@ -29,10 +32,15 @@ def aftermaths(path, mishap, *arguments):
     subprocess.run([sys.executable, interrupter.__file__, mishap, folder, *arguments], check=True, capture_output=True)
     runs = sorted(folder.glob("[0-9]*"))
     assert len(runs) > 8
-    for run in runs:
+    # Many steps leave the same files behind.
+    for run in {(each.name.partition("-")[2], files_in(each)): each for each in runs}.values():
         run.rename(path.parent)
         yield int(run.name.partition("-")[2])
         path.parent.rename(run)
+
+
+def files_in(folder):
+    return frozenset((file.relative_to(folder), file.read_bytes()) for file in folder.rglob("*") if file.is_file())
 
 
 def assert_nothing_is_lost(path, original, names=("one",)):
@@ -44,6 +52,7 @@ def assert_nothing_is_lost(path, original, names=("one",)):
 
 @pytest.mark.parametrize(("mishap", "statuses"), [("kill", {-9}), ("fill", {0, 1})])
 @pytest.mark.parametrize("command", ["first", "second", "restore"])
+@pytest.mark.extended
 def test_a_kill_or_a_full_disk_at_every_step(path, mishap, statuses, command):
     original, names = path.read_bytes(), ["one"]
     if command != "first":
@@ -64,6 +73,7 @@ def test_a_kill_or_a_full_disk_at_every_step(path, mishap, statuses, command):
     assert changed == {False, True}
 
 
+@pytest.mark.extended
 def test_the_host_appending_at_every_step(path):
     original, statuses = path.read_bytes(), set()
     for status in aftermaths(path, "append", "compact", path, *SMALL):
@@ -71,6 +81,24 @@ def test_the_host_appending_at_every_step(path):
         assert (b"[archived" in path.read_bytes()) == (status == 0)
         assert_nothing_is_lost(path, original + interrupter.LATE_LINE)
     assert statuses == {0, 1}
+
+
+def test_a_line_appended_just_before_the_rename_is_kept_where_an_open_file_cannot_be_replaced(path, monkeypatch):
+    original, rename = path.read_bytes(), Path.replace
+
+    def as_on_windows(temporary, target):
+        if target == path:
+            assert str(path) not in [opened.path for opened in psutil.Process().open_files()]
+            with path.open("ab") as file:
+                file.write(interrupter.LATE_LINE)
+        return rename(temporary, target)
+
+    monkeypatch.setattr(writing, "os", SimpleNamespace(**{**vars(os), "name": "nt"}))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", as_on_windows)
+        assert compact(path, *SMALL)["compacted"]
+    assert path.read_bytes().endswith(interrupter.LATE_LINE) and not list(path.parent.glob(".*.tmp"))
+    assert_nothing_is_lost(path, original + interrupter.LATE_LINE)
 
 
 @pytest.mark.parametrize("room", [0, 2_000, 20_000, 38_000])

@@ -11,10 +11,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from better_compact.demo import Call
+from better_compact.demo.recorder import Call
 from better_compact.errors import InvalidInput
-from better_compact.files.reading import MAX_BYTES, MAX_LINES, MAX_NESTING
-from better_compact.files.rewriting import FileOptions, compact_file, restore_file
+from better_compact.files.reading import MAX_NESTING
+from better_compact.files.restoring import restore_file
+from better_compact.files.rewriting import FileOptions, compact_file
+from better_compact.files.source import MAX_BYTES, MAX_LINES
 from better_compact.store.folder import FolderStore
 from support.closed import cli, compact, output_of, recorded, run_call, saved, work
 
@@ -190,6 +192,7 @@ def too_large(path):
         pytest.param(lambda path: path.write_bytes(b"{}\n" * (MAX_LINES + 1)), "more than the limit", id="too long"),
     ],
 )
+@pytest.mark.extended
 def test_limits_hold_under_a_cap_on_memory_and_time(tmp_path, make, refusal):
     make(path := saved(recorded("one"), tmp_path))
     size, result = path.stat().st_size, capped(path)

@@ -8,7 +8,7 @@ from better_compact import Compactor, InvalidInput
 from better_compact.files.reading import read_session
 from better_compact.files.rewriting import FileOptions, compact_file
 from better_compact.formats import Conversation
-from better_compact.hosts.opencode.files import sessions_in
+from better_compact.hosts.opencode.database import sessions_in
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.store.folder import FolderStore
 from support import corpus
@@ -74,6 +74,31 @@ def test_what_a_native_compaction_dropped_stays_dropped_and_notes_keep_their_ord
         assert json.dumps(file.stored).count('"notice"') == 1
 
 
+def assert_reads_as_its_export_and_is_never_written(database, export_path, sandbox):
+    before = database.read_bytes()
+
+    [path] = sessions_in(database, sandbox.project)
+
+    stored, exported = (Conversation(FORMAT, read_session(each).messages).history for each in (path, export_path))
+    assert list(stored.digests()) == list(exported.digests())
+    assert SESSION in sandbox.ours("context").stdout
+    assert "opencode  Made up" in sandbox.ours("savings", "--window", "30000").stdout
+    sandbox.ours("report", path, "--window", "30000", "--output", "report.html")
+    for command in (["compact", path], ["compact", path, "--output", "out.json", "--target-tokens", "1500"]):
+        refused = sandbox.ours(*command, check=False)
+        assert refused.returncode == 1 and "never changed" in refused.stderr
+    assert database.read_bytes() == before
+    assert sessions_in(database, sandbox.home) == sessions_in(export_path, sandbox.project) == []
+    assert sessions_in(sandbox.root / "absent.db", sandbox.project) == [] and not (sandbox.root / "absent.db").exists()
+
+
+def test_old_steps_are_folded_before_the_newest_result_is_shortened(tmp_path):
+    path = tmp_path / "export.json"
+    path.write_text(json.dumps(after_native_compaction(40)))
+    report = compact_file(FolderStore(tmp_path / "store"), path, FileOptions(target_tokens=4_000)).report
+    assert report.tokens_after <= 4_000 and "oversized content" not in report.stages
+
+
 @pytest.mark.host
 def test_opencode_imports_a_compacted_export_and_goes_on(opencode, server, sandbox):
     document = after_native_compaction(40)
@@ -83,6 +108,7 @@ def test_opencode_imports_a_compacted_export_and_goes_on(opencode, server, sandb
     notes = [m["parts"][0]["text"] for m in read_session(path).messages if m["parts"][0].get("synthetic")]
 
     opencode.run("import", path)
+    assert_reads_as_its_export_and_is_never_written(opencode.database, path, sandbox)
     opencode.prompt("Continue", "--session", SESSION)
 
     [request] = server.agent_requests
@@ -111,25 +137,3 @@ def test_a_damaged_export_is_compacted_or_refused_untouched(tmp_path_factory, do
     else:
         assert done.report.compacted == (path.read_text() != text)
         read_session(path)
-
-
-@pytest.mark.host
-def test_a_session_in_the_database_reads_as_its_export_and_is_never_written(opencode, sandbox):
-    export_path = sandbox.write(sandbox.project / "export.json", after_native_compaction(20))
-    opencode.run("import", export_path)
-    database = sandbox.home / ".local/share/opencode/opencode.db"
-    before = database.read_bytes()
-
-    [path] = sessions_in(database, sandbox.project)
-
-    stored, exported = (Conversation(FORMAT, read_session(each).messages).history for each in (path, export_path))
-    assert list(stored.digests()) == list(exported.digests())
-    assert SESSION in sandbox.ours("context").stdout
-    assert "opencode  Made up" in sandbox.ours("savings", "--window", "30000").stdout
-    sandbox.ours("report", path, "--window", "30000", "--output", "report.html")
-    for command in (["compact", path], ["compact", path, "--output", "out.json"]):
-        refused = sandbox.ours(*command, check=False)
-        assert refused.returncode == 1 and "never changed" in refused.stderr
-    assert database.read_bytes() == before
-    assert sessions_in(database, sandbox.home) == sessions_in(export_path, sandbox.project) == []
-    assert sessions_in(sandbox.root / "absent.db", sandbox.project) == [] and not (sandbox.root / "absent.db").exists()

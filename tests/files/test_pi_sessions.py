@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, given, settings
 
 from better_compact.core.history import Kind
 from better_compact.errors import InvalidInput
-from better_compact.files.rewriting import FileOptions, compact_file, restore_file
+from better_compact.files.restoring import restore_file
+from better_compact.files.rewriting import FileOptions, compact_file
+from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 from support import corpus
 from support.closed import cli, compact, contents, items, output_of, reachable, typed
@@ -50,7 +52,7 @@ def test_recorded_session_compacts_both_ways_and_restores(name, tmp_path):
         assert report["compacted"] or flags or sum(item.tokens for item in before) < 25_000
         assert typed(path) == prompts
     in_view, archive = set(contents(path)), FolderStore().archive
-    assert all(item.content in in_view or archive.text(item.ref) == item.content for item in before)
+    assert all(item.content in in_view or archive.text(item.ref, EVERYWHERE) == item.content for item in before)
     if path.read_bytes() != original:
         cli("restore", path)
     assert path.read_bytes() == original

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from better_compact import Compactor, InvalidInput
 from better_compact.core.layout import Change
 from better_compact.formats import Conversation, format_named
-from better_compact.hosts.opencode.format import in_context
+from better_compact.hosts.opencode.v1.export import in_context
 from support.opencode_messages import assistant, damaged, filler, native_compaction, reasoning, text, tool, user
 
 FORMAT = format_named("opencode")
@@ -70,9 +70,9 @@ def test_a_stub_is_what_the_model_sees_in_every_state(state):
     message = assistant(tool("write", "done", state=state, filePath="a", content="long"))
     before = copy.deepcopy(message)
     call, result = FORMAT.parts(message)
-    changed = FORMAT.rewrite(message, [(call, Change(omit=("content",))), (result, Change(text="stub"))])
+    changed = FORMAT.rewrite(message, [(result, Change(text="stub"))])
     new_call, new_result = FORMAT.parts(changed)
-    assert (new_call.arguments, new_result.content, new_result.failed) == ({"filePath": "a"}, "stub", result.failed)
+    assert (new_call.arguments, new_result.content, new_result.failed) == (call.arguments, "stub", result.failed)
     assert "AGENTS.md" not in json.dumps(changed)
     assert message == before
 

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
-from better_compact.core.history import Kind, Verb
+from better_compact.core.actions import Verb
+from better_compact.core.history import Kind
 from better_compact.formats import Conversation
 from better_compact.hosts.pi.format import FORMAT, OVERFLOW_SUMMARY
 from support.closed import output_of
@@ -16,8 +17,8 @@ THINKING = {"type": "thinking", "thinking": LONG, "thinkingSignature": "c2ln"}
 SKILL = f'<skill name="deploy" location="/skills/deploy/SKILL.md">\n{LONG}\n</skill>'
 BULKY = {
     "result": [assistant(call("c")), result("c", LONG, details={"kept": True})],
-    "shell": [{"role": "bashExecution", "command": "ls", "output": LONG, "exitCode": 0}],
-    "python": [{"role": "pythonExecution", "code": "1", "output": LONG}],
+    "large shell": [{"role": "bashExecution", "command": "ls", "output": LONG * 3, "exitCode": 0}],
+    "large python": [{"role": "pythonExecution", "code": "1", "output": LONG * 3}],
     "large mention": [{"role": "fileMention", "files": [{"path": "a.py", "content": LONG * 3}]}],
     "custom": [{"role": "custom", "customType": "news", "content": LONG, "display": True}],
 }

@@ -2,8 +2,8 @@
 
 import pytest
 
-from better_compact.core.history import Payload, Rule
-from better_compact.formats.http import StaleThinking, TooLong, TooManyBytes, refusal_in
+from better_compact.core.rules import Payload, Rule
+from better_compact.formats.refusals import StaleThinking, TooLong, TooManyBytes, refusal_in
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,16 @@ def test_too_long_is_known_with_the_limit_that_it_states(words, window):
     ("words", "refusal"),
     [
         ("input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000", TooLong(200_000, True)),
+        (
+            "This model's maximum context length is 32768 tokens. However, you requested 8192 output tokens and your "
+            "prompt contains at least 24577 input tokens, for a total of at least 32769 tokens.",
+            TooLong(32_768, True),
+        ),
+        (
+            "You passed 24577 input tokens and requested 8192 output tokens. However, the model's context length is "
+            "only 32768 tokens, resulting in a maximum input length of 24576 tokens.",
+            TooLong(32_768, True),
+        ),
         ("This request has too many images, exceeding the maximum of 50 allowed", Payload("image/", most=50)),
         ("Too much media: 0 document pages + 101 images > 100", Payload(most=100)),
         ("At most 4 image(s) may be provided in one request.", Payload("image/", most=4)),

@@ -7,8 +7,7 @@ import zlib
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import settings
 
 from better_compact import Compactor
 from better_compact.core.history import Kind
@@ -20,7 +19,7 @@ from support.agent import Agent
 from support.dialects import WIRE_DIALECTS, AnthropicDialect, ChatDialect, ResponsesDialect
 from support.host_dialects import ClaudeCodeDialect, CodexDialect, OpenCodeDialect, PiDialect
 from support.model_server import Reply, ToolCall
-from support.steps import Prompt, Step, chores, log, sessions, shell, todos
+from support.steps import Prompt, Step, chores, log, session_for, shell, todos
 
 
 def history_of(format, messages):
@@ -45,9 +44,10 @@ def played(home, dialect, events, **options):
 
 
 @pytest.mark.parametrize("dialect", shapes.SHAPES, ids=lambda dialect: dialect.__name__)
-@settings(max_examples=max(settings.default.max_examples // 6, 4))
-@given(events=sessions(), preset=st.sampled_from(["auto", "light", "max"]))
-def test_every_request_is_valid_and_extends_the_last(dialect, events, preset):
+@pytest.mark.parametrize("preset", ["auto", "light", "max"])
+@pytest.mark.parametrize("number", range(settings.default.max_examples // 50))
+def test_every_request_is_valid_and_extends_the_last(dialect, preset, number):
+    events = session_for(f"{dialect.__name__} {preset} {number}")
     with tempfile.TemporaryDirectory() as home:
         agent = played(home, dialect, events, preset=preset, window=9_000)
         agent.restart()
@@ -100,20 +100,6 @@ def test_the_plan_holds_when_the_system_messages_date_changes(tmp_path, dialect)
     assert after.request.blocks[0].text == "Today is Tuesday."
     assert after.request.tokens <= before.request.tokens
     assert dialect is shapes.ClaudeOverChat or after.result.plan == before.result.plan is not None
-
-
-def test_a_plan_that_version_1_hashed_still_fits():
-    thought = {"type": "thinking", "thinking": "", "signature": "c2ln"}
-    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
-    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
-    messages = [
-        {"role": "user", "content": "Hello"},
-        {"role": "system", "content": "<total_tokens>9 tokens left</total_tokens>"},
-        {"role": "assistant", "content": [thought, search, found, {"type": "text", "text": "Found."}]},
-        {"role": "user", "content": "More"},
-        {"role": "assistant", "content": [{"type": "text", "text": "No."}]},
-    ]
-    assert history_of("anthropic", messages).digest(8, exact=True) == "0e26df0e187e01617d5f787d0e7edc34"
 
 
 # Reasoning.

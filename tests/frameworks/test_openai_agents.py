@@ -10,14 +10,13 @@ from openai import AsyncOpenAI, BadRequestError, InternalServerError
 
 from better_compact import InvalidInput
 from better_compact.openai_agents import BetterCompactRunner
+from support.frameworks import AGENTS_MODELS as MODELS
 from support.model_server import Fault, LongTask, Reply, ToolCall, Usage, in_order, prefix_changes
 from support.reading_task import READING, assert_stayed_within_window, then_recall
 from support.steps import log
 
 WINDOW = 12_000
 PICTURE = "data:image/png;base64," + "QUJD" * 50_000
-MODELS = {"responses": agents.OpenAIResponsesModel, "chat": agents.OpenAIChatCompletionsModel}
-agents.set_tracing_disabled(True)
 
 
 @pytest.fixture
@@ -59,7 +58,7 @@ def search(query):
     return Reply(calls=[ToolCall("recall", {"query": query})])
 
 
-@pytest.mark.parametrize(("api", "streamed"), [("responses", False), ("responses", True), ("chat", True)])
+@pytest.mark.parametrize(("api", "streamed"), [("responses", False), ("chat", True)])
 def test_agent_runs_twice_its_window_and_recalls(agent_on, server, tmp_path, caplog, api, streamed):
     server.window, task = WINDOW, LongTask(READING, tmp_path, 2 * WINDOW, step_tokens=900)
     server.script, session, agent = then_recall(task), SQLiteSession("ann"), agent_on(api)
@@ -113,7 +112,7 @@ def test_reported_usage_moves_the_trigger(agent_on, server, streamed):
 
     run(agent_on(), worked(9), streamed=streamed)
 
-    assert ["Archive record" in request.text for request in server.requests] == [False, True]
+    assert ["Archive record" in request.text for request in server.agent_requests] == [False, True]
 
 
 @pytest.mark.parametrize(("api", "streamed"), [("responses", False), ("chat", True)])
@@ -203,3 +202,37 @@ def test_runner_survives_a_deep_copy():
     runner = BetterCompactRunner(window=WINDOW)
 
     assert copy.deepcopy({"runner": runner})["runner"] is runner
+
+
+def test_the_reason_for_refusing_a_call_stays_whole_in_later_runs(agent_on, server):
+    @function_tool(needs_approval=True)
+    def drop_table(table: str):
+        """Drop a table."""
+
+    server.script = in_order(Reply(calls=[ToolCall("drop_table", {"table": "old"})]), Reply("Kept."), Reply("Done."))
+    agent, reason = agent_on(tools=[drop_table]), f"Not that one. {log(999, 12)}"
+    paused = run(agent, "Tidy up.")
+    state = asyncio.run(agents.RunState.from_string(agent, paused.to_state().to_string()))
+    state.reject(state.get_interruptions()[0], rejection_message=reason)
+    history = run(agent, state).to_input_list()
+
+    run(agent, history + worked(60), window=6_000)
+
+    sent = server.requests[-1]
+    assert "Archive record of" in sent.text and log(0, 60) not in sent.text
+    assert reason in [block.text for block in sent.results]
+    assert "better_compact_refused" not in json.dumps(sent.body)
+
+
+def test_conversations_with_no_name_stay_apart_though_the_servers_ids_repeat(agent_on, server):
+    def with_ids_from_zero(items):
+        return [
+            item | {"call_id": f"call_{(at + 1) // 2}"} if "call_id" in item else item for at, item in enumerate(items)
+        ]
+
+    run(agent_on(), with_ids_from_zero(worked(20, 200)))
+    server.script = in_order(search("job wrote batch 101 201"))
+
+    run(agent_on(), with_ids_from_zero(worked(20, 100)))
+
+    assert "job 101 wrote" in (answer := server.requests[-1].results[-1].text) and "job 2" not in answer

@@ -2,9 +2,16 @@ import asyncio
 import re
 
 import pytest
-from anthropic import AsyncAnthropic
-from openai import AsyncOpenAI
-from pydantic_ai import Agent, BinaryContent, ModelRetry, UsageLimits
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelRetry,
+    Tool,
+    ToolDenied,
+    UsageLimits,
+)
 from pydantic_ai.exceptions import ModelContextWindowExceededError
 from pydantic_ai.messages import (
     ModelMessagesTypeAdapter,
@@ -14,12 +21,9 @@ from pydantic_ai.messages import (
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models.anthropic import AnthropicModel
-from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-from pydantic_ai.providers.anthropic import AnthropicProvider
-from pydantic_ai.providers.openai import OpenAIProvider
 
 from better_compact.pydantic_ai import BetterCompactCapability
+from support.frameworks import pydantic_model
 from support.model_server import LongTask, Reply, ToolCall, Usage, in_order, prefix_changes
 from support.reading_task import READING, assert_stayed_within_window, then_recall
 from support.steps import log
@@ -27,15 +31,6 @@ from support.steps import log
 WINDOW = 12_000
 PICTURE = BinaryContent(b"\x89PNG\r\n\x1a\n" + b"ABC" * 50_000, media_type="image/png")
 APIS = ("anthropic", "chat", "responses")
-
-
-def model_on(api, url):
-    if api == "anthropic":
-        client = AsyncAnthropic(base_url=url, api_key="dummy", max_retries=0)
-        provider = AnthropicProvider(anthropic_client=client)
-        return AnthropicModel("claude-opus-5-5", provider=provider, settings={"max_tokens": 999})
-    provider = OpenAIProvider(openai_client=AsyncOpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0))
-    return (OpenAIChatModel if api == "chat" else OpenAIResponsesModel)("gpt-5.5", provider=provider)
 
 
 @pytest.fixture
@@ -52,7 +47,9 @@ def run(server, tmp_path):
 
     def run(prompt, api="anthropic", *, streamed=False, window=WINDOW, **options):
         capability = BetterCompactCapability(window=window, preset="light")
-        agent = Agent(model_on(api, server.url), instructions="Be brief.", tools=[read_file], capabilities=[capability])
+        agent = Agent(
+            pydantic_model(api, server.url), instructions="Be brief.", tools=[read_file], capabilities=[capability]
+        )
         options |= {"usage_limits": UsageLimits(request_limit=99), "event_stream_handler": drain if streamed else None}
         return asyncio.run(agent.run(prompt, **options))
 
@@ -133,7 +130,7 @@ def test_reported_usage_moves_the_trigger(run, server):
 
     run("Go on.", message_history=worked(9))
 
-    assert ["Archive record" in request.text for request in server.requests] == [False, True]
+    assert ["Archive record" in request.text for request in server.agent_requests] == [False, True]
 
 
 @pytest.mark.parametrize(("api", "streamed"), [("anthropic", False), ("responses", True)])
@@ -161,3 +158,36 @@ def test_window_is_the_models_own(run, server, caplog):
 
     assert caplog.records == []
     assert log(0, 60) in server.requests[0].text
+
+
+def test_the_reason_for_denying_a_call_stays_whole(server):
+    def drop_table(table: str):
+        """Drop a table."""
+
+    def job(number: int):
+        """Run a job."""
+        return log(number, 60)
+
+    jobs = [Reply(calls=[ToolCall("job", {"number": number})]) for number in range(9)]
+    server.script = in_order(Reply(calls=[ToolCall("drop_table", {"table": "old"})]), *jobs, Reply("Done."))
+    tools, reason = [Tool(drop_table, requires_approval=True), job], f"Not that one. {log(999, 12)}"
+    options = {"output_type": [str, DeferredToolRequests], "capabilities": [BetterCompactCapability(window=5_000)]}
+    agent = Agent(pydantic_model("chat", server.url), tools=tools, **options)
+    paused = asyncio.run(agent.run("Tidy up."))
+    denial = DeferredToolResults(approvals={paused.output.approvals[0].tool_call_id: ToolDenied(reason)})
+
+    asyncio.run(agent.run(message_history=paused.all_messages(), deferred_tool_results=denial))
+
+    sent = server.requests[-1]
+    assert "Archive record of" in sent.text and log(0, 60) not in sent.text
+    assert reason in sent.results[0].text
+
+
+def test_runs_that_start_from_one_saved_history_stay_apart(run, server):
+    template = run("Hello.").all_messages()
+    run("Go on.", message_history=template + worked(20, 200))
+    server.script = in_order(search("job wrote batch 101 201"))
+
+    run("Go on.", message_history=template + worked(20, 100))
+
+    assert "job 101 wrote" in (answer := server.requests[-1].results[-1].text) and "job 2" not in answer

@@ -2,12 +2,12 @@
 
 import pytest
 
-from better_compact.core.history import WHOLE_FILE, FileEdit, Read
-from better_compact.core.ladder.files import HEADING
-from better_compact.core.policy import HostState
-from better_compact.engine.session import Session
+from better_compact.core.actions import WHOLE_FILE, FileEdit, Read
+from better_compact.core.host_state import HostState
+from better_compact.core.policy import Reason
+from better_compact.engine.session import Rewrite, Session
 from better_compact.formats import apply_patches
-from better_compact.formats.tools import hashline_edits, hashline_read
+from better_compact.formats.tools.hashline import hashline_edits, hashline_read
 from better_compact.hosts.pi.format import FORMAT
 from better_compact.store.folder import FolderStore
 from support.pi_messages import assistant, call, result, steps, user
@@ -20,14 +20,16 @@ def file_after(*patches, read=READ):
     for at, patch in enumerate(patches):
         messages += [assistant(call(str(at), "edit", input=f"[a.py#1A2B]\n{patch}")), result(str(at), "[a.py#3C4D]")]
     session = Session(FolderStore(), "s", FORMAT)
-    session.update(messages := [*messages, *steps("more")])
+    session.conversation.update(messages := [*messages, *steps("more")])
     *_, notice = (
         each
-        for each in apply_patches(messages, session.rewrite(HostState(window=200_000)).patches)
+        for each in apply_patches(
+            messages, session.prepare(HostState(window=200_000), Reason.MANUAL, rewrite=Rewrite()).patches
+        )
         if "betterCompact" in each
     )
-    opening, *lines = notice["content"][0]["text"].partition(HEADING)[2].partition("</file>")[0].strip().split("\n")
-    return "note=" in opening, lines
+    _, *lines = notice["content"][0]["text"].partition("\n<file ")[2].partition("\n</file>")[0].split("\n")
+    return lines
 
 
 @pytest.mark.parametrize(
@@ -40,13 +42,13 @@ def file_after(*patches, read=READ):
     ],
 )
 def test_numbers_are_those_of_the_file_before_the_call(patches, lines):
-    assert file_after(*patches) == (False, [f"@@ lines 1-{len(lines)}", *lines])
+    assert file_after(*patches) == [f"@@ lines 1-{len(lines)}", *lines]
 
 
 @pytest.mark.parametrize("patch", ["PUT 1*:\n+x", "CUT 1.=2 @kept", "PUT >$:\n+x", "MV b.py", "REM"])
-def test_edit_that_cannot_be_followed_is_noted_and_voids_the_old_numbers(patch):
-    assert file_after(patch)[0]
-    assert file_after(patch, "PUT 3.=3:\n+new") == (False, ["@@ lines 3-3", "new"])
+def test_edit_that_cannot_be_followed_drops_the_view(patch):
+    assert file_after(patch) == []
+    assert file_after(patch, "PUT 3.=3:\n+new") == ["@@ lines 3-3", "new"]
 
 
 def test_edit_that_the_host_warns_of_is_not_trusted():
@@ -56,7 +58,7 @@ def test_edit_that_the_host_warns_of_is_not_trusted():
 def test_lines_that_a_read_skips_are_neither_shown_nor_taken_as_read():
     skipping = "[a.py#1A2B]\n1:def f():\n…\n7:    return 1\n\n[…5ln elided]"
 
-    assert file_after("PUT 1.=1:\n+def g():", read=skipping)[1] == [
+    assert file_after("PUT 1.=1:\n+def g():", read=skipping) == [
         "@@ lines 1-1",
         "def g():",
         "@@ lines 7-7",

@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from better_compact.engine.recall import HEADING
+from better_compact.core.markup import OFFER_HEADING
 from support import claude_plugin
-from support.hosts import Codex, Omp, OpenCode, Pi
+from support.hosts import Codex, Omp, OpenCode, OpenCode2, Pi
 from support.hosts.hermes import Hermes
 from support.model_server import Reply, ToolCall, in_order, prefix_changes
 from support.model_server.scripts import aside
+from support.sandbox import IS_LATEST
 from support.steps import log
 
 pytestmark = pytest.mark.host
@@ -18,6 +19,8 @@ QUESTION = "which port do the databases in staging listen on?"
 OTHER_VALUE, REFERRING = "cacheWarmupSeconds = 45", "Double-cacheWarmupSeconds."
 PLUGIN_TOOL = "better_compact_recall"
 CLAUDE_TOOL = "mcp__plugin_better-compact_archive__recall"
+KINDS = [Pi, Codex, *([Omp, OpenCode, OpenCode2, Hermes] if IS_LATEST else [])]
+"""Those four are slow to start, and at their tested versions their own long tasks end in a search and a recall."""
 
 
 def cuts_since_it_was_seen(server):
@@ -80,17 +83,18 @@ def assert_found(server):
 
 
 def assert_offered(request):
-    (offer,) = (text for text in request.user_texts if HEADING in text)
-    assert OTHER_VALUE in offer.partition(HEADING)[2]
+    (offer,) = (text for text in request.user_texts if OFFER_HEADING in text)
+    assert OTHER_VALUE in offer.partition(OFFER_HEADING)[2]
 
 
-@pytest.mark.parametrize("kind", [Pi, Omp, OpenCode, Hermes, Codex], ids=lambda kind: kind.program)
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.program)
+@pytest.mark.essential
 def test_a_value_is_found_three_compactions_later_and_another_is_offered(kind, sandbox, server):
     host = kind(sandbox, server)
     if kind is Codex:
         # It does not otherwise wait for a server that is slow to start.
         host.configure(settings="mcp_optional_startup_grace_ms = 60000")
-    sandbox.ours("install", host.program)
+    sandbox.ours("install", host.program.removesuffix("2"))
     sandbox.write(sandbox.state / "settings.json", {"maxTokens": 30_000, "offerRecall": True})
 
     def prompt(text, resume=False):
@@ -108,6 +112,7 @@ def test_a_value_is_found_three_compactions_later_and_another_is_offered(kind, s
     assert_offered(server.agent_requests[-1])
 
 
+@pytest.mark.essential
 def test_the_same_in_claude_code_and_a_cleared_session_finds_nothing(claude_code, server):
     claude_plugin.use_settings(claude_plugin.install(claude_code, recall=True), offerRecall=True)
     running = claude_plugin.Running(claude_code)

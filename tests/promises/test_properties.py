@@ -8,50 +8,43 @@ from itertools import pairwise
 from unittest import mock
 
 import pytest
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import settings
 
 from better_compact.core.text import readable
 from support.agent import Agent
 from support.dialects import SYSTEM, UNKNOWN_FIELD, WIRE_DIALECTS
 from support.host_dialects import HOST_DIALECTS
-from support.steps import Prompt, Step, sessions
+from support.steps import Prompt, Step, session_for
 
-MOST_HELD = 20
-BREAKABLE = "better_compact.core.ladder.stages_in_order", "better_compact.store.archive.FolderArchive.add"
-
-
-@pytest.fixture(scope="module", params=WIRE_DIALECTS + HOST_DIALECTS, ids=lambda dialect: dialect.__name__)
-def dialect(request):
-    return request.param
+PRESETS = "auto", "light", "auto", "max"
+ROUNDS = settings.default.max_examples // 12
+"""Sessions in each format. The thorough profile plays more."""
+BREAKABLE = "better_compact.core.ladder.stages_for", "better_compact.store.archive.FolderArchive.add"
+SESSIONS = [(dialect, n) for dialect in WIRE_DIALECTS + HOST_DIALECTS for n in range(ROUNDS)]
 
 
-@pytest.fixture(scope="module")
-def played(dialect, tmp_path_factory):
-    """Gives the agent that has played a session. Each is played once, for all the promises that only look at it."""
-    agents = {}
-
-    def played(preset, events):
-        if (key := (preset, repr(events))) not in agents:
-            agent = Agent(tmp_path_factory.mktemp("store"), dialect, preset=preset)
-            agent.play(events)
-            assert not [warning for turn in agent.turns for warning in turn.result.report.warnings]
-            if len(agents) > MOST_HELD:
-                return agent
-            agents[key] = agent
-        return agents[key]
-
-    return played
+def named(session):
+    return f"{session[0].__name__}-{session[1]}"
 
 
-def for_any_session(**more):
-    few = settings(max_examples=settings.default.max_examples // 4)
-    presets = st.sampled_from(["auto", "auto", "light", "max"])
-    return lambda test: few(given(events=sessions(), preset=presets, **more)(test))
+any_session = pytest.mark.parametrize("session", SESSIONS, ids=named)
 
 
-def for_the_same_sessions(test):
-    return seed(0)(for_any_session()(test))
+def drawn(session, purpose):
+    """No two formats, and no two tests that play by themselves, get the same events."""
+    dialect, number = session
+    return dialect, PRESETS[number % len(PRESETS)], session_for(f"{named(session)} {purpose}")
+
+
+@pytest.fixture(scope="module", params=SESSIONS, ids=named)
+def agent(request, tmp_path_factory):
+    """Each session is played once, for all the promises that only look at it."""
+    dialect, preset, events = drawn(request.param, "looked at")
+    agent = Agent(tmp_path_factory.mktemp("store"), dialect, preset=preset)
+    agent.events = events
+    agent.play(events)
+    assert not [warning for turn in agent.turns for warning in turn.result.report.warnings]
+    return agent
 
 
 @contextmanager
@@ -60,8 +53,9 @@ def new_agent(dialect, preset):
         yield Agent(home, dialect, preset=preset)
 
 
-@for_any_session()
-def test_nothing_is_lost_across_restarts_and_forks(dialect, events, preset):
+@any_session
+def test_nothing_is_lost_across_restarts_and_forks(session):
+    dialect, preset, events = drawn(session, "forked")
     with new_agent(dialect, preset) as agent:
         agent.play(events[: len(events) // 2])
         agent.restart()
@@ -80,9 +74,7 @@ def test_nothing_is_lost_across_restarts_and_forks(dialect, events, preset):
             assert call_id in shown or readable({key: value}) in reachable
 
 
-@for_the_same_sessions
-def test_the_conversation_instructions_and_todo_state_stay(played, events, preset):
-    agent = played(preset, events)
+def test_the_conversation_instructions_and_todo_state_stay(agent):
     for turn in agent.turns:
         raw = agent.dialect.request(turn.history)
         assert [text for text in turn.request.user_texts if text in raw.user_texts] == raw.user_texts
@@ -93,20 +85,16 @@ def test_the_conversation_instructions_and_todo_state_stay(played, events, prese
             assert latest_todos.text in [call.text for call in turn.request.calls]
 
 
-@for_the_same_sessions
-def test_every_request_is_valid(played, events, preset):
-    agent = played(preset, events)
+def test_every_request_is_valid(agent):
     for turn in agent.turns:
         agent.dialect.provider.check(turn.request)
         assert [block.call_id for block in turn.request.calls] == [block.call_id for block in turn.request.results]
 
 
-@for_the_same_sessions
-def test_nothing_is_put_in_the_assistants_mouth(played, events, preset):
-    agent = played(preset, events)
-    steps = [event for event in events if isinstance(event, Step)]
+def test_nothing_is_put_in_the_assistants_mouth(agent):
+    steps = [event for event in agent.events if isinstance(event, Step)]
     own_words = {step.text for step in steps} | {step.thinking for step in steps}
-    typed = {event.text for event in events if isinstance(event, Prompt)}
+    typed = {event.text for event in agent.events if isinstance(event, Prompt)}
     for turn in agent.turns:
         for block in turn.request.blocks:
             if block.kind == "call":
@@ -117,9 +105,7 @@ def test_nothing_is_put_in_the_assistants_mouth(played, events, preset):
                 assert block.text in typed or block.text.startswith("[Archive record")
 
 
-@for_the_same_sessions
-def test_it_fits_and_no_stage_grows_the_context(played, events, preset):
-    agent = played(preset, events)
+def test_it_fits_and_no_stage_grows_the_context(agent):
     for turn in agent.turns:
         report = turn.result.report
         assert turn.request.tokens <= report.window
@@ -130,9 +116,7 @@ def test_it_fits_and_no_stage_grows_the_context(played, events, preset):
         assert later.request.tokens <= earlier.request.tokens + added
 
 
-@for_the_same_sessions
-def test_the_prefix_is_stable_and_pruned_content_never_returns(played, events, preset):
-    agent = played(preset, events)
+def test_the_prefix_is_stable_and_pruned_content_never_returns(agent):
     for earlier, later in pairwise(agent.turns):
         before, after = ([block.identity for block in turn.request.blocks] for turn in (earlier, later))
         if not later.result.report.compacted:
@@ -141,19 +125,19 @@ def test_the_prefix_is_stable_and_pruned_content_never_returns(played, events, p
         assert pruned.isdisjoint(after)
 
 
-@for_the_same_sessions
-def test_untouched_content_is_untouched(played, events, preset):
-    agent = played(preset, events)
+def test_untouched_content_is_untouched(agent):
     original = copy.deepcopy(agent.history)
     sent = agent.compactor.prepare(agent.history, agent.session, agent.dialect.format, agent.now, force=True).messages
     assert agent.history == original
     marked = [message for message in agent.history if UNKNOWN_FIELD.items() <= message.items()]
-    assert len(marked) == sum(isinstance(event, Prompt) for event in events)
+    assert len(marked) == sum(isinstance(event, Prompt) for event in agent.events)
     assert [message for message in sent if message in marked] == marked
 
 
-@for_any_session(broken=st.sampled_from(BREAKABLE))
-def test_a_failure_sends_the_last_valid_plan_and_is_told_once(dialect, broken, events, preset):
+@any_session
+def test_a_failure_sends_the_last_valid_plan_and_is_told_once(session):
+    dialect, preset, events = drawn(session, "broken")
+    broken = BREAKABLE[session[1] // 2 % 2]
     with new_agent(dialect, preset) as agent:
         healthy = agent.play(events[: len(events) // 2])
         count = len(agent.turns)

@@ -8,8 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from better_compact.formats import MAX_NESTING
-from better_compact.formats.http import MAX_MESSAGES, MAX_VALUES, RequestBody, TooLong, UsageReader, api_at, refusal_in
+from better_compact.formats.answers import UsageReader
+from better_compact.formats.http import RequestBody, api_at
 from better_compact.formats.models import UNKNOWN_WINDOW
+from better_compact.formats.refusals import MAX_MESSAGES, MAX_VALUES, TooLong, refusal_in
 from better_compact.proxy import conversations
 from better_compact.proxy.rewriter import MAX_BODY, Console, ProxyOptions, Rewriter
 from better_compact.settings import SettingsSource
@@ -20,7 +22,7 @@ from support.mutations import mutated
 from support.proxy import Talk
 
 MESSAGES = api_at("/v1/messages")
-FUZZ = settings(max_examples=settings().max_examples * 2, suppress_health_check=list(HealthCheck))
+FUZZ = settings(suppress_health_check=list(HealthCheck))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from support.dialects import AnthropicDialect, BindingDialect, ChatDialect, Resp
 from support.model_server import Fault, Reply, ToolCall, Usage, in_order, prefix_changes
 from support.model_server.cache import markers
 from support.proxy import Talk, reachable_from
-from support.steps import log, shell
+from support.steps import Call, edit, log, read, shell
 
 DIALECTS = [AnthropicDialect, ChatDialect, ResponsesDialect]
 
@@ -42,7 +42,7 @@ def test_only_the_history_changes_and_all_of_it_can_be_recalled(start, server, s
 
 
 def test_prefix_holds_between_plans_and_across_a_restart(start, server, sandbox):
-    proxy, talk = start(), Talk(AnthropicDialect).work(20)
+    proxy, talk = start(own_process=True), Talk(AnthropicDialect).work(20)
     talk.send(proxy)
     talk.work(1).send(proxy)
 
@@ -67,7 +67,7 @@ def test_conversations_that_open_alike_keep_their_own_plans(start, server, sandb
 
     assert server.refusals == []
     for position in range(3):
-        requests = server.requests[position::3]
+        requests = server.agent_requests[position::3]
         assert 1 <= len(prefix_changes(requests)) <= 2
         assert max(request.tokens for request in requests) < 10_000
     store = FolderStore(sandbox.state)
@@ -155,6 +155,15 @@ def test_reported_usage_moves_the_trigger(start, server):
         assert [is_compacted(request) for request in server.requests[-2:]] == [False, True], (dialect, stream)
 
 
+@pytest.mark.parametrize(("headers", "is_cut"), [({}, False), ({"x-codex-turn-metadata": "{}"}, True)])
+def test_a_stated_window_is_codexs_too_and_it_is_cut_a_step_before_it_would_summarize(start, server, headers, is_cut):
+    proxy, talk = start("--preset", "light", window=40_000), Talk(ResponsesDialect).work(41)
+
+    talk.send(proxy, headers=headers)
+
+    assert is_compacted(server.requests[0]) == is_cut
+
+
 def test_too_long_refusal_is_answered_with_a_deeper_cut(start, server):
     proxy, server.window = start(window=100_000), 8_000
     for seed, dialect in enumerate(DIALECTS):
@@ -204,7 +213,7 @@ def test_thinking_bound_to_a_lost_plan_is_dropped_on_refusal(start, server):
 
 
 def test_shadow_changes_nothing_and_reports_the_saving(start, server, sandbox):
-    proxy, talk = start("--shadow"), Talk(AnthropicDialect).work(20)
+    proxy, talk = start("--shadow", own_process=True), Talk(AnthropicDialect).work(20)
     talk.send(proxy)
     talk.work(1).send(proxy)
 
@@ -225,7 +234,7 @@ def test_settings_apply_without_a_restart(start, server, sandbox):
     sandbox.write(sandbox.state / "settings.json", {})
     talk.send(proxy)
 
-    assert [is_compacted(request) for request in server.requests] == [False, True]
+    assert [is_compacted(request) for request in server.agent_requests] == [False, True]
 
 
 def test_unwritable_store_sends_the_request_unchanged_and_says_so_once(start, server, sandbox):
@@ -259,3 +268,38 @@ def test_unreadable_message_goes_out_after_the_last_valid_plan(start, server):
     assert prefix_changes(server.requests) == []
     assert server.requests[1].body["messages"][-1]["role"] == "narrator"
     assert proxy.output.count("Warning") == 1
+
+
+def test_keep_and_the_workspace_reach_the_cut(start, server, sandbox):
+    sandbox.write(sandbox.state / "settings.json", {"keep": ["rules.md"]})
+    path = sandbox.write(sandbox.project / "app.py", "LIMIT = 2\nRETRIES = 9\n")
+    talk = Talk(AnthropicDialect)
+    looked = Call("Read", {"file_path": str(path)}, "1\tLIMIT = 1\n2\tRETRIES = 3")
+    for number, call in enumerate([read("rules.md", last=20), looked, edit(str(path), "LIMIT = 1", "LIMIT = 2")]):
+        reply = Reply(calls=[ToolCall(call.name, call.arguments, f"early_{number}")])
+        talk.history += talk.dialect.step(talk.dialect.request([]), reply, [(f"early_{number}", call)])
+
+    talk.work(36).send(start("--workspace", sandbox.project, window=30_000))
+
+    sent = server.requests[0].text
+    assert is_compacted(server.requests[0]) and read("rules.md", last=20).output in sent
+    assert f"Changed on disk since you saw them: {path}" in sent and "RETRIES = 3" not in sent
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers"), [({"cacheReadWeight": 0.025}, {}), ({}, {"anthropic-beta": "oauth-2025-04-20"})]
+)
+def test_cuts_come_later_where_a_cached_token_counts_for_less(start, server, sandbox, settings, headers):
+    def requests_before_a_cut(seed, headers):
+        talk = Talk(AnthropicDialect, seed=seed, model="claude-sonnet-4-5")
+        for count in range(40):
+            talk.work(1, lines=600).send(proxy, headers=headers)
+            if is_compacted(server.requests[-1]):
+                return count
+        return 40
+
+    proxy = start(window=1_000_000)
+    at_list_prices = requests_before_a_cut(0, {})
+    sandbox.write(sandbox.state / "settings.json", settings)
+
+    assert requests_before_a_cut(1, headers) > at_list_prices

@@ -48,7 +48,7 @@ def answer(status, body=b"", *headers):
 
 def test_headers_and_errors_pass_and_no_key_is_kept(start, server, sandbox):
     server.script = in_order(Fault(429, {"retry-after": "7"}, "Slow down"))
-    proxy, talk = start(), Talk(AnthropicDialect).work(20)
+    proxy, talk = start(own_process=True), Talk(AnthropicDialect).work(20)
     headers = {"x-api-key": KEY, "authorization": f"Bearer {KEY}", "anthropic-beta": "a,b", "user-agent": "agent/1"}
 
     response, body = ask(proxy, "POST", f"/v1/messages?beta=true&key={KEY}", talk.body(), headers)
@@ -128,7 +128,7 @@ def test_hang_up_before_any_answer_cancels_the_call_and_holds_up_nobody(start, s
 
 def test_answer_that_breaks_off_breaks_off_for_the_client(start, canned):
     canned.answers.append(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\ndata:\r\n")
-    proxy = start(upstream=canned.url)
+    proxy = start(upstream=canned.url, own_process=True)
 
     with pytest.raises(IncompleteRead):
         post(proxy.url, "anthropic", HELLO)
@@ -145,7 +145,17 @@ def test_upstream_that_is_down_gives_502(start):
     assert "Check --upstream" in response.json["error"]["message"]
 
 
-def test_compressed_bodies_are_read_both_ways(start, canned):
+def test_upstream_that_never_answers_gives_504(start):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        proxy = start("--timeout", "1", upstream=f"http://127.0.0.1:{silent.getsockname()[1]}")
+        response = post(proxy.url, "anthropic", HELLO)
+
+    assert response.status == 504
+    assert "--timeout" in response.json["error"]["message"]
+
+
+def test_compressed_bodies_are_read_both_ways(start, canned, sandbox):
+    sandbox.write(sandbox.state / "settings.json", {"handover": False})
     proxy, talk = start(upstream=canned.url, window=20_000), Talk(AnthropicDialect).work(14)
     counted = gzip.compress(b'{"usage": {"input_tokens": 17500}}')
     as_gzip = ("Content-Encoding: gzip", "Content-Type: application/json")
@@ -176,7 +186,7 @@ def test_refusal_inside_a_stream_cuts_the_next_request(start, canned):
 
 
 def test_only_programs_on_this_machine_are_served(start, server):
-    proxy = start()
+    proxy = start(own_process=True)
     refused = [
         {"origin": "https://page.example"},
         {"origin": "null"},
@@ -206,7 +216,7 @@ def test_body_over_the_limit_is_refused_whether_declared_or_not(start, server):
 
 @pytest.mark.parametrize("upstream", ["api.anthropic.com", "ftp://127.0.0.1", f"http://me:{KEY}@127.0.0.1", "http://["])
 def test_bad_upstream_is_refused_without_being_repeated(sandbox, upstream):
-    result = sandbox.run("better-compact", "proxy", "--upstream", upstream, "--port", "0", check=False)
+    result = sandbox.ours("proxy", "--upstream", upstream, "--port", "0", check=False)
 
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith("Error: The upstream must be like")
@@ -216,6 +226,6 @@ def test_bad_upstream_is_refused_without_being_repeated(sandbox, upstream):
 def test_port_in_use_is_named(sandbox, server):
     port = server.url.rpartition(":")[2]
 
-    result = sandbox.run("better-compact", "proxy", "--upstream", server.url, "--port", port, check=False)
+    result = sandbox.ours("proxy", "--upstream", server.url, "--port", port, check=False)
 
     assert f"Cannot listen on port {port}" in result.stderr

@@ -8,12 +8,15 @@ import struct
 import pytest
 
 from better_compact import Compactor, InvalidInput
-from better_compact.core.text import REF
-from better_compact.formats.http import RequestBody, UsageReader, api_at
-from better_compact.proxy.server import Upstream
+from better_compact.core.refs import REF
+from better_compact.formats.answers import UsageReader
+from better_compact.formats.http import RequestBody, api_at
+from better_compact.proxy.upstream import Upstream
 from support import shapes
 from support.dialects import AnthropicDialect, ChatDialect
+from support.model_server import Fault, Reply, ToolCall, in_order
 from support.proxy import Talk, ask
+from support.steps import log, shell
 
 
 def screenshots(talk, count, size=400):
@@ -37,6 +40,31 @@ def test_a_stated_limit_is_met_on_the_first_retry_and_remembered(start, server):
         assert Talk(ChatDialect, seed=seed, model="kimi-k3").work(30).send(proxy).status == 200
 
     assert refused(server) == [True, False, False, False]
+
+
+@pytest.mark.parametrize(("model", "refusals"), [("~anthropic/claude-opus-latest", 0), ("team-default", 1)])
+def test_binding_is_assumed_of_an_unknown_claude_and_else_learned_from_one_refusal(start, server, model, refusals):
+    server.anthropic.binds_thinking = True
+    server.script = lambda request: Reply(calls=[ToolCall("Bash", {})], thinking="Next job.")
+    proxy, talk = start("--preset", "light", window=10_000), Talk(AnthropicDialect, model=model)
+    for step in range(24):
+        content = talk.send(proxy).json["content"]
+        results = talk.dialect.results([(content[-1]["id"], shell("./job", log(step, 60)))])
+        talk.history += [{"role": "assistant", "content": content}, *results]
+
+    assert len(server.refusals) == refusals
+    assert proxy.output.count("compacted") > 1 + refusals
+
+
+def test_refused_request_saves_nothing(start, server, sandbox):
+    proxy, talk = start(), Talk(AnthropicDialect, model="claude-sonnet-4-5").work(30)
+    server.script = in_order(Fault(429, {}, "Slow down"))
+    assert talk.send(proxy).status == 429
+    proxy.stop()
+
+    (balance,) = (json.loads(path.read_text()) for path in sandbox.state.glob("sessions/*.balance"))
+    assert (balance["saved"], balance["unsent"], balance["is_rewriting"]) == (0, 0, True)
+    assert "Saved about" not in proxy.output
 
 
 def test_what_a_refusal_names_is_freed_and_the_text_stays(start, server, sandbox):

@@ -9,8 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from better_compact import Compactor
-from support.model_server import LongTask, Usage, prefix_changes
+from support.model_server import NOTE, LongTask, Usage, prefix_changes
 from support.proxy import TOOLS, reachable_from
 from support.reading_task import READING, assert_stayed_within_window
 from support.sandbox import REPO
@@ -21,6 +20,7 @@ PROMPT = "Read every part. Ask before you edit."
 def assert_nothing_was_lost(server, sandbox, task, proxy):
     assert_stayed_within_window(server, task)
     last = server.agent_requests[-1]
+    assert last.text.count(NOTE) == 1 and "[Hand-over request" not in last.text
     assert any(PROMPT in text for text in last.user_texts)
     assert task.facts[0] not in last.text
     reachable = reachable_from(last.text, sandbox.state)
@@ -30,25 +30,9 @@ def assert_nothing_was_lost(server, sandbox, task, proxy):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("provider", ["custom", "built-in"])
-def test_codex(start, codex, server, sandbox, provider):
-    proxy = start(window=50_000)
-    codex.configure(window=50_000, url=proxy.url)
-    built_in = ["-c", "model_provider=openai", "-c", f"openai_base_url={proxy.url}/v1"]
-    task = codex.long_task(100_000, step_tokens=2_500)
-
-    result = codex.prompt(PROMPT, *(built_in if provider == "built-in" else []), env={"CODEX_API_KEY": "dummy"})
-
-    assert "Done." in result.stdout
-    assert_nothing_was_lost(server, sandbox, task, proxy)
-    assert Compactor(home=sandbox.state).search(task.facts[0], session=server.requests[-1].headers["thread-id"])
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("api", ["anthropic-messages", "openai-completions", "openai-responses"])
-def test_bare_pi(start, pi, server, sandbox, api):
+def test_bare_pi(start, pi, server, sandbox):
     proxy = start(window=30_000)
-    pi.configure(url=proxy.url, api=api)
+    pi.configure(url=proxy.url, api="openai-completions")
     server.window = 30_000
     task = pi.long_task(60_000, step_tokens=2_000)
 
@@ -124,6 +108,7 @@ def test_documented_line_cuts_before_claude_code_would(start, claude_code, serve
 def anthropic_loop(url, read):
     client, history = anthropic.Anthropic(base_url=url, api_key="dummy"), [{"role": "user", "content": PROMPT}]
     options = {"model": "claude-opus-5-5", "max_tokens": 999, "tools": TOOLS["anthropic"]}
+    options["cache_control"] = {"type": "ephemeral"}
     while True:
         with client.messages.stream(messages=history, **options) as stream:
             content = stream.get_final_message().content

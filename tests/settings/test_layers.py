@@ -3,8 +3,10 @@ import json
 import pytest
 
 from better_compact import InvalidInput
-from better_compact.core.policy import HostState, Policy
-from better_compact.settings import SettingsSource, claude_code_files, opencode_files, pi_files
+from better_compact.core.host_state import HostState
+from better_compact.core.policy import Policy
+from better_compact.settings import SettingsSource
+from better_compact.settings.files import claude_code_files, opencode_files, pi_files
 from better_compact.settings.model import Settings
 
 

@@ -3,7 +3,9 @@ import json
 import pytest
 from jsonschema import Draft7Validator
 
-from better_compact.settings import OPENCODE, SCHEMAS, checked_values, schema_path, schema_text
+from better_compact.settings import checked_values
+from better_compact.settings.files import OPENCODE
+from better_compact.settings.schema import SCHEMAS, schema_path, schema_text
 from support.sandbox import REPO
 
 

@@ -1,13 +1,16 @@
-"""What every format and every way in sends on long histories. `pytest --update-snapshots` writes them afresh.
+"""What every format and every way in sends on a long history. `pytest --update-snapshots` writes them afresh.
 
 Hosts are driven as their plugins drive them, through the commands that an installed plugin starts.
 """
 
 import json
+import re
 import subprocess
 import sys
 import time
-from hashlib import blake2b
+import zlib
+from collections import defaultdict
+from difflib import unified_diff
 from itertools import count
 from pathlib import Path
 from uuid import UUID
@@ -15,22 +18,26 @@ from uuid import UUID
 import pytest
 
 from better_compact import fit
+from better_compact.core.markup import RECORD_OPENING, STUB_OPENING
+from better_compact.core.refs import WHOLE_REF
+from better_compact.hosts.claude_code import record
+from better_compact.hosts.claude_code.hook import PROTOCOL
 from support.agent import Agent
-from support.closed import SESSION, cli, recorded, saved
+from support.closed import SESSION, cli, read_session, recorded, saved
 from support.dialects import WIRE_DIALECTS, AnthropicDialect, ChatDialect, ResponsesDialect
-from support.host_dialects import HOST_DIALECTS, OpenCodeDialect, PiDialect
+from support.host_dialects import HOST_DIALECTS, ClaudeCodeDialect, OpenCodeDialect, PiDialect
 from support.model_server import Reply, ToolCall
 from support.model_server.client import post
 from support.proxy import TOOLS, RunningProxy
-from support.steps import Pause, Prompt, random_session
+from support.steps import Pause, Prompt, chores, random_session
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the store's path is fixed through /proc")
 
 HOME = "/proc/self/cwd/store"
 """A notice names the store, so its path must be the same in every run."""
 KINDS = ["read", "whole", "edit", "run", "fail", "huge", "plot", "todo"]
-EVENTS = random_session(12, 120, KINDS, prompt_rate=0.2, thinking_rate=0.4, pause_rate=0.1)
-WINDOW = 24_000
+EVENTS = random_session(12, 64, KINDS, prompt_rate=0.12, thinking_rate=0.4, pause_rate=0.1)
+WINDOW = 16_000
 STORED = Path(__file__).with_name("stored")
 _NO_SUMMARY = {"error": {"message": "No side model here."}}
 
@@ -48,29 +55,68 @@ def snapshot(request):
     path = STORED / f"{request.node.name.removeprefix('test_').replace('[', '-').rstrip(']')}.txt"
 
     def compare(text):
+        text = printable(text) + "\n"
         if request.config.getoption("--update-snapshots"):
-            path.write_text(text + "\n", errors="backslashreplace")
-        assert text.encode(errors="backslashreplace") + b"\n" == path.read_bytes()
+            path.write_text(text, "utf-8")
+        assert text.split("\n") == path.read_text("utf-8").split("\n")
 
     return compare
 
 
-def digest(value):
-    return blake2b(json.dumps(value, default=str).encode(), digest_size=8).hexdigest()
+def abridged(text):
+    """Our own text is whole. Of other text, the opening and the size show that it is as it was."""
+    if text.startswith((RECORD_OPENING, STUB_OPENING)) or len(text) <= 100:
+        return text
+    ours = [line for line in text.split("\n") if line.startswith(STUB_OPENING)]
+    return "\n".join([f"{text[:60].splitlines()[0]}… ({len(text):,} characters)", *ours])
 
 
-def shown(request):
-    return [(block.role, block.kind, block.text) for block in request.blocks]
+def readable(request):
+    """Up to the last of our own text, since what follows is the raw tail. Refs are numbered as they appear."""
+    lines = [f"▸ {block.role} {block.kind}: {abridged(block.text)}" for block in request.blocks]
+    stop = max(at for at, line in enumerate(lines, 1) if RECORD_OPENING in line or STUB_OPENING in line)
+    numbers = defaultdict(count(1).__next__)
+    text = WHOLE_REF.sub(lambda ref: f"bc:#{numbers[ref[0]]}", "\n".join(lines[:stop]))
+    return f"{text}\n▸ and {len(lines) - stop} more blocks"
 
 
 def outline(requests):
-    """A line for each request that does not extend the last, and for the last of all."""
-    views = list(map(shown, requests))
+    """Which requests did not extend the one before, and what the model read after the last such cut."""
+    views = [[(block.role, block.kind, block.text) for block in request.blocks] for request in requests]
     cuts = [at for at in range(1, len(views)) if views[at][: len(views[at - 1])] != views[at - 1]]
-    assert cuts
-    return "\n".join(
-        f"request {at}: {requests[at].tokens} tokens {digest(views[at])}" for at in [*cuts, len(views) - 1]
-    )
+    last = requests[cuts[-1]]
+    return f"Cuts at requests {cuts}. The last leaves {last.tokens:,} tokens.\n\n{readable(last)}"
+
+
+def through_the_library(dialect):
+    agent = Agent(HOME, dialect, window=WINDOW)
+    agent.play(EVENTS)
+    agent.send(force=True, usage=agent.turns[-1].request.tokens + 900)
+    return outline([turn.request for turn in agent.turns])
+
+
+def fitted(dialect):
+    agent = Agent(HOME, dialect, window=10**7, cache_ttl=10**7, preset="light")
+    agent.play(EVENTS)
+    messages = fit(agent.history, 6_000, session="s")
+    sizes = f"{messages.report.tokens_before:,} to {messages.report.tokens_after:,} tokens"
+    return f"{sizes}\n\n{readable(agent.dialect.request(list(messages)))}"
+
+
+def beside(name, text):
+    """Only what differs from another snapshot, where that is the shorter way to say it."""
+    other = (STORED / f"{name}.txt").read_text("utf-8").splitlines()
+    lines = [
+        line
+        for line in unified_diff(other, printable(text).split("\n"), n=0, lineterm="")
+        if line[:2] not in ("@@", "--", "++")
+    ]
+    difference = "\n".join([f"As {name}.txt{', but for:' if lines else '.'}", *lines])
+    return min(difference, text, key=len)
+
+
+def printable(text):
+    return re.sub("[\0\r\ud800-\udfff]", lambda odd: ascii(odd[0])[1:-1], text)
 
 
 def play(dialect, send, stamp=lambda message, request: message):
@@ -91,32 +137,28 @@ def play(dialect, send, stamp=lambda message, request: message):
     return requests
 
 
-@pytest.mark.parametrize("dialect", WIRE_DIALECTS + HOST_DIALECTS, ids=lambda dialect: dialect.__name__)
-def test_library(dialect, snapshot):
-    agent = Agent(HOME, dialect, window=WINDOW)
-    agent.play(EVENTS)
-    agent.send(force=True, usage=agent.turns[-1].request.tokens + 900)
-    snapshot(outline([turn.request for turn in agent.turns]))
+def test_library(snapshot):
+    snapshot(through_the_library(AnthropicDialect))
 
 
-def test_what_the_model_reads(snapshot):
-    agent = Agent(HOME, window=6_000)
-    blocks = agent.play(EVENTS[:60]).request.blocks
-    snapshot("\n".join(f"--- {block.role} {block.kind}\n{block.text!a}".replace("\\n", "\n") for block in blocks))
+@pytest.mark.parametrize("dialect", WIRE_DIALECTS[1:] + HOST_DIALECTS, ids=lambda dialect: dialect.__name__)
+def test_library_in(dialect, snapshot):
+    snapshot(beside("library", through_the_library(dialect)))
 
 
-@pytest.mark.parametrize("dialect", [AnthropicDialect, ChatDialect, ResponsesDialect], ids=lambda each: each.format)
-def test_fit(dialect, snapshot):
-    agent = Agent(HOME, dialect, window=10**7, cache_ttl=10**7, preset="light")
-    agent.play(EVENTS)
-    fitted = fit(agent.history, 9_000, session="s")
-    snapshot(f"{fitted.report.tokens_before} to {fitted.report.tokens_after} tokens {digest(fitted)}")
+def test_fit(snapshot):
+    snapshot(fitted(AnthropicDialect))
+
+
+@pytest.mark.parametrize("dialect", [ChatDialect, ResponsesDialect], ids=lambda each: each.format)
+def test_fit_in(dialect, snapshot):
+    snapshot(beside("fit", fitted(dialect)))
 
 
 @pytest.mark.parametrize("dialect", [AnthropicDialect, ChatDialect, ResponsesDialect], ids=lambda each: each.format)
 def test_proxy(dialect, sandbox, server, snapshot):
     # The notice names the conversation, whose name is random.
-    fixed = sandbox.write(sandbox.root / "sitecustomize.py", "import secrets; secrets.token_hex = str")
+    fixed = sandbox.write(sandbox.root / "sitecustomize.py", "import better_compact.store.ids as i; i.random_id = str")
     env = {"BETTER_COMPACT_HOME": HOME, "PYTHONPATH": str(fixed.parent)}
     proxy = RunningProxy(sandbox, server.url, "--window", WINDOW, env=env)
     talk, server.window = dialect(), 10**6
@@ -125,7 +167,7 @@ def test_proxy(dialect, sandbox, server, snapshot):
         post(proxy.url, talk.format, history, model=talk.model, tools=TOOLS[talk.format])
         return server.requests[-1].body[talk.history_key]
 
-    snapshot(outline(play(talk, send)))
+    snapshot(beside("library", outline(play(talk, send))))
 
 
 class Child:
@@ -166,7 +208,7 @@ def test_extension(host, sandbox, snapshot):
     def send(history, now):
         facts = {"model": model, "now": now * 1000, "private": True, "retention": "short", "server": "http://x"}
         if child.call("idle", moment="message", entries=entries, **facts)["compact"]:
-            child.call("compact", history, idle=True, **facts)
+            child.call("compact", history, entries=entries, **facts)
         child.call("prepare", history, **facts)
         entries.append({"role": "assistant", "provider": "anthropic", "model": "m", "timestamp": now * 1000})
         return child.patched(history)
@@ -174,7 +216,8 @@ def test_extension(host, sandbox, snapshot):
     def stamp(reply, request):
         return reply | entries[-1] | {"usage": {"input": request.tokens + 3_000}}
 
-    snapshot(outline(play(PiDialect(), send, stamp)))
+    text = outline(play(PiDialect(), send, stamp))
+    snapshot(text if host == "pi" else beside("extension-pi", text))
 
 
 def test_opencode_plugin(sandbox, snapshot):
@@ -201,22 +244,25 @@ def test_claude_code_plugin(sandbox, snapshot):
         for entry in recorder.entries
     ]
     facts = {"session": SESSION, "project": str(sandbox.project), "file": str(saved(recorder, sandbox.project))}
-    call = {"v": 1, "method": "compact", "model": "claude-sonnet-4-5", "window": 200_000, "rows": rows, **facts}
-    lines = []
+    call = {"v": PROTOCOL, "method": "compact", "model": "claude-sonnet-4-5", "window": 200_000, "rows": rows, **facts}
+    lines, quoted = [], []
     for trigger in ("manual", "cold", "auto"):
         question = json.dumps(call | {"trigger": trigger})
         run = sandbox.run("better-compact", "claude", "--hook", stdin=question, env={"BETTER_COMPACT_HOME": HOME})
         answer = json.loads(run.stdout)
-        lines.append(f"{trigger}: {answer.get('text')} {digest(answer.get('rows') or answer['requests'])}")
-    snapshot("\n".join(lines))
+        pieces = (f"▸ {piece.label}: {abridged(piece.text)}" for piece in record.read(answer["record"]))
+        lines.append(f"{trigger}: {answer.get('text')} {len(answer['rows'])} rows are handed back.")
+        quoted.append("\n".join([answer["record"].partition("\n")[0], *pieces]))
+    snapshot("\n".join([*lines, "", *dict.fromkeys(quoted)]))
 
 
 @pytest.mark.parametrize("flag", ["--preset=max", "--aggressive"])
 def test_closed_file(flag, tmp_path, snapshot):
-    path = saved(recorded(*"abcde"), tmp_path)
+    path = saved(recorded(*"ab"), tmp_path)
     report = json.loads(cli("compact", path, "--json", flag).stdout)
-    lines = [json.loads(line).get("message") for line in path.read_bytes().splitlines()]
-    snapshot(f"{report['tokens_before']} to {report['tokens_after']} tokens {report['stages']} {digest(lines)}")
+    sizes = f"{report['tokens_before']:,} to {report['tokens_after']:,} tokens: {report['stages']}"
+    spoken = [line for line in read_session(path).messages if "message" in line]
+    snapshot(f"{sizes}\n\n{readable(ClaudeCodeDialect().request(spoken))}")
 
 
 def test_langchain(snapshot):
@@ -233,7 +279,7 @@ def test_langchain(snapshot):
             middleware.wrap_model_call(request, lambda r: ModelResponse(r.messages)).result
         )
 
-    snapshot(outline(play(ChatDialect(), send)))
+    snapshot(beside("library", outline(play(ChatDialect(), send))))
 
 
 def test_savings(tmp_path, snapshot):
@@ -246,8 +292,15 @@ def test_savings(tmp_path, snapshot):
 
 def test_stored_bytes(snapshot):
     """Each stored format is written by a codec of its own, so moving a class changes no byte."""
-    agent = Agent(HOME, window=WINDOW)
-    agent.play(EVENTS)
+    agent = Agent(HOME, window=6_000)
+    agent.play([Prompt("Run the jobs."), *chores(5)])
+    agent.send(force=True)
     files = sorted(path for path in Path(HOME).rglob("*") if path.is_file() and "sqlite" not in path.suffix)
-    contents = {path.relative_to(HOME): path.read_bytes().replace(bytes(Path.cwd()), b"") for path in files}
-    snapshot("\n".join(f"{name} {digest(data)}" for name, data in contents.items()))
+    texts = [f"▸ {path.relative_to(HOME)}\n{stored_text(path)}" for path in files]
+    snapshot("\n".join(texts).replace(str(Path.cwd()), "/project"))
+
+
+def stored_text(path):
+    data = path.read_bytes()
+    text = (zlib.decompress(data) if path.parent.name == "plans" else data).decode().strip()
+    return re.sub(r"(?:job \d+ wrote batch .*\n?)+", "…\n", text) if path.suffix == ".txt" else text

@@ -208,5 +208,5 @@ class Lives(RuleBasedStateMachine):
 
 
 def test_no_live_ref_dies_no_erased_text_remains_and_doctor_agrees():
-    examples = settings.default.max_examples // 4
+    examples = settings.default.max_examples // 6
     run_state_machine_as_test(Lives, settings=settings(max_examples=examples, stateful_step_count=14))

@@ -120,3 +120,22 @@ def test_an_open_store_and_a_bad_setting_are_faults(home):
     output = run("doctor", code=1)
     assert "mode to 700" in output
     assert "settings.json: preset" in output
+
+
+@pytest.mark.parametrize(
+    ("version", "behaviour", "expected", "code"),
+    [
+        ("1.19.5", "exit 9", "the tested version", 0),
+        ("2.2.5", "exit 9", "the tested version", 0),
+        ("1.20.0", "echo '\"better-compact-summary\"'", "1.20.0 was started, and it loads the plugin", 0),
+        ("1.20.0", "echo {}", "it ran without it", 1),
+        ("3.0.0", "echo rpc.unavailable; read line", "it started without it", 1),
+        ("3.0.0", "echo Unknown command >&2; exit 2", "it failed (Unknown command)", 1),
+    ],
+)
+def test_an_untested_version_is_started_to_see_the_plugin_load(programs, version, behaviour, expected, code):
+    (programs / "opencode").write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo {version} && exit\n{behaviour}\n')
+    (programs / "opencode").chmod(0o755)
+    installed = run("install", "opencode", code=code)
+    assert expected in run("doctor", code=code)
+    assert expected in installed or "tested" in expected

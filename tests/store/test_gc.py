@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from better_compact import Compactor, UnknownRef
-from better_compact.core.policy import HostState
+from better_compact import Compactor
+from better_compact.core.host_state import HostState
 from better_compact.engine.session import Session
 from better_compact.formats import format_named
 from better_compact.store.folder import FolderStore
@@ -43,32 +43,29 @@ def test_it_only_shows_unless_asked(tmp_path, home):
     assert "is empty" in run("gc")
     compacted(tmp_path).unlink()
     before = snapshot(home)
-    assert "gone" in run("gc")
+    assert "only copy" in run("gc")
     assert "in 1 archive\n" in run("gc", "--older-than", 0, "--dry-run")
     assert snapshot(home) == before
 
 
-def test_it_frees_only_what_is_gone_and_old_enough(tmp_path, home):
-    kept, old = compacted(tmp_path, 100), compacted(tmp_path, 200)
-    for path in snapshot(home):
-        os.utime(path, (1e9, 1e9))
-    recent = compacted(tmp_path, 300)
-    texts = {file: file.read_text() for file in (kept, old, recent)}
-    old.unlink()
-    recent.unlink()
-    assert "in 1 archive\n" in run("gc", "--older-than", 30)
-    assert recalls(texts[kept])
-    assert recalls(texts[recent])
-    with pytest.raises(UnknownRef):
-        recalls(texts[old])
-    assert len(list(home.glob("backups/*"))) == 2
-    run("restore", kept)
-
-
-def test_it_keeps_what_a_renamed_file_refers_to(tmp_path):
-    moved = compacted(tmp_path).rename(tmp_path / "moved.json")
-    assert "another session refers to it" in run("gc", "--older-than", 0)
-    assert recalls(moved.read_text())
+def test_it_keeps_the_originals_of_a_file_that_it_cannot_find(tmp_path, home):
+    (tmp_path / "far/away").mkdir(parents=True)
+    moved = compacted(tmp_path / "here").rename(tmp_path / "far/away/moved.json")
+    output = tmp_path / "here/output.json"
+    run(
+        "compact",
+        record(tmp_path / "input.json", [Prompt("Go."), *chores(12, start=70)]),
+        "--output",
+        output,
+        "--window",
+        10_000,
+    )
+    text = output.rename(tmp_path / "far/away/output.json").read_text()
+    said = run("gc", "--older-than", 0, "--untracked")
+    assert "Freed 0 bytes" in said and "originals are nowhere else" in said
+    assert recalls(moved.read_text()) and recalls(text)
+    run("restore", moved)
+    assert SECRET in moved.read_text()
 
 
 def test_it_keeps_what_a_fork_in_a_hosts_folder_refers_to(tmp_path, throwaway_home):
@@ -136,10 +133,12 @@ def test_yes_takes_only_a_whole_id_and_the_start_of_one_is_asked_about(home):
 
 
 def test_a_sessions_branches_go_with_it_and_ids_that_only_look_like_them_stay(home):
-    for at, session in enumerate(["mine~0123456789ab", "mine~a1b2c3d4e5f607182", "mine~alice"]):
+    for at, session in enumerate(["mine~1", "mine~2", "mine~0123456789ab"]):
         live(home, session, 20 * at)
+    for branch in map(FolderStore().sessions.get, ["mine~1", "mine~2"]):
+        FolderStore().sessions.put(branch._replace(trunk="mine"))
     assert "in 2 archives" in run("gc", "--erase", "mine", "--yes")
-    assert [record.id for record in FolderStore().sessions.all()] == ["mine~alice"]
+    assert [record.id for record in FolderStore().sessions.all()] == ["mine~0123456789ab"]
 
 
 @pytest.mark.parametrize("then", ["", "compact", "restore", "restore compact"])

@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 
 from better_compact import Compactor, InvalidInput, UnknownRef
+from better_compact.core.calibration import Calibration
 from better_compact.core.history import Attachment
 from better_compact.core.ledger import Balance, Cut
-from better_compact.core.policy import Calibration
-from better_compact.core.text import ref_of, to_bytes
+from better_compact.core.refs import ref_of
+from better_compact.core.text import to_bytes
 from better_compact.formats import read_wire
-from better_compact.store import PLANS_KEPT, LastRequest, Query, SessionRecord, key_of, open_store
+from better_compact.store import EVERYWHERE, PLANS_KEPT, LastRequest, Query, SessionRecord, key_of, open_store
 from support.agent import Agent
 from support.postgres import empty_server
 from support.steps import Prompt, Step, chores, log, read, shell
@@ -79,7 +80,10 @@ def ref_for(text):
 
 
 def found(store, text, transcripts=None, **filters):
-    return [store.archive.fetch(hit.ref) for hit in store.archive.search(Query(text, **filters), transcripts, 10)]
+    return [
+        store.archive.fetch(hit.ref, EVERYWHERE)
+        for hit in store.archive.search(Query(text, **filters), transcripts, 10)
+    ]
 
 
 def working(place, session, *events):
@@ -104,8 +108,8 @@ def test_calls_and_results_come_back_exactly(store):
     outputs = [*AWKWARD, log(1, 9_000)]
     items = items_of(Prompt("Go \x00 \ud83d"), *(shell(f"echo {text[:40]}", text) for text in outputs))
     store.archive.add("t", items)
-    assert [store.archive.fetch(item.ref) for item in items] == [item.content for item in items]
-    assert [store.archive.fetch(item.result.ref) for item in items[1:]] == outputs
+    assert [store.archive.fetch(item.ref, EVERYWHERE) for item in items] == [item.content for item in items]
+    assert [store.archive.fetch(item.result.ref, EVERYWHERE) for item in items[1:]] == outputs
 
 
 def test_a_picture_comes_back_as_one_and_is_not_searched(store):
@@ -121,7 +125,7 @@ def test_a_picture_comes_back_as_one_and_is_not_searched(store):
 def test_an_unknown_ref_is_said_to_be(store, ref):
     store.archive.add("t", items_of(Prompt("Go.")))
     with pytest.raises(UnknownRef):
-        store.archive.fetch(ref)
+        store.archive.fetch(ref, EVERYWHERE)
     assert store.archive.holders_of([ref]) == {}
 
 
@@ -260,10 +264,10 @@ def test_any_id_has_state_of_its_own(store):
 
 
 def test_a_scope_has_a_sessions_branches_and_no_namesakes(store):
-    for id in ("team", "team~0123456789ab", "team~alice", "teams~0123456789ab"):
-        store.sessions.put(record(id))
-    assert store.scope("team") == {key_of("team"), key_of("team~0123456789ab")}
-    assert store.scope("team~0123456789ab") == {key_of("team~0123456789ab")}
+    for id, trunk in {"team": None, "team~1": "team", "team~0123456789ab": None, "teams~1": "teams", "~1": ""}.items():
+        store.sessions.put(record(id)._replace(trunk=trunk))
+    assert store.scope("team") == {key_of("team"), key_of("team~1")}
+    assert store.scope("team~1") == {key_of("team~1")} and store.scope("") == {key_of("~1")}
 
 
 def test_updates_at_once_all_count(store):
@@ -303,8 +307,9 @@ def test_a_bookmark_moves_and_leaves_anothers_alone(store):
         return list(map(store.bookmarks.session_at, ["s1", "s2", "s3"]))
 
     store.bookmarks.move("a", "", "s1")
-    store.bookmarks.move("a", "s1", "s2")
-    store.bookmarks.move("b", "s2", "s3")
+    assert store.bookmarks.move("a", "s1", "s2") and store.bookmarks.move("a", "s2", "s2")
+    assert not store.bookmarks.move("b", "s2", "s3") and not store.bookmarks.move("a", "s1", "s3")
+    store.bookmarks.move("b", "", "s3")
     store.bookmarks.sweep()
     assert holders() == [None, "a", "b"]
     store.bookmarks.erase("a")

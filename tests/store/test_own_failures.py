@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
+from better_compact import Compactor
 from better_compact.engine import planning
+from better_compact.engine.bookkeeping import Bookkeeper
 from better_compact.hosts import host_named
 from better_compact.hosts.bridge.protocol import Peer, encode
 from better_compact.store.folder import FolderStore
@@ -16,6 +18,7 @@ from support import closed
 from support.agent import Agent
 from support.recorded import run
 from support.steps import Prompt, chores
+from support.tagged import task
 
 WORDS = "from the request"
 
@@ -80,3 +83,13 @@ def test_a_plugin_whose_python_has_moved_uses_the_one_on_the_path(host, tmp_path
     (tmp_path / "better-compact").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m better_compact "$@"\n')
     (tmp_path / "better-compact").chmod(0o755)
     assert not any(finding.remedy for finding in host_named(host).check())
+
+
+def test_a_fault_in_the_ledger_fails_no_request(monkeypatch):
+    monkeypatch.setattr(Bookkeeper, "note", lambda *_, **__: 1 / 0)
+    compactor = Compactor(window=4_000, preset="light")
+
+    first, second = (compactor.prepare(task("job"), "main") for _ in range(2))
+
+    assert first.report.compacted and first.messages == second.messages
+    assert "ZeroDivisionError" in second.report.warnings[0]

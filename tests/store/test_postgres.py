@@ -10,7 +10,7 @@ import pytest
 
 from better_compact import Compactor, InvalidInput, StoreError, UnknownRef
 from better_compact.store import key_of, open_store
-from better_compact.store.postgres import database
+from better_compact.store.postgres import database, schema
 from support.agent import Agent
 from support.postgres import PASSWORD, empty_server
 from support.sandbox import wait_until
@@ -78,7 +78,7 @@ def test_a_url_is_no_folder_and_a_store_is_only_one(tmp_path):
 def test_without_the_extra_it_says_what_to_install(sandbox):
     program = "import sys; sys.modules['psycopg'] = None; import better_compact as b; b.Compactor()\n"
     program += "try: b.Compactor(store='postgresql://127.0.0.1:1/db')\nexcept b.InvalidInput as error: print(error)"
-    assert "better-compact[postgres]" in sandbox.run(sys.executable, "-c", program).stdout
+    assert "pip install 'psycopg[binary]" in sandbox.run(sys.executable, "-c", program).stdout
 
 
 def test_a_wrong_password_is_explained_and_not_shown(postgres, caplog):
@@ -111,19 +111,19 @@ def test_the_password_goes_nowhere_and_the_model_hears_of_no_server(postgres, sp
 def test_workers_that_start_at_once_migrate_once(postgres):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda _: open_store(None, postgres.url).connect(), range(8)))
-    assert versions(postgres) == list(range(1, len(database.MIGRATIONS) + 1))
+    assert versions(postgres) == list(range(1, len(schema.MIGRATIONS) + 1))
 
 
 def test_a_migration_is_whole_or_not_made_and_an_older_release_then_refuses(postgres, monkeypatch):
     agent, present = working(postgres.url), versions(postgres)
     addition = "ALTER TABLE better_compact.plans ADD COLUMN note text"
     with monkeypatch.context() as later:
-        known = database.MIGRATIONS
-        later.setattr(database, "MIGRATIONS", (*known, addition, "SELECT 1 / 0"))
+        known = schema.MIGRATIONS
+        later.setattr(schema, "MIGRATIONS", (*known, addition, "SELECT 1 / 0"))
         with pytest.raises(StoreError, match="division by zero"):
             open_store(None, postgres.url).connect()
         assert versions(postgres) == present
-        later.setattr(database, "MIGRATIONS", (*known, addition))
+        later.setattr(schema, "MIGRATIONS", (*known, addition))
         agent.restart()
         assert nothing_is_lost(agent)
     before = postgres.dump()
@@ -150,12 +150,14 @@ def test_a_user_needs_only_a_schema_of_its_own_in_any_database(postgres):
     assert nothing_is_lost(agent)
 
 
-def test_erase_leaves_no_row_and_changes_no_other(postgres):
+def test_erase_leaves_no_row_and_changes_no_other(postgres, monkeypatch, tmp_path):
     def summarizer(prompt):
         return "Jobs ran."
 
     working(postgres.url, "al")
     before = postgres.dump()
+    # A project's average of refetches goes with the session that wrote it last.
+    monkeypatch.chdir(tmp_path)
     agent = working(postgres.url, "alice", 30, summarizer=summarizer)
     agent.compactor.wait_for_summaries()
     store = open_store(None, postgres.url)

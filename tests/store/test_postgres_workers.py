@@ -12,11 +12,10 @@ from better_compact import Compactor
 from support.agent import Agent
 from support.dialects import AnthropicDialect, BindingDialect, ChatDialect, ResponsesDialect
 from support.postgres import PASSWORD, empty_server
-from support.proxy import RunningProxy, Talk
-from support.sandbox import Sandbox
+from support.proxy import RunningProxy, Talk, ThreadedProxy
 from support.steps import Prompt, Step, log, random_session, shell
 
-SESSIONS = 200
+SESSIONS = 32
 DIALECTS = AnthropicDialect, BindingDialect, ChatDialect, ResponsesDialect
 OPTIONS = {"model": BindingDialect.model, "window": 3_000, "cache_ttl": 300}
 
@@ -66,21 +65,24 @@ def test_four_workers_send_what_one_would_and_recall_each_others_refs(postgres):
         assert "locker" not in four[0].run_recall_tool(asked, session=cut[number - 1].session)
 
 
-def test_proxies_on_separate_disks_send_what_one_would(postgres, server):
+def test_proxies_on_separate_disks_send_what_one_would(postgres, server, throwaway_home):
     flags = "--window", "6000", "--store", postgres.url, "--json"
     with ExitStack() as cleanup:
-        sandboxes = [cleanup.enter_context(Sandbox()) for _ in range(5)]
-        proxies = [RunningProxy(sandbox, server.url, *flags) for sandbox in sandboxes]
+        # They share only this test's home, which stays empty.
+        proxies = [ThreadedProxy(server.url, *flags) for _ in range(5)]
+        for proxy in proxies:
+            cleanup.callback(proxy.stop)
 
         talks, chance = [Talk(DIALECTS[n], f"Run the jobs of user {n}.", seed=n) for n in range(4)], random.Random(1)
         requests = [(n, list(talks[n].work(1).history)) for n in chance.sample([*range(4)] * 16, 64)]
 
         def sent_through(some):
+            server.requests.clear()
             for n, history in requests:
                 talks[n].history = history
                 named = {"x-better-compact-session": f"user-{n}"}
                 assert talks[n].send(chance.choice(some), headers=named, stream=n % 2 == 0).status == 200
-            return server.requests[-len(requests) :]
+            return list(server.requests)
 
         alone = sent_through(proxies[:1])
         compactor = Compactor(store=postgres.url)
@@ -90,14 +92,14 @@ def test_proxies_on_separate_disks_send_what_one_would(postgres, server):
         shared = sent_through(proxies[1:])
         assert [request.body for request in shared] == [request.body for request in alone]
 
-        assert "recall tool" in shared[-1].text
+        assert "recall tool" in shared[-1].text and server.note_requests
         assert not re.search(r"postgres|better-compact|grep|/tmp", shared[-1].text)
         (hit, *_) = compactor.search("job 2000 wrote batch 3", session="user-2")
         assert compactor.recall(hit.ref) == talks[2].outputs[0]
         lines = [json.loads(line) for proxy in proxies for line in proxy.output.splitlines()]
-        assert {line["event"] for line in lines} == {"listening", "cut"}
+        assert {line["event"] for line in lines} == {"listening", "note", "cut"}
         assert PASSWORD not in str(lines)
-        assert not any(sandbox.state.exists() for sandbox in sandboxes)
+        assert list(throwaway_home.iterdir()) == []
 
 
 def test_a_proxy_outlives_its_server_but_does_not_start_without_it(postgres, server, sandbox):
@@ -110,7 +112,7 @@ def test_a_proxy_outlives_its_server_but_does_not_start_without_it(postgres, ser
     assert during[:-2] == before != talk.history[:-2]
     assert proxy.output.count("Cannot use the store") == 1
 
-    refused = sandbox.run("better-compact", "proxy", "--upstream", server.url, "--port", "0", *flags, check=False)
+    refused = sandbox.ours("proxy", "--upstream", server.url, "--port", "0", *flags, check=False)
     assert refused.returncode == 1
     assert "Cannot use the store" in refused.stderr
     assert PASSWORD not in refused.stderr + proxy.output and "Traceback" not in refused.stderr

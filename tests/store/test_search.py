@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from better_compact import Hit, InvalidInput
 from better_compact.formats import Conversation, format_named
-from better_compact.store import Query, search_index
+from better_compact.store import EVERYWHERE, Query, search_index
 from better_compact.store.folder import FolderStore
 from support.agent import Agent
 from support.steps import Call, Pause, Prompt, Step, chores, edit, log, read, shell
@@ -34,7 +34,12 @@ def noise(count, start=0):
     return [shell(f"./job {n}", log(n, 20)) for n in range(start, start + count)]
 
 
-class Shelved:
+def index_in(home):
+    (path,) = home.glob("words-*.sqlite")
+    return path
+
+
+class Indexed:
     def __init__(self, home, *calls):
         self.home, self.archive = home, FolderStore(home).archive
         self.add("main", *calls)
@@ -46,7 +51,7 @@ class Shelved:
         return self.archive.search(Query(text, **filters), within, limit)
 
     def best(self, text, **options):
-        return self.archive.text(self.search(text, **options)[0].ref)
+        return self.archive.text(self.search(text, **options)[0].ref, EVERYWHERE)
 
     def bytes(self):
         return b"".join(path.read_bytes() for path in self.home.rglob("*") if path.is_file())
@@ -79,7 +84,7 @@ FINDS = [
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
     """More transcripts than are ever scanned, with what is sought in the oldest."""
-    store = Shelved(tmp_path_factory.mktemp("many"), *(shell("./show", f"{log(1, 70)}\n{text}") for text, _ in FINDS))
+    store = Indexed(tmp_path_factory.mktemp("many"), *(shell("./show", f"{log(1, 70)}\n{text}") for text, _ in FINDS))
     store.search("indexed first")
     for n in range(search_index._MANY + 1):
         store.add(f"other-{n}", *noise(6, 6 * n))
@@ -90,7 +95,7 @@ def many(tmp_path_factory):
 @pytest.mark.parametrize(("text", "query"), FINDS)
 def test_text_is_found_by_a_question_a_name_or_a_part_of_it(many, text, query, within):
     hit = many.search(query, within)[0]
-    assert many.archive.text(hit.ref).split("\n")[hit.line - 1] == text
+    assert many.archive.text(hit.ref, EVERYWHERE).split("\n")[hit.line - 1] == text
 
 
 def test_a_wide_search_for_common_words_gives_the_exact_string_and_says_that_it_stopped_counting(many):
@@ -110,20 +115,20 @@ def test_a_wide_search_keeps_to_its_transcripts(many):
 @given(st.text(min_size=1, max_size=30).filter(str.strip), st.integers(0, 1_700))
 def test_any_exact_string_is_found_wherever_passages_end(tmp_path_factory, text, offset):
     output = f"{'x' * offset}{text}{'y' * 900}"
-    store = Shelved(tmp_path_factory.mktemp("exact"), Call("z", {}, output))
+    store = Indexed(tmp_path_factory.mktemp("exact"), Call("z", {}, output))
     (hit,) = store.search(text)
-    assert hit.exact and hit.snippet.strip() and output in store.archive.text(hit.ref)
+    assert hit.exact and hit.snippet.strip() and output in store.archive.text(hit.ref, EVERYWHERE)
 
 
 def test_the_exact_string_comes_before_another_case_and_that_before_its_words(tmp_path):
     texts = ["Cache Miss", "cache miss", "miss miss the cache cache"]
-    store = Shelved(tmp_path, *(shell(f"./{n}", text) for n, text in enumerate(texts)), *noise(9))
+    store = Indexed(tmp_path, *(shell(f"./{n}", text) for n, text in enumerate(texts)), *noise(9))
     assert [(hit.snippet, hit.exact) for hit in store.search("Cache Miss")] == list(zip(texts, [1, 1, 0], strict=True))
 
 
 def test_chinese_words_count_for_more_than_their_characters(tmp_path):
     texts = ["迁移在连接超时后失败了", "移动超过时间，迁就失误，败兴", "时间到了"]
-    store = Shelved(tmp_path, *(shell(f"./{n}", text) for n, text in enumerate(texts)), *noise(9))
+    store = Indexed(tmp_path, *(shell(f"./{n}", text) for n, text in enumerate(texts)), *noise(9))
     assert [hit.snippet for hit in store.search("迁移为什么超时失败")] == texts[:2]
 
 
@@ -140,15 +145,15 @@ def test_chinese_words_count_for_more_than_their_characters(tmp_path):
 def test_the_index_is_smaller_than_even_the_densest_text_and_all_of_that_is_found(tmp_path, word):
     chance = random.Random(1)
     tables = [[word(chance) for _ in range(400)] for _ in range(40)]
-    store = Shelved(tmp_path, *(shell(f"./{n}", " ".join(table)) for n, table in enumerate(tables)))
+    store = Indexed(tmp_path, *(shell(f"./{n}", " ".join(table)) for n, table in enumerate(tables)))
     assert all(sought in store.best(sought) for sought in tables[7][:5])
-    assert (tmp_path / "words-1.sqlite").stat().st_size < store.archive.transcript_path("main").stat().st_size
+    assert (index_in(tmp_path)).stat().st_size < store.archive.transcript_path("main").stat().st_size
 
 
 def test_copies_of_one_file_do_not_crowd_out_other_matches(tmp_path):
     page = "the upload limit is checked before each upload, and the limit is logged\n" + log(1, 5)
     copies = [Call("Read", {"file_path": "a.py", "limit": n}, f"{page}\n{n}") for n in range(8)]
-    store = Shelved(tmp_path, *copies, *noise(9), shell("env", f"MAX_UPLOAD_LIMIT=25\n{log(9, 15)}"))
+    store = Indexed(tmp_path, *copies, *noise(9), shell("env", f"MAX_UPLOAD_LIMIT=25\n{log(9, 15)}"))
     assert store.search("limit of an upload")[1].snippet == "MAX_UPLOAD_LIMIT=25"
 
 
@@ -162,12 +167,12 @@ def test_copies_of_one_file_do_not_crowd_out_other_matches(tmp_path):
 )
 def test_an_earlier_search_is_not_the_answer(tmp_path, earlier):
     assert (
-        Shelved(tmp_path, shell("./up", "port: 8443"), earlier).search("which port is used")[0].snippet == "port: 8443"
+        Indexed(tmp_path, shell("./up", "port: 8443"), earlier).search("which port is used")[0].snippet == "port: 8443"
     )
 
 
 def test_a_match_in_the_arguments_gives_the_whole_call(tmp_path):
-    store = Shelved(tmp_path, edit("a.py", "x = 1", "grace_period = 45"), *noise(3))
+    store = Indexed(tmp_path, edit("a.py", "x = 1", "grace_period = 45"), *noise(3))
     assert "grace_period = 45" in store.best("how long is the grace period")
 
 
@@ -198,7 +203,7 @@ CALLS = {
 )
 @pytest.mark.parametrize("text", ["lookup", ""])
 def test_filters_keep_to_a_file_and_a_tool(tmp_path, text, filters, expected):
-    store = Shelved(tmp_path, *CALLS.values())
+    store = Indexed(tmp_path, *CALLS.values())
     names = {
         ref: name
         for name, item in zip(CALLS, items_of(*CALLS.values()), strict=True)
@@ -231,7 +236,7 @@ def test_a_hit_says_when_and_where_even_after_the_index_is_lost(tmp_path):
 
 
 def test_a_hit_is_still_four_fields(tmp_path):
-    (hit,) = Shelved(tmp_path, shell("ls", "a needle")).search("needle")
+    (hit,) = Indexed(tmp_path, shell("ls", "a needle")).search("needle")
     ref, snippet, source, line = hit
     assert hit == Hit(ref, snippet, source, line) == (ref, "a needle", "Bash ls", 1)
     assert list(hit._asdict()) == ["ref", "snippet", "source", "line"]
@@ -239,7 +244,7 @@ def test_a_hit_is_still_four_fields(tmp_path):
 
 
 def test_the_total_counts_past_the_limit_and_pages_agree(tmp_path):
-    store = Shelved(tmp_path, *noise(90))
+    store = Indexed(tmp_path, *noise(90))
     every = store.search("batch written by a job", limit=500)
     assert len(every) == every.total == store.search("batch written by a job").total == 90
     assert store.search("batch written by a job", limit=80) == every[:80]
@@ -247,7 +252,7 @@ def test_the_total_counts_past_the_limit_and_pages_agree(tmp_path):
 
 def test_no_row_is_blank_and_a_long_line_shows_its_match(tmp_path):
     wide = f"{'filler ' * 300}sought value{' filler' * 300}"
-    store = Shelved(tmp_path, shell("./sought", ""), shell("./a", "\n\n sought\n"), shell("./b", wide))
+    store = Indexed(tmp_path, shell("./sought", ""), shell("./a", "\n\n sought\n"), shell("./b", wide))
     for query in ("sought", "values sought"):
         hits = store.search(query)
         assert len(hits) == 3 and all("sought" in hit.snippet and len(hit.snippet) <= 200 for hit in hits)
@@ -255,20 +260,20 @@ def test_no_row_is_blank_and_a_long_line_shows_its_match(tmp_path):
 
 def test_nothing_to_search_for_is_a_mistake(tmp_path):
     with pytest.raises(InvalidInput, match="nothing to search for"):
-        Shelved(tmp_path).search(" ")
+        Indexed(tmp_path).search(" ")
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: b"\xff" * len(data), lambda data: data[:3_000]])
 def test_a_damaged_index_is_rebuilt(tmp_path, damage):
-    store = Shelved(tmp_path, shell("ls", "a needle"), *noise(30))
-    hits, index = store.search("needles"), tmp_path / "words-1.sqlite"
+    store = Indexed(tmp_path, shell("ls", "a needle"), *noise(30))
+    hits, index = store.search("needles"), index_in(tmp_path)
     index.write_bytes(damage(whole := index.read_bytes()))
     assert store.search("needles") == hits != []
     assert index.stat().st_size == len(whole)
 
 
 def test_the_index_follows_a_transcript_that_grows_is_torn_or_is_changed(tmp_path):
-    store = Shelved(tmp_path, shell("./1", "first needle"))
+    store = Indexed(tmp_path, shell("./1", "first needle"))
     path = store.archive.transcript_path("main")
     assert store.search("needles").total == 1
     start = path.read_bytes()
@@ -285,22 +290,52 @@ def test_the_index_follows_a_transcript_that_grows_is_torn_or_is_changed(tmp_pat
 
 
 def test_a_search_works_while_the_index_cannot_be_written(tmp_path, monkeypatch):
-    store = Shelved(tmp_path, *noise(1))
+    store = Indexed(tmp_path, *noise(1))
     store.archive.index("main")
     monkeypatch.setattr(search_index, "_LOCK_WAIT_SECONDS", 0)
-    with closing(sqlite3.connect(tmp_path / "words-1.sqlite")) as other:
+    with closing(sqlite3.connect(index_in(tmp_path))) as other:
         other.execute("BEGIN IMMEDIATE")
         store.add("main", shell("ls", "a needle"))
         store.archive.index("main")
         assert store.best("needles") == "a needle"
 
 
-def test_erasing_leaves_no_word_in_the_index_and_others_are_still_found(tmp_path):
-    store = Shelved(tmp_path, shell("ls", "a needle"))
+def terms_indexed(home):
+    """FTS5 stores only how a term differs from the one before it, so a scan of the bytes would not see them all."""
+    with closing(sqlite3.connect(index_in(home))) as db:
+        db.execute("CREATE VIRTUAL TABLE temp.terms USING fts5vocab (main, words, row)")
+        return set(db.execute("SELECT term, doc FROM terms"))
+
+
+@pytest.mark.parametrize("fate", ["intact", "changed", "deleted"])
+def test_erasing_leaves_no_word_in_the_index_and_others_are_still_found(tmp_path, fate):
+    store = Indexed(tmp_path, shell("ls", "a needle"), *noise(9))
+    store.archive.index("main")
+    others, doomed = terms_indexed(tmp_path), store.archive.transcript_path("doomed")
     for n in range(6):
-        store.add("doomed", read(f"/vault/qzxplans{n}.txt"), shell("env", "xylophonix"), *noise(9, 9 * n))
+        store.add("doomed", read(f"/vault/qzxplans{n}.txt"), shell("env", "xylophonix 数据"), *noise(9, 9 * n))
         store.search("xylophonix", None)
+    store.add("doomed", shell("env", "xylophonix, not yet indexed"))
     assert store.bytes().count(b"xylophonix") > 1
+    if fate == "changed":
+        doomed.write_bytes(doomed.read_bytes().replace(b"xylophonix", b"x" * 10))
+    elif fate == "deleted":
+        doomed.unlink()
     store.archive.erase("doomed")
-    assert not [word for word in (b"ylophon", b"zxplan", b"doomed") if word in store.bytes()]
+    assert not [word for word in (b"ylophon", b"zxplan", b"doomed", "数".encode()) if word in store.bytes()]
+    assert terms_indexed(tmp_path) == (others if fate == "intact" else set())
     assert store.best("needles", within=None) == "a needle"
+
+
+@pytest.mark.parametrize("use", [lambda store: store.search("needles"), lambda store: store.archive.erase("other")])
+def test_the_index_of_an_earlier_release_does_not_linger(tmp_path, use):
+    store = Indexed(tmp_path, shell("ls", "a needle"))
+    (tmp_path / "words-1.sqlite").write_bytes(b"xylophonix")
+    use(store)
+    assert b"xylophonix" not in store.bytes()
+
+
+def test_a_word_in_the_form_that_was_asked_for_comes_before_its_relatives(tmp_path):
+    texts = ["the cache is generating it", "the cache generator has it"]
+    store = Indexed(tmp_path, *(shell("./job", text) for text in texts))
+    assert [store.best(f"{word} cache") for word in ("generating", "generator")] == texts

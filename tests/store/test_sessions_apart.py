@@ -10,18 +10,21 @@ from subprocess import PIPE, Popen
 import pytest
 
 from better_compact import Compactor, fit
-from better_compact.core.text import ref_of
-from better_compact.engine.earlier_cuts import list_archived
+from better_compact.core import markup
+from better_compact.core.host_state import SHELL_RECALL_HINT
+from better_compact.core.refs import ref_of
 from better_compact.engine.session import Session
+from better_compact.engine.session_archive import list_archived
 from better_compact.files.holdings import adopt_file
 from better_compact.files.reading import read_session
+from better_compact.formats import format_named
 from better_compact.hosts.bridge.protocol import encode
 from better_compact.store import SessionRecord, key_of
 from better_compact.store.folder import FolderStore
-from better_compact.store.lineage import claim
 from support import closed
 from support import pi_messages as pi
 from support.recorded import run, snapshot
+from support.tagged import step
 
 SHARING = Path(__file__).with_name("version-1-forks")
 
@@ -107,27 +110,59 @@ def test_a_fork_made_after_the_hosts_own_summary_can_search_what_that_replaced(t
     assert "dropped-0 line" in answer["result"]["text"]
 
 
-def test_a_fork_that_holds_the_list_of_a_summarized_history_gets_all_of_it(tmp_path):
+def summary_line(text, **flags):
+    return {"type": "user", "uuid": "1", "message": {"role": "user", "content": text}, **flags}
+
+
+@pytest.mark.parametrize(
+    ("line", "is_a_fork"),
+    [
+        (lambda note: summary_line(f"A summary.\n\n{note}", isCompactSummary=True), True),
+        (lambda note: summary_line(f"A summary.\n\n{note}\n\n[Archive record] Ours.", isCompactSummary=True), False),
+        (lambda note: summary_line(f"This session is being continued from a previous conversation.\n\n{note}"), False),
+        (summary_line, False),
+    ],
+    ids=["ours", "echoed in the summary", "typed as a summary", "typed"],
+)
+def test_only_a_fork_inherits_by_the_line_that_we_add_to_the_hosts_summary(tmp_path, line, is_a_fork):
     store, file = FolderStore(), read_session(closed.saved(closed.recorded("one"), tmp_path))
     parent = Session(store, "parent", file.format)
-    parent.update(file.messages)
-    parent.archive_all()
-    listing = list_archived(store, "parent", parent.conversation.history)
-    claim(store, store.sessions.put(SessionRecord("fork", key_of("fork"), "")), [listing])
-    assert closed.output_of("one-7") in seen_by("fork") and "Please do one" in seen_by("fork")
+    parent.conversation.update(file.messages)
+    transcript, listing = parent.archive(), list_archived(store, "parent", parent.conversation)
+    fork = Session(store, "fork", file.format)
+    fork.conversation.update([line(f"[Archive record] It is listed at {listing}, and in the transcript: {transcript}")])
+    fork.archive()
+    assert (closed.output_of("one-7") in seen_by("fork")) is ("Please do one" in seen_by("fork")) is is_a_fork
 
 
-def test_a_file_that_version_1_compacted_under_two_names_gets_the_refs_of_both():
+@pytest.mark.parametrize("is_of_version_1", [True, False])
+def test_only_a_file_that_version_1_compacted_under_two_names_gets_the_refs_of_both(is_of_version_1):
     """Its own list leads to a stub, and that to the other transcript."""
-    store, first, second = FolderStore(), "first", "second"
-    original = "What the stub stands for"
+    store, original = FolderStore(), "What the stub stands for"
     stub = f"[archived: ok; recall {ref_of(original.encode())}]"
     listing = f"{ref_of(stub.encode())} call"
-    store.archive.add(key_of(first), (), [original])
-    store.archive.add(key_of(second), (), [stub, listing])
-    record = store.sessions.put(SessionRecord(second, key_of(second), ""))
-    assert claim(store, record, [ref_of(listing.encode())]).parents == (key_of(first),)
-    assert original in seen_by(second)
+    store.archive.add(key_of("first"), (), [original])
+    store.archive.add(key_of("second"), (), [stub, listing])
+    store.sessions.put(SessionRecord("second", key_of("second"), "", is_whole=not is_of_version_1))
+    notice = markup.notice(ref_of(listing.encode()), SHELL_RECALL_HINT, store.archive.location(key_of("second")))
+    session = Session(store, "second", format_named("pi"))
+    session.conversation.update([{"role": "user", "content": notice, "betterCompact": "notice"}])
+    session.archive()
+    assert (original in seen_by("second")) is is_of_version_1
+
+
+def test_a_fork_of_a_file_gets_nothing_later_by_printing_its_stub(tmp_path):
+    parent = closed.saved(closed.recorded("one"), tmp_path)
+    closed.compact(parent, "--window", 20_000)
+    forked = read_session(parent)
+    closed.carry_on(parent, "later", 8)
+    closed.compact(parent, "--window", 20_000)
+    stub = f"[archived: ok; recall {ref_of(closed.output_of('later-0').encode())}]"
+    printed = [{"type": each["role"], "uuid": each["role"], "message": each} for each in step("mine", "cat x", stub)]
+    fork = Session(FolderStore(), "fork", forked.format)
+    fork.conversation.update([*forked.messages, *printed])
+    fork.archive()
+    assert closed.output_of("one-0") in seen_by("fork") and closed.output_of("later-0") not in seen_by("fork")
 
 
 def test_what_fit_left_is_in_the_scope_of_the_session_that_carries_it_on(compactor):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,19 @@ def test_a_plan_is_replayed_to_the_byte(stored):
     result = Compactor(window=2_400).prepare(live["history"], "main")
     assert not result.report.compacted
     assert result.messages == live["sent"]
+
+
+def test_a_plan_that_left_arguments_out_is_made_anew_and_its_archive_still_opens(stored):
+    live = json.loads((stored / "live.json").read_text())
+    (path,) = (stored / "home" / "plans").iterdir()
+    plan = json.loads(zlib.decompress(path.read_bytes()))
+    plan["edits"].append([plan["tail"], plan["folds"][0][1], "[archived: left out command]", ["command"], 20, False])
+    path.write_bytes(zlib.compress(json.dumps(plan).encode()))
+    compactor = Compactor(window=2_400)
+    result = compactor.prepare(live["history"], "main")
+    assert result.report.compacted and not result.report.warnings
+    assert "left out command" not in json.dumps(result.messages)
+    assert compactor.recall(compactor.search(log(0, 14).split("\n")[7], session="main")[0].ref) == log(0, 14)
 
 
 def test_an_archive_is_searched_and_recalled(stored):

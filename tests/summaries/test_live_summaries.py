@@ -5,7 +5,7 @@ import re
 import threading
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import settings
 
 from better_compact import Compactor, Preset, Summarizer, SummaryReply
 from support.agent import Agent
@@ -23,7 +23,7 @@ from support.side_model import (
     shaped,
     stages,
 )
-from support.steps import Pause, Prompt, Step, sessions
+from support.steps import Pause, Prompt, Step, session_for
 
 WINDOW = 12_000
 
@@ -279,9 +279,10 @@ def test_cancelled_aprepare_cancels_the_model_and_leaves_the_session_usable(tmp_
 
 
 @pytest.mark.parametrize("dialect", WIRE_DIALECTS)
-@settings(max_examples=8)
-@given(events=sessions())
-def test_summaries_break_no_promise(tmp_path_factory, dialect, events):
+@pytest.mark.parametrize("number", range(settings.default.max_examples // 16))
+def test_summaries_break_no_promise(tmp_path_factory, dialect, number):
+    # Summaries enter with the next cut, which a short session has only once its cache has expired.
+    events = [*session_for(f"{dialect.__name__} summarized {number}"), *stages(12, start=12), Pause(1_000)]
     model = SideModel(lambda prompt: shaped(decisions=[f"Did thing number {n} well." for n in range(12)]))
     agent = Agent(tmp_path_factory.mktemp("store"), dialect, summarizer=model, window=5_000)
     for event in [Prompt(TASK), *stages(12), *events]:

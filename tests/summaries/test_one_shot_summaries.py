@@ -8,12 +8,15 @@ import threading
 import pytest
 
 from better_compact import Summarizer, SummaryError
+from better_compact.core.host_state import HostState
+from better_compact.core.options import Options
 from better_compact.core.plan import Fold, allot
-from better_compact.core.policy import HostState, Options
-from better_compact.engine.session import Session
+from better_compact.core.policy import Reason
+from better_compact.engine.session import Rewrite, Session
 from better_compact.formats import read_wire
 from better_compact.store.folder import FolderStore
-from better_compact.summaries.exchange import Cancellation, Relay, nearest_effort, reply_from
+from better_compact.summaries.exchange import Cancellation, nearest_effort, reply_from
+from better_compact.summaries.relay import Relay
 from support.dialects import ChatDialect
 from support.side_model import (
     DEADLINE,
@@ -36,8 +39,9 @@ def compact(transport, history=HISTORY, *, window=100_000, target=4_000, instruc
     chosen, conversation = Options(target_tokens=target, instructions=instructions), read_wire(history)
     summarizer = Summarizer(transport, window=window)
     session = Session(FolderStore(), "closed", conversation.format, options=chosen, summarizer=summarizer)
-    session.update(history)
-    return session.rewrite(HostState(window=200_000), **options)
+    session.conversation.update(history)
+    rewrite = Rewrite(dry_run=options.pop("dry_run", False))
+    return session.prepare(HostState(window=200_000), Reason.MANUAL, rewrite=rewrite, **{"wait": 120, **options})
 
 
 def summaries(outcome):

@@ -1,4 +1,7 @@
-"""Opt-in: a real model behind an OpenAI-compatible server on this machine. See docs/summaries.md.
+"""Opt-in: a real model behind an OpenAI-compatible server on this machine.
+
+    llama-server -m MODEL.gguf --port 8080 -c 4096
+    REAL_MODEL_URL=http://127.0.0.1:8080/v1 pytest -s tests/summaries/test_real_model.py
 
 A small model writes poor summaries, so this proves the transport and the checks, and says nothing of quality.
 """

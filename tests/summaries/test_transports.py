@@ -171,7 +171,7 @@ def test_hang_times_out_and_is_hung_up_on(server, transport):
 
     report = prepared(compactor_for(transport, timeout=3, attempts=1))
 
-    assert (report.summaries, report.warnings) == (0, ("No summary: no reply in 3 s. A digest stands in for it.",))
+    assert (report.summaries, report.warnings) == (0, ("No summary: no reply in 3 s. The record stands without it.",))
     assert eventually(lambda: all(request.hung_up for request in server.requests))
 
 

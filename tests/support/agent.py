@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from better_compact import Compactor, Result
-from better_compact.core.text import REF
+from better_compact.core.refs import REF
 from support.dialects import AnthropicDialect
 from support.model_server import Reply, ToolCall
 from support.model_server.request import Request

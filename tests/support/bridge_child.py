@@ -7,6 +7,7 @@ from pathlib import Path
 from better_compact.errors import InvalidInput
 from better_compact.hosts.bridge.child import serve
 from better_compact.hosts.pi.format import FORMAT
+from better_compact.summaries.exchange import SummaryRequest
 
 
 def methods(sessions):
@@ -18,8 +19,17 @@ def methods(sessions):
             changed = list(map(int, request.params["delta"]["changed"]))
             return {"patches": session.changes_to(patches), "held": held, "changed": changed, "pid": os.getpid()}
 
+    def note(request):
+        with sessions.synced(request) as session:
+            question = {"role": "user", "content": "Note?"}
+            patches = {0: [question, session.conversation.messages[0]], 2: [question], 3: []}
+            asked = SummaryRequest(
+                system="", prompt="", max_tokens=1, patches=patches, cancellation=request.cancellation
+            )
+            return session.own_model(asked).text
+
     def mishap(request):
-        match request.maybe("mishap", str):
+        match request.params.get("mishap"):
             case "slow":
                 request.cancellation.wait()
                 Path("cancelled").touch()
@@ -33,6 +43,7 @@ def methods(sessions):
 
     return {
         "prepare": prepare,
+        "note": note,
         "ask": lambda request: sessions.peer.call("answer", request.params, request.cancellation),
     }
 

@@ -4,19 +4,23 @@ import base64
 import json
 import re
 import subprocess
+import threading
 
-from better_compact.core.history import NOTICE_OPENING
-from better_compact.core.text import REF
+from better_compact.core.markup import NOTICE_OPENING
+from better_compact.core.refs import REF
 from better_compact.hosts.claude_code import record
+from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 from support.model_server import Reply, ToolCall, in_order
-from support.sandbox import wait_until
+from support.sandbox import NO_HOSTS, wait_until
+from support.warm_hook import use_warm_hook
 
 PICTURE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PICTURE}}
 STUB = "[archived"
 PRUNED = "and archived the rest"
 LIGHT, ONLY_WHEN_ASKED = {"preset": "light"}, {"automatic": False}
+PATIENCE = 120
 STREAMING = ("-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose")
 
 
@@ -32,14 +36,35 @@ class Running:
         """Returns the latest request, once the turn or the command has ended well."""
         self._process.stdin.write(message(text(words)))
         self._process.stdin.flush()
-        for event in map(json.loads, self._process.stdout):
-            self.told += event["text"] if event.get("subtype") == "ui_log" else ""
+        events = self._events()
+        while True:
+            event = next(events)
             self.told += f"{event['result']}\n" if event["type"] == "result" and words.startswith("/") else ""
             assert not event.get("is_error"), event
             # A resumed session can begin with an empty result of its own.
             if event["type"] == "result" and (event["result"] or words.startswith("/")):
                 return next(reversed(self._server.agent_requests), None)
-        raise AssertionError("Claude Code has exited")
+
+    def hear(self, words):
+        """Waits for the end of a compaction that a command has queued, and for the plugin's line about it."""
+        next(event for event in self._events() if event["type"] == "result")
+        return self.wait_for(words)
+
+    def wait_for(self, words):
+        while words not in self.told:
+            next(self._events())
+        return self.told
+
+    def _events(self):
+        while True:
+            watchdog = threading.Timer(PATIENCE, self._process.kill)
+            watchdog.start()
+            line = self._process.stdout.readline()
+            watchdog.cancel()
+            assert line, f"Claude Code has exited, or fell silent. It had told: {self.told}"
+            event = json.loads(line)
+            self.told += f"{event['text']}\n" if event.get("subtype") == "ui_log" else ""
+            yield event
 
     def set_mode(self, mode):
         request = {"subtype": "set_permission_mode", "mode": mode}
@@ -59,14 +84,28 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-def install(host, ours=None, *, recall=False, **options):
-    """`ours` are Better Compact's settings. The server for `recall` takes three times as long to start as the host."""
+def install(host, ours=None, *, recall=False, warm=True, **options):
+    """`ours` are Better Compact's settings. The server for `recall` takes three times as long to start as the host.
+
+    Without `warm`, the plugin stays just as it is installed, and each of its calls starts Python.
+    """
     host.starts_our_mcp_server = recall
     host.configure(**options)
     if ours:
         use_settings(host, **ours)
-    host.sandbox.ours("install", "claude-code")
+    host.sandbox.ours("install", "claude-code", env=NO_HOSTS)
+    if warm:
+        use_warm_hook(host.sandbox, host.config_dir / "skills/better-compact")
     return host
+
+
+def side_plugin(sandbox, source):
+    """The flags that load a second plugin, which stands in for time or for the host's world."""
+    folder = sandbox.root / "side"
+    sandbox.write(folder / ".claude-plugin/plugin.json", {"name": "side"})
+    sandbox.write(folder / "hooks/hooks.json", {"modules": ["./index.mjs"]})
+    sandbox.write(folder / "hooks/index.mjs", source)
+    return "--plugin-dir", folder
 
 
 def use_settings(host, **settings):
@@ -105,7 +144,7 @@ def archived(request, home):
     archive, found, waiting = FolderStore(home).archive, {}, REF.findall(request.text)
     for ref in waiting:
         if ref not in found and len(ref) > 20:
-            found[ref] = archive.text(ref)
+            found[ref] = archive.text(ref, EVERYWHERE)
             waiting += REF.findall(found[ref])
     return found
 
@@ -171,9 +210,9 @@ def writing(path, content):
     return calling("Write", file_path=str(path), content=content)
 
 
-def rewind_list(terminal):
+def rewind_list(terminal, command="/rewind"):
     """Each entry of /rewind, with what it says of the code."""
-    terminal.submit("/rewind")
+    terminal.submit(command)
 
     def entries():
         listed = terminal.capture().rpartition("the point before…")[2].rpartition("(current)")[0]

@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 
 from better_compact.core.history import Kind
-from better_compact.core.text import REF
-from better_compact.demo import Call, Recorder
+from better_compact.core.refs import REF
+from better_compact.demo.recorder import Call, Recorder
 from better_compact.files.reading import read_session
 from better_compact.formats import Conversation
+from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 from support.sandbox import invoke
 
@@ -98,5 +99,5 @@ def reachable(path):
     for text in texts:
         for ref in set(REF.findall(text)) - seen:
             seen.add(ref)
-            texts.append(archive.text(ref))
+            texts.append(archive.text(ref, EVERYWHERE))
     return "\n".join(texts)

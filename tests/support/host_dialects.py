@@ -2,6 +2,7 @@
 
 from itertools import count, groupby
 
+from support import opencode2_messages as opencode2
 from support import opencode_messages as opencode
 from support.dialects import UNKNOWN_FIELD, AnthropicDialect, ResponsesDialect
 from support.model_server.request import as_parts
@@ -109,6 +110,51 @@ class OpenCodeDialect(AnthropicDialect):
         return _merged(wire)
 
 
+class OpenCode2Dialect(AnthropicDialect):
+    """As the shim hands a request over: each stored message, with what is `sent` for it."""
+
+    format = "opencode"
+
+    def prompt(self, text):
+        stored = opencode2.user(text)
+        sent = {"id": stored["id"], "role": "user", "content": [{"type": "text", "text": text}]}
+        return [{**stored, "sent": [sent], **UNKNOWN_FIELD}]
+
+    def step(self, request, reply, answered):
+        stored, content, results = opencode2.message("assistant", model=opencode2.MODEL), [], []
+        for block in self._response(request, reply)["content"]:
+            if block["type"] == "thinking":
+                notes = {"anthropic": {"signature": block["signature"]}}
+                content.append({"type": "reasoning", "text": block["thinking"], "providerMetadata": notes})
+            elif block["type"] == "text":
+                content.append(block)
+        for call_id, call in answered:
+            names, error = {"id": call_id, "name": call.name}, {"type": "tool.execution", "message": call.output}
+            result = {"type": "text", "value": call.output}
+            if call.failed:
+                result = {"type": "error", "value": {"error": error, "content": []}}
+            content.append({"type": "tool-call", **names, "input": call.arguments})
+            results.append({"role": "tool", "content": [{"type": "tool-result", **names, "result": result}]})
+        return [{**stored, "sent": [{"id": stored["id"], "role": "assistant", "content": content}, *results]}]
+
+    def on_wire(self, messages):
+        sent = (each for message in messages for each in message["sent"])
+        return _merged(
+            {"role": each["role"].replace("tool", "user"), "content": list(map(self._lowered, each["content"]))}
+            for each in sent
+        )
+
+    def _lowered(self, block):
+        if block["type"] == "reasoning":
+            return {"type": "thinking", "thinking": block["text"], **block["providerMetadata"]["anthropic"]}
+        if block["type"] == "tool-call":
+            return _call(block["id"], block["name"], block["input"])
+        if block["type"] == "tool-result":
+            value = block["result"]["value"]
+            return _result(block["id"], value if isinstance(value, str) else value["error"]["message"])
+        return block
+
+
 class CodexDialect(ResponsesDialect):
     format = "codex"
 
@@ -136,4 +182,4 @@ def _result(call_id, text):
     return {"type": "tool_result", "tool_use_id": call_id, "content": text}
 
 
-HOST_DIALECTS = [ClaudeCodeDialect, PiDialect, OpenCodeDialect, CodexDialect]
+HOST_DIALECTS = [ClaudeCodeDialect, PiDialect, OpenCodeDialect, CodexDialect, OpenCode2Dialect]

@@ -6,11 +6,13 @@ FOLDER/work holds `home` and `session.jsonl`. Each run starts from a copy of it,
 """
 
 import errno
+import gc
 import itertools
 import os
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from better_compact.cli import main
@@ -31,10 +33,6 @@ STEPS = {
 LATE_LINE = b'{"type":"mode","mode":"late"}\n'
 
 
-def kill(session):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def fill(session):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -44,23 +42,53 @@ def append(session):
         file.write(LATE_LINE)
 
 
-def run(arguments, mishap, step, session):
-    """In a child process. Status 99 if the command ended before that step, and 98 for a traceback."""
-    steps = itertools.count(1)
+def run(arguments, before_step):
+    """In a child process. Status 98 stands for a traceback."""
 
     def watch(frame, event, function):
-        on_disk = event == "c_call" and function.__name__ in STEPS and "click" not in frame.f_code.co_filename
-        if on_disk and next(steps) == step:
-            mishap(session)
+        if event == "c_call" and function.__name__ in STEPS and "click" not in frame.f_code.co_filename:
+            before_step()
 
-    status = 98
     try:
         sys.setprofile(watch)
         main(arguments)
     except SystemExit as end:
-        status = end.code if next(steps) > step else 99
+        return end.code
+    except BaseException:
+        return 98
     finally:
-        os._exit(status)
+        sys.setprofile(None)
+
+
+def in_a_child(work):
+    if not (child := os.fork()):
+        os._exit(work())
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def kill_at_every_step(arguments, work):
+    """A kill leaves just what is on the disk at that moment, so one run gives them all."""
+    steps = itertools.count(1)
+
+    def copy():
+        # In a process of its own, because closing a copied file would drop this one's locks on it.
+        left = work.with_name(f"{next(steps)}-{-signal.SIGKILL}")
+        assert in_a_child(lambda: not shutil.copytree(work, left)) == 0
+
+    assert in_a_child(lambda: run(arguments, copy)) == 0
+
+
+def run_with(mishap, step, arguments, work):
+    """Status 99 if the command ended before that step."""
+    steps = itertools.count(1)
+
+    def before_step():
+        if next(steps) == step:
+            sys.setprofile(None)
+            mishap(work / "session.jsonl")
+
+    status = run(arguments, before_step)
+    return status if next(steps) > step else 99
 
 
 if __name__ == "__main__":
@@ -70,13 +98,14 @@ if __name__ == "__main__":
     shutil.copytree(work, start)
     # Once unharmed, so that no child has anything left to import.
     main(arguments, standalone_mode=False)
+    gc.freeze()
     shutil.rmtree(work)
     for step in itertools.count(1):
         shutil.copytree(start, work)
-        if not (child := os.fork()):
-            run(arguments, globals()[mishap], step, work / "session.jsonl")
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status == 99:
+        if mishap == "kill":
+            kill_at_every_step(arguments, work)
+            break
+        if (status := in_a_child(partial(run_with, globals()[mishap], step, arguments, work))) == 99:
             break
         work.rename(Path(folder, f"{step}-{status}"))
     shutil.rmtree(work)

@@ -121,7 +121,7 @@ class Rpc:
     def __init__(self, host, *flags, env=None):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self.process = host.sandbox.start(host.executable, "--mode", "rpc", *flags, env=env, text=True, **pipes)
-        self.events, self.noise, self._ids = [], [], 0
+        self._host, self.events, self.noise, self._ids = host, [], [], 0
         self._end = "agent_settled" if host.program == "pi" else "agent_end"
         threading.Thread(target=self._read, daemon=True).start()
         self.request("get_state")
@@ -139,6 +139,21 @@ class Rpc:
         ended = len(self.of(self._end))
         self.request("prompt", message=message, **fields)
         self.wait(lambda: len(self.of(self._end)) > ended)
+
+    def start_over(self, **settings):
+        """A new session with these settings of ours, which spares a start of the program."""
+        assert self.of("extension_error") == []
+        self._host.sandbox.write(self._host.config_dir / "better-compact.json", settings)
+        self.request("new_session")
+        self.events.clear()
+        self._host.server.requests.clear()
+        self._host.server.script = in_order()
+
+    def reopen(self):
+        """Leaves the session and reads it from its file again."""
+        file = self.request("get_state")["sessionFile"]
+        self.request("new_session")
+        self.request("switch_session", sessionPath=file)
 
     def command(self, line):
         """What the command told the person."""

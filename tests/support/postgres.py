@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -60,7 +60,7 @@ class Postgres:
         command += ["-c", "dynamic_shared_memory_type=mmap", "-c", f"fsync={self._fsync}"]
         with (self._root / "log").open("ab") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._options)
-        wait_until(self._answers, 60, (self._root / "log").read_text)
+        wait_until(lambda: _answers(self.url), 60, (self._root / "log").read_text)
 
     def send(self, number):
         """To each of the server's processes, which do not share a process group."""
@@ -94,10 +94,39 @@ class Postgres:
             tables = db.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'better_compact'").fetchall()
             return {name: sorted(db.execute(f"TABLE better_compact.{name}"), key=repr) for (name,) in tables}
 
-    def _answers(self):
-        with suppress(psycopg.OperationalError):
-            return self.sql("SELECT 1")
-        return None
+
+@contextmanager
+def pgbouncer(server):
+    """Gives the URL of a real pooler in transaction mode, whose clients take turns on two connections."""
+    from support.hosts.base import require
+
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    require(program, "PgBouncer is not installed: apt-get install pgbouncer")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = server.url.replace(f":{server.port}/", f":{port}/")
+    with tempfile.TemporaryDirectory(prefix="bc-pgbouncer-") as root:
+        Path(root).chmod(0o755)
+        Path(root, "users").write_text(f'"agents" "{PASSWORD}"\n')
+        Path(root, "pooler.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        as_nobody = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}
+        with subprocess.Popen([program, "-q", "pooler.ini"], cwd=root, env={}, **as_nobody) as process:
+            try:
+                wait_until(lambda: _answers(url))
+                yield url
+            finally:
+                process.kill()
+
+
+def _answers(url):
+    with suppress(psycopg.OperationalError), psycopg.connect(url) as db:
+        return db.execute("SELECT 1").fetchall()
+    return None
 
 
 def _is_gone(process):

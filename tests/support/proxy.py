@@ -3,14 +3,17 @@
 import json
 import re
 import tempfile
-from contextlib import closing
+import threading
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
+from unittest import mock
 
 from better_compact import Compactor
+from better_compact.proxy import server as proxy_server
 from support.model_server import Reply, ToolCall
 from support.model_server.client import post
-from support.sandbox import wait_until
+from support.sandbox import invoke, wait_until
 from support.steps import chores
 
 TOOLS = {
@@ -63,6 +66,39 @@ class RunningProxy:
             self.process = self._sandbox.start(*map(str, command), stdout=log, stderr=log, env=self._env)
         found = wait_until(lambda: re.search(r"Listening on (\S+:(\d+)) ", self.output), 90, lambda: self.output)
         self.url, self.port = found[1], int(found[2])
+
+
+class ThreadedProxy:
+    """The same command on a thread of this process, which saves a second of imports."""
+
+    def __init__(self, upstream, *flags):
+        self._arguments = ["proxy", "--upstream", upstream, *flags]
+        self._start(0)
+
+    @property
+    def output(self):
+        return "".join(f"{line}\n" for line in self._lines)
+
+    def stop(self):
+        self._server.should_exit = True
+        self._thread.join()
+        self._open.close()
+
+    def restart(self):
+        self.stop()
+        self._start(self.port)
+
+    def _start(self, port):
+        with mock.patch.object(proxy_server, "serve") as serve:
+            assert invoke(*self._arguments, "--port", port).exit_code == 0
+        url, port, options, _, timeout = serve.call_args.args
+        self._lines, self._open = [], ExitStack()
+        listening = proxy_server.listening(url, port, options, self._lines.append, timeout)
+        self.port, _, self._server, run = self._open.enter_context(listening)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+        wait_until(lambda: self._server.started)
 
 
 class Talk:

@@ -19,13 +19,15 @@ from click.testing import CliRunner, Result
 from better_compact.cli import main
 
 REPO = Path(__file__).resolve().parents[2]
-HOSTS_BIN = REPO / ".hosts" / "bin"
+HOSTS_BIN = REPO / os.environ.get("BETTER_COMPACT_TEST_HOSTS", ".hosts") / "bin"
 NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "PYDANTIC_AI_NO_BANNER": "1", "DO_NOT_TRACK": "1"}
 COMPILED_CODE = {
     "BUN_RUNTIME_TRANSPILER_CACHE_PATH": str(REPO / ".hosts" / "cache" / "bun"),
     "NODE_COMPILE_CACHE": str(REPO / ".hosts" / "cache" / "node"),
 }
 """Both check it against its source. In each new home they would compile the hosts afresh."""
+IS_LATEST = "BETTER_COMPACT_TEST_HOSTS" in os.environ
+"""Whether the hosts are the newest releases, as under `make hosts-latest`."""
 NO_HOSTS = {"PATH": str(Path(sys.executable).parent)}
 """Spares `doctor` the time that each host takes to start."""
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")

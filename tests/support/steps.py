@@ -82,6 +82,13 @@ def sessions():
     return st.builds(random_session, st.integers(0, 2**32), st.integers(15, 45), kinds, rates, rates, rates)
 
 
+def session_for(name):
+    """One of `sessions()`, always the same for a name."""
+    rng = random.Random(name)
+    kinds, rates = rng.sample(sorted(_MAKERS), rng.randint(1, len(_MAKERS))), rng.choices([0, 0.15, 0.6], k=3)
+    return random_session(rng.random(), rng.randint(15, 45), kinds, *rates)
+
+
 def random_session(seed, steps, kinds, prompt_rate, thinking_rate, pause_rate):
     rng = random.Random(seed)
     events = [Prompt("Ask before you edit anything under deploy/.")]

@@ -1,27 +1,30 @@
 """A session's context as it stands: what the model last saw, and what has been added since."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from better_compact.analysis.paid import Catalog, Found, Paid, Till, paid_for
-from better_compact.analysis.replay import Recording
-from better_compact.analysis.usage import Reply
-from better_compact.core.history import ASSISTANT_KINDS, NOTICE_OPENING, History, Item
-from better_compact.core.ladder.draft import RECORD_LINE
-from better_compact.core.ladder.stubs import STUB_LINE
-from better_compact.core.plan import Plan, sizes_under
-from better_compact.core.policy import Calibration
+from better_compact.analysis.bill import Deduplicator
+from better_compact.analysis.catalog import Catalog, Found
+from better_compact.analysis.fixed_part import FixedPart
+from better_compact.analysis.paid import Paid, fixed_part_of, paid_for
+from better_compact.analysis.recording import Recording
+from better_compact.core import markup
+from better_compact.core.calibration import Calibration, Metered
+from better_compact.core.history import ASSISTANT_KINDS, History, Item
+from better_compact.core.host_state import HostState
+from better_compact.core.markup import NOTICE_OPENING
+from better_compact.core.plan import Plan
+from better_compact.core.refs import listed_in
+from better_compact.engine.breakdown import Breakdown, break_down
+from better_compact.engine.report import shares_of
 from better_compact.engine.session import Session
-from better_compact.engine.status import Breakdown, break_down, shares_of
 from better_compact.errors import BetterCompactError
 from better_compact.files.reading import SessionFile, reading_errors
 from better_compact.files.rewriting import USUAL_WINDOW
-from better_compact.store import LastRequest, Store
+from better_compact.store import EVERYWHERE, LastRequest, Store
 
-_LISTED_REF = re.compile(r"^bc:\d{18}", re.MULTILINE)
 _MOST_SHIFT = 8
 _SHRUNK = 0.8
 
@@ -31,6 +34,7 @@ class Context:
     file: SessionFile
     recording: Recording
     paid: Paid
+    fixed: FixedPart
     history: History
     plan: Plan | None
     """The one that a live session replays over `history`."""
@@ -57,15 +61,19 @@ class Context:
 def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl: float | None = None) -> Context:
     store, file = catalog.store, found.open()
     recording = Recording(store, found, file, window=window, ttl=ttl)
-    paid, session = paid_for(catalog, found, file, recording.usage, Till()), Session(store, file.session, file.format)
+    paid, session = (
+        paid_for(catalog, found, file, recording.usage, Deduplicator()),
+        Session(store, file.session, file.format),
+    )
     with reading_errors(file.path):
-        session.update(file.messages, owned=True)
+        session.conversation.update(file.messages, owned=True)
         history, calibration = session.conversation.history, file.calibration(session.conversation)
         step = next(reversed(history.steps), None)
         message = None if step is None else file.messages[history.items[step].place.message]
         replied, reply = (file.time_of(message), recording.usage.reply_of(message)) if message else (None, None)
     # Claude Code's plugin stores a plan to tell of it. Once the file is restored that fits again, and is not in force.
-    plan, last = session.stored_plan() if not found.reader or found.reader.replays_plans else None, session.last_request
+    status = session.status(HostState(window=USUAL_WINDOW))
+    plan, last = status.plan if not found.reader or found.reader.replays_plans else None, status.cache.last
     proxied = list(_behind_the_proxy(store, catalog.store_sessions(file.session)[1:]))
     if plan is None:
         placed = ((moved, request) for each, request in proxied if (moved := _placed(store, each, history)))
@@ -73,7 +81,9 @@ def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl
 
     cut_at, has_changed = max((cut.at for cut in store.ledger.cuts(file.session)), default=0), False
     if plan and reply and step is not None and reply.at >= cut_at and step >= plan.tail:
-        calibration = _matching(reply, file.overhead + plan.note_tokens + sum(sizes_under(history, plan)[:step]), last)
+        request = Metered(history.items[step].place.message, reply.tokens)
+        overhead = file.overhead - plan.saving_in(history).tokens
+        calibration = Calibration.recorded(history, [request], overhead=overhead, is_fresh=True)
     elif plan:
         # Usage in the file is of what was sent under the plan, which only the live session has allowed for.
         calibration = last.calibration if last else calibration
@@ -89,6 +99,7 @@ def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl
         file=file,
         recording=recording,
         paid=paid,
+        fixed=fixed_part_of(catalog, [paid]),
         history=history,
         plan=plan,
         is_proxied=bool(proxied),
@@ -103,18 +114,13 @@ def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl
 def archived_in(item: Item) -> list[str]:
     """The refs of the stubs that an earlier compaction left in the item."""
     text = "" if item.body.kind in ASSISTANT_KINDS else item.body.text
-    return STUB_LINE.findall(text) + RECORD_LINE.findall(text)
+    return markup.stub_refs(text) + markup.record_refs(text)
 
 
 def _lifetime(recording: Recording, file: SessionFile) -> float | None:
     """That of the latest write, which is what the cache has now."""
     latest = next((reply for reply in reversed(recording.replies) if reply.written), None)
     return latest.ttl if latest and latest.written_long else file.cache_ttl
-
-
-def _matching(reply: Reply, estimate: int, last: LastRequest | None) -> Calibration:
-    scale = min(last.calibration.scale if last else 1, reply.tokens / max(estimate, 1))
-    return Calibration(scale, reply.tokens - scale * estimate)
 
 
 # The proxy plans for requests, which open with instructions that the session's file holds elsewhere, or not at all.
@@ -134,7 +140,7 @@ def _placed(store: Store, plan: Plan, history: History) -> Plan | None:
     refs = {edit.item: frozenset([edit.ref]) for edit in plan.edits}
     for fold in plan.folds:
         with suppress(BetterCompactError):
-            refs |= dict.fromkeys(fold.items, frozenset(_LISTED_REF.findall(store.archive.text(fold.ref))))
+            refs |= dict.fromkeys(fold.items, frozenset(listed_in(store.archive.text(fold.ref, EVERYWHERE))))
     items = history.items
 
     def matches(shift: int) -> int:

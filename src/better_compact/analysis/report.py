@@ -1,6 +1,6 @@
 """One self-contained HTML page about a session. It has no script, and loads nothing."""
 
-import re
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,28 +11,34 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from better_compact.analysis.context import Context, archived_in
-from better_compact.analysis.replay import Anchors, Recording, Replay, as_it_ran, uncut
-from better_compact.analysis.savings import CAVEAT, Comparison, input_cost
+from better_compact.analysis.paid import quota_in_words
+from better_compact.analysis.recording import Recording
+from better_compact.analysis.replay import Replay, as_it_ran, uncut
+from better_compact.analysis.rereads import Anchors
+from better_compact.analysis.savings import CAVEAT, Comparison, quota_changes
 from better_compact.core.history import Attachment, History, Item, Kind
-from better_compact.core.ledger import Cut, money, saving
+from better_compact.core.ledger import Account, Cut
+from better_compact.core.ledger_text import harm, money, percent_range, saving
+from better_compact.core.options import Options
 from better_compact.core.plan import Plan, Stage
-from better_compact.core.policy import Options, Preset
+from better_compact.core.refs import listed_in
 from better_compact.core.text import one_line
 from better_compact.engine.recall import attachments_in
 from better_compact.errors import BetterCompactError
+from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 
 _PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_LISTED = re.compile(r"^(bc:\d{18}) (.*)", re.MULTILINE)
 _LABEL_WIDTH = 110
 _SPEAKERS = {Kind.PROMPT: "you", Kind.SPEECH: "agent"}
 
 
-def report_page(store: FolderStore, now: Context, preset: Preset) -> bytes:
+def report_page(store: FolderStore, now: Context, options: Options) -> bytes:
     recording, anchors = now.recording, Anchors(now.recording.history.items)
-    baseline, replay = as_it_ran(recording, anchors), Replay(recording, anchors, Options(preset=preset))
+    account = now.paid.account
+    baseline, replay = as_it_ran(recording, anchors), Replay(recording, anchors, options, account.weights)
     ours, every = replay.run(), range(len(recording.requests))
-    comparison = Comparison.of(recording, input_cost(baseline, every), input_cost(ours, every), every)
+    comparison = Comparison.of(baseline, ours, every, account.weights, options)
     rereads, never_cut = sum(sent.rereads for sent in ours.sent), not ours.cuts
     if never_cut:
         replay.compact_now()
@@ -49,12 +55,19 @@ def report_page(store: FolderStore, now: Context, preset: Preset) -> bytes:
     page = templates.get_template("report.html").render(
         name=now.file.path.name,
         now=now,
+        today=time.time(),
         bill=now.paid.bill,
-        saving=saving(now.paid.account.balance),
-        real_cuts=list(_placed(now.paid.account.cuts, recording)),
+        saving=saving(account.balance, account.weights),
+        harm=harm(account.balance.refetched),
+        refetches=account.balance.refetched.calls,
+        refetches_after=_refetches_after(account),
+        is_subscription=account.weights is not None,
+        quota_change=percent_range(quota_changes(now.paid.bill, [comparison], account.weights)),
+        quota_used=quota_in_words(now.paid.quota),
+        real_cuts=list(_placed(account.cuts, recording)),
         recording=recording,
         caveat=CAVEAT,
-        preset=preset.name,
+        preset=options.preset.name,
         whole=whole,
         baseline=baseline,
         ours=ours,
@@ -68,6 +81,12 @@ def report_page(store: FolderStore, now: Context, preset: Preset) -> bytes:
         picture_types=_PICTURE_TYPES,
     )
     return page.encode("utf-8", "backslashreplace")
+
+
+def _refetches_after(account: Account) -> list[int]:
+    """For each cut. A cut's own count is of the stretch before it."""
+    counts = [cut.refetched.calls for cut in account.cuts[1:]]
+    return [*counts, max(account.balance.refetched.calls - sum(counts), 0)]
 
 
 def _placed(cuts: Iterable[Cut], recording: Recording) -> Iterator[tuple[int, Cut]]:
@@ -177,14 +196,14 @@ def _from_archive(store: FolderStore, ref: str, label: str) -> Iterator[Original
     while waiting:
         ref, label = waiting.pop()
         try:
-            text = store.archive.text(ref)
+            text = store.archive.text(ref, EVERYWHERE)
         except BetterCompactError:
             continue
-        if (listed := _LISTED.findall(text)) and len(listed) == text.count("\n") + 1:
+        if (listed := listed_in(text).items()) and all(map(listed_in, text.split("\n"))):
             waiting += reversed([entry for entry in listed if entry[0] not in seen])
             seen.update(entry[0] for entry in listed)
         else:
-            yield Original(label, ref, text, tuple(attachments_in(store, text)))
+            yield Original(label, ref, text, tuple(attachments_in(store, text, EVERYWHERE)))
 
 
 def _label(item: Item) -> str:

@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from better_compact.core.ledger import LONG_TTL, SHORT_TTL
+from better_compact.core.prices import LONG_TTL, SHORT_TTL, Weights
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from better_compact.analysis.fixed_part import Told
     from better_compact.files.reading import SessionFile
 
 
@@ -36,6 +37,15 @@ class Reply(NamedTuple):
     is_summary: bool = False
     cost: float = 0.0
     """US dollars, where the host worked that out."""
+    speed: str = ""
+    """The service tier, such as "fast" or "priority"."""
+    other_rounds: tuple[Reply, ...] = ()
+    """A reply can take several rounds, such as an advisor's. The fields above are of the one that left the context."""
+
+    @property
+    def rounds(self) -> tuple[Reply, ...]:
+        """All that was paid for."""
+        return (*self.other_rounds, self)
 
     @property
     def tokens(self) -> int:
@@ -58,6 +68,16 @@ class Summary(NamedTuple):
     """Whether the host goes on from the summary alone, and keeps no messages beside it."""
 
 
+class MeterReading(NamedTuple):
+    """What a subscription's meter showed for one of its periods."""
+
+    at: float
+    minutes: int
+    """The length of the period."""
+    resets_at: int
+    percent: float
+
+
 class Usage(NamedTuple):
     replies: Sequence[Reply] = ()
     """In the order they were made, on every branch."""
@@ -68,6 +88,10 @@ class Usage(NamedTuple):
     """The reply that one of the file's `recorded()` messages belongs to."""
     inherited: frozenset[str] = frozenset()
     """Ids of the replies that another file holds, and this one only points to."""
+    meter: Sequence[MeterReading] = ()
+    """In the order they were taken, where the host records them."""
+    plan: str = ""
+    """The kind of subscription, where the host records it."""
 
 
 class Listed(NamedTuple):
@@ -111,6 +135,18 @@ class UsageReader(ABC):
     @abstractmethod
     def usage(self, file: SessionFile) -> Usage: ...
 
+    def fixed_part(self, file: SessionFile, home: Path) -> Told | None:
+        """Its sources, as far as the file tells them. `home` is our own folder."""
+        return None
+
+    def uses_beside(self, path: Path, home: Path) -> dict[str, float]:
+        """When other sessions than this one last used each of those sources."""
+        return {}
+
+    def weights(self, usage: Usage) -> Weights | None:
+        """Those of the subscription that paid for the session, if the host shows that one did."""
+        return None
+
 
 def count(fields: object, *keys: str) -> int:
     """The number under these nested keys. 0 for anything that is no count."""
@@ -119,7 +155,8 @@ def count(fields: object, *keys: str) -> int:
     return int(fields) if isinstance(fields, int | float) and 0 < fields < 1e15 else 0
 
 
-def dollars(value: object) -> float:
+def amount(value: object) -> float:
+    """Dollars, or a percentage. 0 for anything else."""
     return float(value) if isinstance(value, int | float) and 0 < value < 1e6 else 0.0
 
 

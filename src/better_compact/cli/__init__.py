@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from better_compact import __version__
 from better_compact.errors import BetterCompactError, Warnings
 from better_compact.registry import hosts_offering, part_of
 
@@ -21,6 +22,7 @@ window = click.option(
     metavar="N",
     help="The context window. Default: the model's, else 200000.",
 )
+store_url = click.option("--store", metavar="URL", help="A postgresql:// URL. Default: the folder.")
 ttl = click.option(
     "--ttl",
     type=click.IntRange(1, 10**7),
@@ -53,7 +55,7 @@ _COMMANDS = {
     "recall": ("archive", "Print exactly what a ref stands for."),
     "search": ("archive", "Find archived content."),
     "fit": ("fit", "Bring a history within a hard token budget."),
-    "savings": ("spending", "Show what your sessions cost, why, and what each preset would save."),
+    "savings": ("savings", "Show what your sessions cost, why, and what each preset would save."),
     "sessions": ("spending", "List sessions, with their size, cuts and cost."),
     "context": ("analysis", "Show where a session's tokens are."),
     "statusline": ("upkeep", "Show context, cache and cost in Claude Code's status line."),
@@ -61,7 +63,7 @@ _COMMANDS = {
     "install": ("upkeep", "Add Better Compact to a host."),
     "uninstall": ("upkeep", "Remove Better Compact from a host."),
     "doctor": ("upkeep", "Check hosts, settings and the store."),
-    "gc": ("upkeep", "Show what the store holds, and free space."),
+    "gc": ("gc", "Show what the store holds, and free space."),
     "proxy": ("servers", "Compact any agent's requests on their way to the provider."),
     "mcp": ("servers", "Serve recall and search to an MCP client."),
 }
@@ -73,6 +75,29 @@ def _hosts_commands(opening: str = "") -> dict[str, click.Command]:
     return {command.name: command for command in commands}
 
 
+_QUICK_COMMANDS = {"recall", "search", "statusline", "fit", "demo", "gc", "mcp", "proxy"}
+_QUICK_FLAGS = {"--dry-run", "--hook", "--store", "--help", "-h"}
+"""These free no old archive as they start: they must be quick, only show, or do it in the background."""
+
+
+def _tidy(*, may_expire: bool) -> None:
+    """A failure here is no reason to refuse the command."""
+    from better_compact.store.folder import FolderStore
+
+    store = FolderStore()
+    try:
+        if may_expire:
+            from better_compact.hosts.retention import tidy
+
+            tidy(store)
+        elif any(store.home.glob("leases/*")):
+            from better_compact.store.leases import end_leases
+
+            end_leases(store)
+    except (BetterCompactError, OSError) as error:
+        click.echo(printable(f"Warning: Archives that are due could not be removed. {error}"), err=True)
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_COMMANDS, *_hosts_commands()]
@@ -82,6 +107,14 @@ class _LazyGroup(click.Group):
             return _hosts_commands(cmd_name).get(cmd_name)
         module = import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}")
         return next(each for each in vars(module).values() if isinstance(each, click.Command) and each.name == cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        found = super().resolve_command(ctx, args)
+        if not ctx.resilient_parsing:
+            _tidy(may_expire=args[0] not in _QUICK_COMMANDS and _QUICK_FLAGS.isdisjoint(args))
+        return found
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -106,6 +139,6 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="better-compact")
+@click.version_option(__version__)
 def main() -> None:
     """Keep a coding agent's context small without losing anything."""

@@ -11,21 +11,27 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from better_compact.analysis.catalog import Catalog
 from better_compact.analysis.context import Context, archived_in, context_of
-from better_compact.analysis.paid import Catalog
 from better_compact.cli import printable, ttl, window
-from better_compact.core.history import NOTICE_TOPIC, Item, Kind
-from better_compact.core.ladder.draft import is_own_record
-from better_compact.core.ledger import ledger_lines
-from better_compact.core.policy import PRESETS, Options
-from better_compact.core.text import REF, base_name
-from better_compact.demo import SESSION_ID, write_session
-from better_compact.engine.status import Share
+from better_compact.core.history import Item, Kind
+from better_compact.core.ladder.ranking import is_own_record
+from better_compact.core.ledger_text import ledger_lines
+from better_compact.core.markup import NOTICE_TOPIC
+from better_compact.core.options import PRESETS, Options
+from better_compact.core.refs import REF
+from better_compact.core.text import base_name
+from better_compact.demo import write_session
+from better_compact.demo.project import SESSION_ID
+from better_compact.engine.breakdown import Share
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import read_session
-from better_compact.files.rewriting import FileOptions, compact_file, restore_file, write_copy
+from better_compact.files.restoring import restore_file
+from better_compact.files.rewriting import FileOptions, compact_file
+from better_compact.files.writing import write_copy
 from better_compact.formats import Conversation
 from better_compact.hosts import project_sessions
+from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 
 _BAR = 24
@@ -52,6 +58,8 @@ def context(name: str | None, window: int | None, ttl: int | None) -> None:
         f"Plan    {_plan(now)}",
         *(["", *ledger_lines(now.paid.account, time.time())] if now.paid.account.cuts else []),
     ]
+    if saved := now.fixed.saving(in_money=not now.paid.account.weights):
+        lines += ["", saved]
     console.print(printable("\n".join(lines)), soft_wrap=True)
     project = f"{file.project or Path.cwd()}{os.sep}"
     sections = {
@@ -64,6 +72,8 @@ def context(name: str | None, window: int | None, ttl: int | None) -> None:
         if shares:
             console.print(f"\n{title}", style="bold")
             console.print(_bars(shares, max(share.sent for share in shares), console.width))
+    if fixed := now.fixed.in_words(time.time()):
+        console.print(printable("\n".join(["", *fixed])), soft_wrap=True)
 
 
 def _context_named(name: str | None, window: int | None, ttl: int | None) -> Context:
@@ -129,12 +139,15 @@ def report(name: str | None, output: Path, preset: str, window: int | None, ttl:
     Default: this folder's newest session, on any host.
     """
     from better_compact.analysis.report import report_page
+    from better_compact.analysis.savings import under_preset
+    from better_compact.settings import SettingsSource
 
     now = _context_named(name, window, ttl)
     for own in (now.file.path, now.file.path.parent):
         if output.exists() and own.exists() and output.samefile(own):
             raise InvalidInput(f"The output is the session itself, {own}. Name another file.")
-    write_copy(output, [report_page(FolderStore(), now, PRESETS[preset])])
+    options = under_preset(SettingsSource().load().settings.options, PRESETS[preset])
+    write_copy(output, [report_page(FolderStore(), now, options)])
     click.echo(printable(f"Wrote {output}. It holds the session's tool output, so read it before you share it."))
 
 
@@ -167,10 +180,10 @@ def command() -> None:
 
         failed = next(item for item in before if item.failed)
         record = REF.findall(next(item for item in after if is_own_record(item)).part.text)[0]
-        listed = next(line for line in store.archive.text(record).split("\n") if line.endswith("(failed)"))
+        listed = next(line for line in store.archive.text(record, EVERYWHERE).split("\n") if line.endswith("(failed)"))
         _heading(f"4. Nothing is lost. `better-compact recall {record}` lists the record's steps:")
         _quote(["...", listed, "..."])
-        recalled = store.archive.text(listed.split()[0])
+        recalled = store.archive.text(listed.split()[0], EVERYWHERE)
         click.echo("\nand recalling that ref gives the step back:\n")
         _quote(["...", *recalled.split("\n")[-2:]])
         click.echo(f"\nIt holds exactly the original output: {_verdict(failed.body.text in recalled)}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli import printable
+from better_compact.cli import printable, store_url
 from better_compact.core.history import Attachment
 from better_compact.core.text import to_bytes
 from better_compact.engine.recall import (
@@ -22,9 +22,10 @@ from better_compact.engine.recall import (
     tally,
 )
 from better_compact.errors import InvalidInput
-from better_compact.store import Hit, Query
+from better_compact.store import EVERYWHERE, Hit, Query, Store, open_store
 from better_compact.store.disk import make_private_folder, replace_file
 from better_compact.store.folder import FolderStore
+from better_compact.store.ids import stored_id
 
 _RANGE = re.compile(r"(\d{1,9})?(?:([-:,])(\d{1,9})?)?")
 
@@ -34,7 +35,10 @@ _RANGE = re.compile(r"(\d{1,9})?(?:([-:,])(\d{1,9})?)?")
 @click.option("--lines", metavar="FROM-TO", help="Only these lines, counted from 1: 40-80, 40-, -80 or 40.")
 @click.option("--grep", "--pattern", "pattern", metavar="PATTERN", help="Only lines that match this regex, numbered.")
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file.")
-def recall(refs: tuple[str, ...], lines: str | None, pattern: str | None, output: Path | None) -> None:
+@store_url
+def recall(
+    refs: tuple[str, ...], lines: str | None, pattern: str | None, output: Path | None, store: str | None
+) -> None:
     """Print exactly what REF stands for. A picture is written to a file, whose path is printed.
 
     Several refs are each printed under a heading. On a terminal, control characters are shown as escapes. A pipe or
@@ -42,18 +46,16 @@ def recall(refs: tuple[str, ...], lines: str | None, pattern: str | None, output
     """
     if output and len(refs) > 1:
         raise InvalidInput("--output takes the content of one ref. Run the command once for each.")
-    store = FolderStore()
-    contents = [store.archive.fetch(ref.strip()) for ref in refs]
+    opened = open_store(url=store)
+    contents = [opened.archive.fetch(ref.strip(), EVERYWHERE) for ref in refs]
     for number, (ref, content) in enumerate(zip(refs, contents, strict=True)):
         if len(refs) > 1:
             click.echo(("\n\n" if number else "") + heading(ref.strip()))
-        _show(store, content, lines, pattern, output)
+        _show(opened, content, lines, pattern, output)
 
 
-def _show(
-    store: FolderStore, content: str | Attachment, lines: str | None, pattern: str | None, output: Path | None
-) -> None:
-    attachments = [content] if isinstance(content, Attachment) else attachments_in(store, content)
+def _show(store: Store, content: str | Attachment, lines: str | None, pattern: str | None, output: Path | None) -> None:
+    attachments = [content] if isinstance(content, Attachment) else attachments_in(store, content, EVERYWHERE)
     if output and len(attachments) == 1 and content == f"[{attachments[0].media_type} {attachments[0].ref}]":
         content = attachments[0]
     if isinstance(content, Attachment):
@@ -70,7 +72,8 @@ def _show(
     else:
         click.echo(to_bytes(text), nl=False)
     for attachment in attachments:
-        if attachment.ref in text and attachment.media_type.startswith(("image/", "application/pdf")):
+        is_viewable = attachment.media_type.startswith(("image/", "application/pdf"))
+        if isinstance(store, FolderStore) and is_viewable and attachment.ref in text:
             click.echo(printable(f"\n{attachment.ref} is in {_save(store, attachment, None)}"), err=True)
 
 
@@ -94,7 +97,7 @@ def _matching(text: str, pattern: str, first: int) -> str:
     return "".join(found)
 
 
-def _save(store: FolderStore, attachment: Attachment, output: Path | None) -> Path:
+def _save(store: Store, attachment: Attachment, output: Path | None) -> Path:
     try:
         data = base64.b64decode(attachment.data)
     except ValueError:
@@ -102,6 +105,9 @@ def _save(store: FolderStore, attachment: Attachment, output: Path | None) -> Pa
     if output:
         output.write_bytes(data)
         return output
+    if not isinstance(store, FolderStore):
+        # To erase the session on the server would not reach a copy in this machine's folder.
+        raise InvalidInput(f"{attachment.ref} is of type {attachment.media_type}. Name a file for it with --output.")
     suffix = (
         mimetypes.guess_extension(attachment.media_type) or f".{'webp' if 'webp' in attachment.media_type else 'bin'}"
     )
@@ -115,21 +121,37 @@ def _save(store: FolderStore, attachment: Attachment, output: Path | None) -> Pa
 @click.argument("words", metavar="TEXT", nargs=-1)
 @click.option("--file", default="", metavar="PATH", help="Only calls that name this file or folder.")
 @click.option("--tool", default="", metavar="NAME", help="Only calls of this tool.")
-@click.option("--all", "everywhere", is_flag=True, help="Search every project, and not only this one.")
+@click.option("--all", "everywhere", is_flag=True, help="Search every project, as --store does.")
 @click.option("--session", metavar="ID", help="Search only this session.")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=10, metavar="N", help="Show at most N. Default: 10.")
 @click.option("--json", "as_json", is_flag=True, help="Print the matches as JSON.")
+@store_url
 def search(
-    words: tuple[str, ...], file: str, tool: str, everywhere: bool, session: str | None, limit: int, as_json: bool
+    words: tuple[str, ...],
+    file: str,
+    tool: str,
+    everywhere: bool,
+    session: str | None,
+    limit: int,
+    as_json: bool,
+    store: str | None,
 ) -> None:
     """Find archived content by a question, words or an exact string, best first. `recall REF` prints a match whole.
 
     With --file or --tool and no TEXT, it lists those calls, newest first.
     """
     query = Query(" ".join(words), file, tool)
-    project = None if everywhere or session is not None else str(Path.cwd())
+    # A service's sessions belong to no folder of this machine.
+    project = None if everywhere or session is not None or store else str(Path.cwd())
     hits = search_archive(
-        FolderStore(), query.text, project=project, session=session, limit=limit, file=file, tool=tool, by_person=True
+        open_store(url=store),
+        query.text,
+        project=project,
+        session=None if session is None else stored_id(session),
+        limit=limit,
+        file=file,
+        tool=tool,
+        by_person=True,
     )
     if as_json:
         click.echo(json.dumps([_as_json(hit) | {"total": hits.total} for hit in hits], indent=2))

@@ -10,17 +10,11 @@ from pathlib import Path
 import click
 
 from better_compact.cli import printable
-from better_compact.core.policy import LEAST_MAX_TOKENS, PRESETS
-from better_compact.engine.status import Report
+from better_compact.core.options import LEAST_MAX_TOKENS, PRESETS
+from better_compact.engine.report import Report
 from better_compact.errors import InvalidInput
-from better_compact.files.rewriting import (
-    KEEP_TOKENS,
-    Compaction,
-    FileOptions,
-    compact_file,
-    registered_file,
-    restore_file,
-)
+from better_compact.files.restoring import registered_file, restore_file
+from better_compact.files.rewriting import KEEP_TOKENS, Compaction, FileOptions, compact_file
 from better_compact.hosts.claude_code.sessions import sessions_named
 from better_compact.store import default_home
 from better_compact.store.folder import FolderStore
@@ -105,10 +99,11 @@ def with_settings(options: FileOptions, preset: str | None, *, in_claude_code: b
 
 
 def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
-    from better_compact.settings import SettingsSource, claude_code_files
+    from better_compact.hosts.claude_code.project import settings_for
+    from better_compact.settings import SettingsSource
     from better_compact.settings.model import summarizer_for
 
-    loaded = SettingsSource(claude_code_files() if in_claude_code else []).load()
+    loaded = (settings_for(Path.cwd()) if in_claude_code else SettingsSource()).load()
     for problem in loaded.problems:
         click.echo(printable(f"Warning: {problem}"), err=True)
     settings = loaded.settings
@@ -116,6 +111,7 @@ def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
         options,
         preset=settings.chosen_preset if "preset" in loaded.origins else options.preset,
         max_tokens=options.max_tokens or settings.options.max_tokens,
+        keep=settings.keep,
         summarizer=summarizer_for(settings) if options.may_fold and not options.dry_run else None,
         relevance_threshold=settings.relevance_threshold if settings.relevance_filtering else None,
     )

@@ -4,11 +4,9 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli import printable
-from better_compact.core.policy import PRESETS
+from better_compact.cli import printable, store_url
+from better_compact.core.options import PRESETS
 from better_compact.store import open_store
-
-_store_option = click.option("--store", metavar="URL", help="A postgresql:// URL. Default: the folder.")
 
 
 @click.command("proxy")
@@ -29,9 +27,20 @@ _store_option = click.option("--store", metavar="URL", help="A postgresql:// URL
     default=".",
     help="Searches from this folder, or one inside it, cover what the proxy archives. Default: the current one.",
 )
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 10**6),
+    metavar="SECONDS",
+    help="Give up on an upstream that is silent for this long. Default: 600, or longer if the client says it waits.",
+)
+@click.option(
+    "--workspace",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder that the agent works in. At a cut, the files that it has seen there are checked against the disk.",
+)
 @click.option("--shadow", is_flag=True, help="Change no request, and report what would have been saved.")
 @click.option("--json", "json_logs", is_flag=True, help="Log one JSON object a line.")
-@_store_option
+@store_url
 def proxy(
     upstream: str,
     port: int,
@@ -40,6 +49,8 @@ def proxy(
     max_tokens: int | None,
     cache_ttl: float | None,
     project: Path,
+    timeout: int | None,
+    workspace: Path | None,
     shadow: bool,
     json_logs: bool,
     store: str | None,
@@ -57,21 +68,26 @@ def proxy(
         json_logs=json_logs,
         store=store,
         project=str(project.absolute()),
+        workspace=workspace,
     )
-    serve(upstream, port, options, lambda line: click.echo(printable(line)))
+    serve(upstream, port, options, lambda line: click.echo(printable(line)), timeout)
 
 
 @click.command("mcp")
 @click.option(
     "--project",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Reach all sessions of this folder. Default: the calling session, else those of the current folder.",
+    help="Reach all sessions of this folder. Default: only the calling session.",
 )
 @click.option("--session", metavar="ID", help="Reach this session, for a client that does not name its own.")
 @click.option("--all", "everywhere", is_flag=True, help="Reach every project's sessions.")
-@_store_option
+@store_url
 def mcp(project: Path | None, session: str | None, everywhere: bool, store: str | None) -> None:
     """Serve the read-only tools `recall` and `search` to an MCP client, over standard input and output."""
+    from better_compact.hosts.retention import tidy_in_background
     from better_compact.mcp import Reach, serve
+    from better_compact.store.folder import FolderStore
 
+    if store is None:
+        tidy_in_background(FolderStore())
     serve(open_store(url=store), Reach(str(project.absolute()) if project else None, session, everywhere))

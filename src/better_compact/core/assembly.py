@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from better_compact.core.history import ASSISTANT_KINDS, Flaws, History, Interpreter, Item, Kind, Part, Place, Rule
+from better_compact.core.history import ASSISTANT_KINDS, Flaws, History, Interpreter, Item, Kind, Part, Place
+from better_compact.core.rules import Rule
 
 UNSEEN_ID = "\0"
 """The id of a call that is given only by reference. It takes a result that no other call claims."""
@@ -17,7 +18,7 @@ class Assembler:
         self._items: list[Item] = []
         self._tokens = 0
         self._thoughts: list[int] = []
-        self._digests: dict[tuple[int, bool], str] = {}
+        self._digests: dict[int, str] = {}
         self._unchanged = 0
         """How many items still stand as they did in the last history."""
         self._messages = 0
@@ -49,7 +50,7 @@ class Assembler:
             self._check_leading(part)
             self._tokens += part.tokens
             if part.kind in ASSISTANT_KINDS:
-                self._add_to_reply(self._rules.applied_to(part), place)
+                self._add_to_reply(self._under_rules(part), place)
             elif part.kind is Kind.RESULT:
                 self._answer(part, place)
             else:
@@ -70,9 +71,17 @@ class Assembler:
         )
         # A copy, since another thread may be hashing the last history.
         known = self._digests.copy().items()
-        self._digests = {key: digest for key, digest in known if key[0] <= self._unchanged}
+        self._digests = {stop: digest for stop, digest in known if stop <= self._unchanged}
         self._unchanged = len(self._items)
         return History(tuple(self._items), flaws, self._tokens, self._digests, self._checkpoint, tuple(self._thoughts))
+
+    def _under_rules(self, part: Part) -> Part:
+        """A rule on reasoning overrides what the format took it for."""
+        on_reasoning = Rule.REASONING_BINDS_PREFIX | Rule.REASONING_STAYS_WITH_REPLY
+        if part.kind is not Kind.REASONING or not self._rules & on_reasoning:
+            return part
+        bound = Rule.REASONING_STAYS_WITH_REPLY in self._rules
+        return part if part.bound == bound else replace(part, bound=bound)
 
     def _add_alone(self, part: Part, place: Place) -> None:
         self._replying = self._awaiting_results = False

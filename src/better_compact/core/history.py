@@ -4,110 +4,20 @@ A format finds parts in each native message. `assembly` joins them into items an
 They are `Struct`s since a long history makes tens of thousands, and a frozen dataclass takes ten times as long to make.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from enum import Flag, StrEnum, auto
+from enum import StrEnum
 from hashlib import blake2b
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from better_compact.core.text import (
-    ATTACHMENT_TOKENS,
-    BLOCK_TOKENS,
-    estimate_tokens,
-    lazy,
-    readable,
-    ref_of,
-    to_bytes,
-    words_in,
-)
-
-WHOLE_FILE = range(1, sys.maxsize)
-
-NOTICE_TOPIC = "better-compact"
-"""The topic of a reminder that is our own archive notice, left in a file by an earlier compaction."""
-RECORD_OPENING = "[Archive record"
-NOTICE_OPENING = f"{RECORD_OPENING} from Better Compact"
-"""How our own notes start. Stored sessions are recognized by these words, so they may not change."""
-
-
-# What a tool call did, in terms that hold for every host.
-
-
-class Verb(StrEnum):
-    READ = "read"
-    EDIT = "edit"
-    SEARCH = "search"
-    RUN = "run"
-    TEST = "test"
-    TODO = "todo"
-    PLAN = "plan"
-    SKILL = "skill"
-    DELEGATE = "delegate"
-    """Its result is a subagent's report."""
-    REPLY = "reply"
-    """Some agents end a turn with a call that holds their answer."""
-    OTHER = "other"
-
-
-class Read(NamedTuple):
-    path: str
-    lines: range | None
-    """Lines the tool returned, which may be fewer than were asked for. None where that is not known."""
-
-    def covers(self, older: Self) -> bool:
-        if self.path != older.path or self.lines is None:
-            return False
-        wanted = older.lines or WHOLE_FILE
-        return self.lines.start <= wanted.start and wanted.stop <= self.lines.stop
-
-
-class FileEdit(NamedTuple):
-    """A change to a file. With neither text, it is not known what the file became."""
-
-    path: str
-    old: str | None = None
-    """None where the whole file was written."""
-    new: str | None = None
-    everywhere: bool = False
-    lines: range | None = None
-    """Where it names lines by number, those that the whole lines of `new` replace."""
-
-
-class Action(Struct, frozen=True):
-    verb: Verb = Verb.OTHER
-    subject: str = ""
-    """The path, command or pattern. For a todo, the task that it concerns, or nothing for the whole list."""
-    reads: tuple[Read, ...] = ()
-    changes: tuple[str, ...] = ()
-    """Paths of the files written."""
-    edits: tuple[FileEdit, ...] = ()
-    """What was written, where that is known."""
-    closes: bool = False
-    """Whether it ends the task that `subject` names."""
-    failed: bool = False
-    """Whether its output says so, whatever the host's flag."""
-    quotes_person: bool = False
-    """Whether its result is the person's words: an answer to a question, or why they refused the call."""
-    riders: tuple[str, ...] = ()
-    """What a host tucked into the result: a message typed during the turn, or a folder's rules."""
-    in_shell: bool = False
-    """Whether its relative paths start from the folder in which earlier commands left the shell."""
-    moves_to: str | None = None
-    """Where it leaves that shell, if elsewhere."""
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        """The files changed, then the files read."""
-        return (*self.changes, *(read.path for read in self.reads))
-
+from better_compact.core.actions import Action
+from better_compact.core.markup import NOTICE_TOPIC, attachment_mark
+from better_compact.core.refs import ref_of
+from better_compact.core.text import lazy, readable, to_bytes, words_in
+from better_compact.core.tokens import ATTACHMENT_TOKENS, BLOCK_TOKENS, estimate_tokens
 
 _NO_ACTION = Action()
-
-
-# The pieces that a format finds in one native message.
 
 
 class Kind(StrEnum):
@@ -133,6 +43,10 @@ class Kind(StrEnum):
 ASSISTANT_KINDS = frozenset({Kind.SPEECH, Kind.REASONING, Kind.CALL})
 
 
+OWN_COMMAND = "the output of the user's own command"
+"""The name of such an event. As a part's subject, it says that the person made the call that follows."""
+
+
 class Attachment(NamedTuple):
     """Content that is not text: a picture, a document, encrypted reasoning."""
 
@@ -156,6 +70,8 @@ class Part(Struct, frozen=True, eq=False, dict=True):
     call_id: str = ""
     name: str = ""
     """A call's tool, a reminder's topic, a skill's name, or the name of a file that the person attached."""
+    subject: str = ""
+    """The skill or the attached file that its own text names. Such a file's content is the next part."""
     arguments: Mapping[str, Any] = {}
     failed: bool = False
     pinned: bool = False
@@ -174,17 +90,29 @@ class Part(Struct, frozen=True, eq=False, dict=True):
     """The provider's own compaction, which stands for all before it."""
     ignored: bool = False
     """It lies before a checkpoint, so it counts for nothing."""
-    hashed_text: str | None = None
-    """The content that version 1 found in it, where that differs."""
-    hashed_as: Kind | None = None
-    """The kind that version 1 took it for, where that differs. Stored plans are found by a hash that covers it."""
+    is_ours: bool = False
+    """A field of the host's marks it as a record or a notice of ours. Its wording never does."""
+    our_share: str = ""
+    """What we wrote of a text that stands in the place of the host's summary."""
+    is_report: bool = False
+    """It is a subagent's report that came as an event."""
+    instructs: bool = False
+    """It is a reminder that holds rules or the person's words."""
+    typed: str = ""
+    """What the person typed of a result, by the host's own mark."""
+    added: tuple[str, ...] = ()
+    """Pieces of a prompt that read like a host's. They leave only when the window leaves no other way."""
+    remark: str = ""
+    """What the agent says to the person in it, where a provider sends that as reasoning."""
+    stable_text: str | None = None
+    """What plans are matched by, where a host gives the same message with more text at some times than at others."""
 
     @lazy
     def content(self) -> str:
         """All of it as plain text: what the archive holds and `recall` returns."""
         if self.kind is Kind.CALL:
             return f"{self.name}\n{readable(self.arguments)}"
-        marks = [f"[{attachment.media_type} {attachment.ref}]" for attachment in self.attachments]
+        marks = [attachment_mark(attachment.media_type, attachment.ref) for attachment in self.attachments]
         return "\n".join([self.text, *marks] if self.text else marks)
 
     @lazy
@@ -200,9 +128,6 @@ class Part(Struct, frozen=True, eq=False, dict=True):
             arguments = estimate_tokens("\n".join(words_in(list(self.arguments.values())))) + len(self.arguments)
             return BLOCK_TOKENS + 1 + len(self.name) // 5 + arguments
         return BLOCK_TOKENS + estimate_tokens(self.text) + sum(attachment.tokens for attachment in self.attachments)
-
-
-# Items, steps and the history that they form.
 
 
 Interpreter = Callable[[Part, Part | None], Action]
@@ -268,13 +193,11 @@ class Item(Struct, frozen=True, eq=False, dict=True, weakref=True):
     @lazy
     def fingerprint(self) -> bytes:
         """Content and position within a reply, but no id or cache marker."""
-        ref = self.ref if self.part.hashed_text is None else ref_of(to_bytes(self.part.hashed_text))
-        return f"{self.part.hashed_as or self.kind} {self.reply} {ref}\n".encode()
-
-    @lazy
-    def loose_fingerprint(self) -> bytes:
-        """No plan touches instructions, so one holds when their date changes."""
-        return b"system\n" if self.kind is Kind.SYSTEM else self.fingerprint
+        if self.kind is Kind.SYSTEM:
+            # No plan touches instructions, so one holds when their date changes.
+            return b"system\n"
+        ref = self.ref if self.part.stable_text is None else ref_of(to_bytes(self.part.stable_text))
+        return f"{self.kind} {self.reply} {ref}\n".encode()
 
 
 class Flaws(NamedTuple):
@@ -299,7 +222,7 @@ class History(Struct, frozen=True, eq=False, dict=True):
     items: tuple[Item, ...]
     flaws: Flaws
     tokens: int
-    known_digests: dict[tuple[int, bool], str]
+    known_digests: dict[int, str]
     """A history that has only grown takes them over, so that a replay need not hash it again."""
     checkpoint: int = 0
     """The items before this index count for nothing."""
@@ -315,63 +238,21 @@ class History(Struct, frozen=True, eq=False, dict=True):
                 steps.setdefault(item.step, []).append(index)
         return steps
 
-    def digest(self, stop: int, *, exact: bool = False) -> str:
-        """The content hash of the first `stop` items. An `exact` one, as version 1 stored, covers instructions too."""
-        if (stop, exact) not in self.known_digests:
-            marks = [item.fingerprint if exact else item.loose_fingerprint for item in self.items[:stop]]
-            self.known_digests[stop, exact] = blake2b(b"".join(marks), digest_size=16).hexdigest()
-        return self.known_digests[stop, exact]
+    @lazy
+    def notice(self) -> str:
+        """What the last cut has left in a history that was rewritten. Empty in any other."""
+        return next((item.part.text for item in reversed(self.items) if item.part.name == NOTICE_TOPIC), "")
+
+    def digest(self, stop: int) -> str:
+        """The content hash of the first `stop` items."""
+        if stop not in self.known_digests:
+            fingerprints = b"".join(item.fingerprint for item in self.items[:stop])
+            self.known_digests[stop] = blake2b(fingerprints, digest_size=16).hexdigest()
+        return self.known_digests[stop]
 
     def digests(self) -> Iterator[str]:
-        """Both hashes of every prefix, shortest first."""
-        loose, exact = blake2b(digest_size=16), blake2b(digest_size=16)
+        """The hash of every prefix, shortest first."""
+        prefix = blake2b(digest_size=16)
         for item in self.items:
-            loose.update(item.loose_fingerprint)
-            exact.update(item.fingerprint)
-            yield from (loose.hexdigest(), exact.hexdigest())
-
-
-# What a request must obey beyond its format's shape. Rules that concern single parts are flags on `Part`.
-
-
-class Rule(Flag):
-    NONE = 0
-
-    UNIQUE_CALL_IDS = auto()
-    """A call id appears once in a request, and not just once in a reply."""
-    RESULTS_FOLLOW_CALLS = auto()
-    """Nothing stands between a reply and its results."""
-    CALLS_ARE_ANSWERED = auto()
-    """Each call that the conversation has gone past has a result."""
-
-    REASONING_BINDS_PREFIX = auto()
-    """Reasoning is refused once anything before it has changed. So it can always leave alone, in any dialect."""
-    REASONING_STAYS_WITH_REPLY = auto()
-    """Each reply that is sent needs its reasoning, even one with no call."""
-    ROLES_ALTERNATE = auto()
-    """No user message follows a tool's result, or another user message."""
-
-    def applied_to(self, part: Part) -> Part:
-        if part.kind is not Kind.REASONING or not self & _ON_REASONING:
-            return part
-        bound = Rule.REASONING_STAYS_WITH_REPLY in self
-        return part if part.bound == bound else replace(part, bound=bound)
-
-
-PAIRED_CALLS = Rule.RESULTS_FOLLOW_CALLS | Rule.CALLS_ARE_ANSWERED
-_ON_REASONING = Rule.REASONING_BINDS_PREFIX | Rule.REASONING_STAYS_WITH_REPLY
-
-
-class Payload(NamedTuple):
-    """A limit on pictures and documents that a request has broken. Bytes are of base64."""
-
-    media: str = ""
-    """How the media types start that it concerns."""
-    most: int | None = None
-    """Pictures, or pages."""
-    largest: int | None = None
-    """The bytes of any one."""
-    surplus: int = 0
-    """Bytes that must go."""
-    margin: int = 0
-    """Bytes that should go beyond those."""
+            prefix.update(item.fingerprint)
+            yield prefix.hexdigest()

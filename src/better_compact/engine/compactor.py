@@ -5,34 +5,50 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from better_compact.core.plan import Plan
-from better_compact.core.policy import (
+from better_compact.core.host_state import SERVICE_RECALL_HINT, HostState
+from better_compact.core.options import (
     LEAST_MAX_TOKENS,
-    SERVICE_WAY_BACK,
-    HostState,
+    MOST_KEPT_PATTERNS,
     Options,
     Preset,
-    Reason,
+    are_patterns,
     preset_named,
 )
-from better_compact.core.text import overhead_tokens
+from better_compact.core.plan import Plan
+from better_compact.core.policy import Reason
+from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
-from better_compact.engine.session import Session, SessionCache
-from better_compact.engine.status import Report
-from better_compact.engine.summarizing import window_of_side_model
-from better_compact.errors import InvalidInput
-from better_compact.formats import Format, apply_patches, format_named, read_wire
+from better_compact.engine.cutting import ModelUse
+from better_compact.engine.report import Report
+from better_compact.engine.session import Session
+from better_compact.engine.session_cache import SessionCache
+from better_compact.engine.workspace import folder_at
+from better_compact.errors import InvalidInput, StoreError
+from better_compact.formats import Format, Patches, apply_patches, format_named
 from better_compact.formats.models import window_of
-from better_compact.store import Hits, open_store
-from better_compact.store.lineage import conversations_of, erase
-from better_compact.summaries import relevance
-from better_compact.summaries.exchange import Cancellation, Spending, Transport
-from better_compact.summaries.relevance import checked_threshold, groups_of, present_task, text_of
-from better_compact.summaries.summarizer import Asker, SpendingTotal, Summarizer, as_summarizer, check_wait
+from better_compact.store import EVERYWHERE, Hits, open_store
+from better_compact.store.erasing import conversations_of, erase
+from better_compact.store.ids import could_be_a_folders, folder_id, given_id, stored_id
+from better_compact.store.lineage import take_over_old_default
+from better_compact.summaries.exchange import Cancellation, SummaryReply, SummaryRequest, Transport
+from better_compact.summaries.jobs import check_wait
+from better_compact.summaries.relevance import checked_threshold, is_threshold
+from better_compact.summaries.summarizer import Summarizer, as_summarizer, awaited
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+T = TypeVar("T")
+OwnAnswer = SummaryReply | str | Awaitable[SummaryReply | str]
+OwnModel = Callable[[list[Any]], OwnAnswer]
 
 _log = logging.getLogger("better_compact")
 
@@ -59,33 +75,60 @@ class Compactor:
         cache_ttl: float | None = None,
         home: str | os.PathLike[str] | None = None,
         store: str | None = None,
+        workspace: str | os.PathLike[str] | None = None,
         summarizer: Summarizer | Transport | None = None,
         relevance_threshold: float | None = None,
         offer_recall: bool = False,
         strict: bool = False,
         on_report: Callable[[Report], object] | None = None,
+        handover: bool | OwnModel = True,
+        cache_read_weight: float | None = None,
+        keep: Sequence[str] = (),
     ) -> None:
-        """No model is called without a `summarizer`. A `relevance_threshold` turns relevance filtering on.
+        """No summary is written without a `summarizer`. A `relevance_threshold` turns relevance filtering on.
 
+        `handover` sends messages as the loop's own requests are sent, and gives the answer's text. It is asked
+        for a note before a warm cut. A framework needs none, and False turns the note off.
+        `cache_read_weight` is what a cached token counts for beside a new one, in place of its price.
+        `keep` has patterns for the tools and the paths whose results stay through a cut.
         `store` is a postgresql:// URL, in place of the folder `home`.
+        `workspace` is the folder that the agent works in. At a cut, what it has seen of files there is checked.
         If `strict`, a request that would go out over the window raises. `on_report` is called for every request.
         """
         if not (on_report is None or callable(on_report)):
             raise InvalidInput(f"on_report must be a function that takes a Report, not {on_report!r}.")
+        if not (isinstance(handover, bool) or callable(handover)):
+            raise InvalidInput(f"handover must be True, False or a function that takes messages, not {handover!r}.")
+        if not (cache_read_weight is None or is_threshold(cache_read_weight)):
+            raise InvalidInput(f"cache_read_weight must be a number from 0 to 1, or None, not {cache_read_weight!r}.")
+        if not are_patterns(keep):
+            raise InvalidInput(f"keep must be a list of up to {MOST_KEPT_PATTERNS} tools or paths, not {keep!r}.")
         self._on_report = on_report
+        self._own_model = None if isinstance(handover, bool) else handover
         self._options = options_from(window, preset, cache_ttl, relevance_threshold, max_tokens)
-        self._options = replace(self._options, strict=strict, offers=offer_recall)
+        self._options = replace(
+            self._options,
+            strict=strict,
+            handover=bool(handover),
+            cache_read_weight=cache_read_weight,
+            offers=offer_recall,
+            keep=tuple(keep),
+        )
         self._model = model
+        self._workspace = folder_at(workspace, is_confined=True) if isinstance(workspace, str | os.PathLike) else None
+        if workspace is not None and self._workspace is None:
+            raise InvalidInput(f"workspace must be a folder that exists, or None, not {workspace!r}.")
         self._summarizer = as_summarizer(summarizer)
         self._window = window or (window_of(model) if model else None)
         self._store = open_store(home, store)
         self._project = os.getcwd()  # noqa: PTH109
         self._sessions = SessionCache[Session]()
+        self._may_have_an_old_default = True
 
     def prepare(
         self,
         messages: Sequence[Any],
-        session: str = "default",
+        session: str | None = None,
         format: str = "anthropic",
         now: float | None = None,
         *,
@@ -95,6 +138,7 @@ class Compactor:
         force: bool = False,
         overflow: bool = False,
         wait: float = 0,
+        handover: OwnModel | None = None,
     ) -> Result:
         """Turn the whole raw history into the messages to send.
 
@@ -102,16 +146,24 @@ class Compactor:
         `usage` is the input count, cached tokens too, that the provider reported for this session's last request.
         `force` compacts now, to at most a quarter of the present size.
         `overflow` says that the provider refused the last request as too long.
+        `handover` stands in for the constructor's, for a loop whose system prompt or tools differ by session.
         A new plan waits up to `wait` seconds for its summaries. Later ones wait for the next plan or a cold cache.
         """
         return self._prepare(
-            messages, session, format, now, (system, tools), usage, _reason(force, overflow), wait, None
+            messages,
+            session,
+            format,
+            now,
+            (system, tools),
+            usage,
+            _reason(force, overflow),
+            ModelUse(_repeating(handover or self._own_model, messages), wait),
         )
 
     async def aprepare(
         self,
         messages: Sequence[Any],
-        session: str = "default",
+        session: str | None = None,
         format: str = "anthropic",
         now: float | None = None,
         *,
@@ -121,40 +173,30 @@ class Compactor:
         force: bool = False,
         overflow: bool = False,
         wait: float = 0,
+        handover: OwnModel | None = None,
     ) -> Result:
-        """`prepare`, without blocking the event loop. Cancelling it aborts the summaries that it waits for."""
+        """`prepare`, without blocking the event loop. Cancelling it aborts the calls that it waits for."""
         import asyncio
 
+        loop = asyncio.get_running_loop()
         if self._summarizer:
-            self._summarizer.caller.loop = asyncio.get_running_loop()
+            self._summarizer.caller.loop = loop
         # Other tasks may append to the list meanwhile.
         snapshot = list(messages) if isinstance(messages, list) else messages
         cancellation = Cancellation()
-        try:
-            return await asyncio.to_thread(
-                self._prepare,
-                snapshot,
-                session,
-                format,
-                now,
-                (system, tools),
-                usage,
-                _reason(force, overflow),
-                wait,
-                cancellation,
-            )
-        finally:
-            cancellation.cancel()
+        models = ModelUse(_repeating(handover or self._own_model, snapshot, loop), wait, cancellation)
+        arguments = snapshot, session, format, now, (system, tools), usage, _reason(force, overflow), models
+        return await off_the_loop(partial(self._prepare, *arguments), cancellation)
 
     def wait_for_summaries(self, timeout: float | None = None) -> bool:
         """Block until no summary is being written, as before a short-lived process ends. False after `timeout`."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        return all(each.wait_for_summaries(max(deadline - time.monotonic(), 0)) for each in self._sessions)
+        return all(each.side_work.wait(max(deadline - time.monotonic(), 0)) for each in self._sessions)
 
     def close(self) -> None:
         """Abort the summaries that are being written, and hang up on the store's server. It can be used again."""
         for session in self._sessions:
-            session.cancel_summaries()
+            session.side_work.cancel()
         self._store.close()
 
     def __enter__(self) -> Self:
@@ -167,9 +209,15 @@ class Compactor:
         """A copy of an agent shares its compactor, as threads do."""
         return self
 
-    def recall(self, ref: str, *, start_line: int | None = None, end_line: int | None = None) -> str:
-        """The exact text behind a ref, or some of its lines. A picture's ref gives a data URL."""
-        return recall.line_range(self._store.archive.text(ref), start_line, end_line)
+    def recall(
+        self, ref: str, *, session: str | None = None, start_line: int | None = None, end_line: int | None = None
+    ) -> str:
+        """The exact text behind a ref, or some of its lines. A picture's ref gives a data URL.
+
+        With no `session` this is the owner's view, of the whole store. Give one for a ref that a user has sent.
+        """
+        scope = EVERYWHERE if session is None else self._store.scope(self._stored_id(session))
+        return recall.line_range(self._store.archive.text(ref, scope), start_line, end_line)
 
     def search(
         self,
@@ -189,26 +237,34 @@ class Compactor:
             self._store, text, project=project, session=session, limit=limit, file=file, tool=tool
         )
 
-    def erase(self, session: str) -> list[str]:
+    def erase(self, session: str | None) -> list[str]:
         """Remove all that is stored and held of the session with exactly this id. It is safe to repeat.
 
+        None stands for this folder's conversation with no name.
         Returns the ids of its forks. Each keeps a copy of what came before the fork, until it is erased too.
         """
-        ids = conversations_of(self._store, self._stored_id(session))
+        id = self._stored_id(session)
+        # A fork that has no name is returned under the id that we gave it. A session that took that name comes first.
+        if could_be_a_folders(str(session)) and not self._store.scope(id):
+            id = str(session)
+        ids = conversations_of(self._store, id)
         with self._sessions.without(ids):
-            return erase(self._store, ids).forks
+            forks = filter(None, map(self._store.sessions.get, erase(self._store, ids).forks))
+        return list(dict.fromkeys(given_id(fork.id if fork.trunk is None else fork.trunk) for fork in forks))
 
-    def pin(self, ref_or_file: str, *, session: str = "default") -> None:
+    def pin(self, ref_or_file: str, *, session: str | None = None) -> None:
         """Keep a ref's text, or a file as it stands, in this session's view through every cut."""
         self._pin(ref_or_file, session, keep=True)
 
-    def unpin(self, ref_or_file: str, *, session: str = "default") -> None:
+    def unpin(self, ref_or_file: str, *, session: str | None = None) -> None:
         self._pin(ref_or_file, session, keep=False)
 
-    def _pin(self, name: str, session: str, *, keep: bool) -> None:
-        Session(self._store, self._stored_id(session), format_named("anthropic"), project=self._project).pin(
-            name, keep=keep
-        )
+    def _pin(self, name: str, session: str | None, *, keep: bool) -> None:
+        id = self._stored_id(session)
+        held = next((each for each in self._sessions if each.id == id), None)
+        held = held or Session(self._store, id, format_named("anthropic"), project=self._project)
+        with held.lock:
+            held.controls.pin(name, keep=keep)
 
     def recall_tool(self, format: str = "anthropic") -> dict[str, Any]:
         """The definition of the recall tool, to add to a request's tools."""
@@ -226,62 +282,107 @@ class Compactor:
     def run_recall_tool(self, arguments: Mapping[str, Any], *, session: str | None = None) -> str:
         """Answer the model's call of the recall tool. It reaches only what this session has seen.
 
-        With no `session` that is the default one or, for a ref, the only one that has been prepared here.
+        With no `session` that is the one with no name. A program that has none, and has prepared just one session
+        here, may leave it out for a ref.
         """
-        ids = {each.id for each in self._sessions} if session is None and recall.refs_asked_for(arguments) else set()
-        id = ids.pop() if len(ids) == 1 else self._stored_id("default" if session is None else session)
+        id, prepared = self._stored_id(session), {each.id for each in self._sessions}
+        is_implied = session is None and len(prepared) == 1 and recall.refs_asked_for(arguments)
+        with suppress(StoreError):
+            if is_implied and not self._store.sessions.last_request(id):
+                id = prepared.pop()
         return recall.answer_tool_call(self._store, arguments, session=id)[0]
 
     def _prepare(
         self,
         messages: Sequence[Any],
-        session: str,
+        session: str | None,
         format: str,
         now: float | None,
         overhead: tuple[object, object],
         usage: int | None,
         reason: Reason | None,
-        wait: float,
-        cancellation: Cancellation | None,
+        models: ModelUse,
     ) -> Result:
         if not isinstance(messages, list | tuple):
             raise InvalidInput(f"messages must be a list of {format} messages, not {type(messages).__name__}.")
-        check_wait(wait)
+        check_wait(models.wait)
         host = HostState(
             window=self._window or window_of(None),
             model=self._model,
             now=time.time() if now is None else now,
             overhead=overhead_tokens(*overhead),
             usage=usage,
-            way_back=SERVICE_WAY_BACK,
+            why_no_note="" if models.own else "the program gave no `handover` function",
+            recall_hint=SERVICE_RECALL_HINT,
         )
         held = self._session(self._stored_id(session), format_named(format))
         with held.lock:
-            held.update(messages)
-            outcome = held.prepare(host, reason, wait=wait, cancellation=cancellation)
+            held.conversation.update(messages)
+            outcome = held.prepare(
+                host, reason, own_model=models.own, wait=models.wait, cancellation=models.cancellation
+            ).checked()
             outgoing = apply_patches(messages, outcome.patches)
         for warning in outcome.report.warnings:
             _log.warning(warning)
         return Result(outgoing, outcome.plan, outcome.report)
 
-    def _stored_id(self, session: str) -> str:
-        """Programs that name no session must not search each other's archives."""
-        return f"default:{self._project}" if session == "default" else str(session)
+    def _stored_id(self, session: str | None) -> str:
+        """Programs in different folders that name no session must not search each other's archives."""
+        id = folder_id(self._project) if session is None else stored_id(session)
+        if session in (None, "default") and self._may_have_an_old_default:
+            with suppress(StoreError):
+                take_over_old_default(self._store, id, self._project)
+                self._may_have_an_old_default = False
+        return id
 
-    def _session(self, id: str, format: Format) -> Session:
+    def _session(self, id: str, format: Format, trunk: str | None = None) -> Session:
         def make() -> Session:
             chosen, summarizer = self._options, self._summarizer
             return Session(
                 self._store,
                 id,
                 format,
+                trunk=trunk,
                 options=chosen,
                 project=self._project,
+                workspace=self._workspace,
                 summarizer=summarizer,
                 on_report=self._on_report,
             )
 
         return self._sessions.get((id, format.name), make)
+
+
+async def off_the_loop(work: Callable[[], T], cancellation: Cancellation) -> T:
+    """On a thread of its own. A cut can wait a minute for a model, whose client may need the loop's few threads."""
+    import asyncio
+
+    thread = ThreadPoolExecutor(1, "better-compact")
+    try:
+        return await asyncio.wrap_future(thread.submit(copy_context().run, work))
+    finally:
+        cancellation.cancel()
+        thread.shutdown(wait=False)
+
+
+def _repeating(
+    own_model: OwnModel | None, messages: Sequence[Any], loop: "AbstractEventLoop | None" = None
+) -> Transport | None:
+    if own_model is None:
+        return None
+    return as_transport(lambda patches: own_model(apply_patches(messages, patches)), loop)
+
+
+def as_transport(repeat: Callable[[Patches], OwnAnswer], loop: "AbstractEventLoop | None") -> Transport:
+    """It runs in the caller's context. An async function runs on the caller's `loop`, to which its client is bound."""
+    context = copy_context()
+
+    def ask(request: SummaryRequest) -> SummaryReply | str:
+        _log.info("The model is writing its hand-over note.")
+        answer = repeat(dict(request.patches or {}))
+        return awaited(answer, request.cancellation, loop) if isinstance(answer, Awaitable) else answer
+
+    return lambda request: context.run(ask, request)
 
 
 def _reason(force: bool, overflow: bool) -> Reason | None:
@@ -308,51 +409,3 @@ def options_from(
         cache_ttl=cache_ttl,
         relevance_threshold=None if relevance_threshold is None else checked_threshold(relevance_threshold),
     )
-
-
-# Relevance filtering by itself.
-
-
-class RelevanceJudge:
-    """Grades text against a task: by a side model where one is given, else by shared words. It stores nothing."""
-
-    def __init__(self, summarizer: Summarizer | Transport | None = None, *, threshold: float = 0.5) -> None:
-        self._summarizer = as_summarizer(summarizer)
-        self._threshold = relevance.checked_threshold(threshold)
-        self._spent = SpendingTotal()
-
-    @property
-    def spending(self) -> Spending:
-        return self._spent.spending
-
-    def score(self, texts: Sequence[str], task: str) -> list[float]:
-        """For each text, from 0 (unrelated) to 1. One that the side model fails to grade scores 1."""
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in (*texts, task)):
-            raise InvalidInput("Give a list of strings to score, and the task as a string.")
-        return relevance.scores(task, texts, self._asker())
-
-    def filter(self, messages: Sequence[Any], task: str | None = None, *, format: str | None = None) -> list[Any]:
-        """The messages without the groups that score below the threshold. `task` defaults to the latest prompts.
-
-        A call stays or goes with its output. Instructions, the person's words and the latest group always stay.
-        Nothing is archived, and a model that binds its reasoning to the prefix will refuse what is left of it.
-        """
-        history = read_wire(messages, format).history
-        every = groups_of(history, range(len(history.items)))
-        texts = [text_of(history, group) for group in every]
-        task = present_task(history) if task is None else task
-        stays = relevance.verdicts(history, every, texts, task, self._threshold, self._asker())
-        gone = (history.items[index] for group, kept in zip(every, stays, strict=True) if not kept for index in group)
-        places = {place.message for item in gone for place in (item.place, item.result_place) if place}
-        return [message for at, message in enumerate(messages) if at not in places]
-
-    def _asker(self) -> Asker | None:
-        if self._summarizer is None:
-            return None
-        return Asker(
-            summarizer=self._summarizer,
-            window=window_of_side_model(self._summarizer),
-            concurrency=Preset.summarizer_concurrency,
-            memory=dict[str, str](),
-            spent=self._spent,
-        )

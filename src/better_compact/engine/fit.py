@@ -3,34 +3,34 @@
 import json
 import logging
 import os
-import stat
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from better_compact.core.history import Kind, Part
+from better_compact.core.host_state import HostState
 from better_compact.core.ladder import Proposal
-from better_compact.core.plan import Plan, allot, room_for
-from better_compact.core.policy import HostState, Options, Preset, Reason
-from better_compact.core.text import one_line
-from better_compact.engine.earlier_cuts import knowing_own_notes, with_parts
-from better_compact.engine.planning import Planning
-from better_compact.engine.session import Session
-from better_compact.engine.status import Report
-from better_compact.errors import DoesNotFit, InvalidInput
+from better_compact.core.options import Options, Preset
+from better_compact.core.plan import Plan, Stage, allot, room_for
+from better_compact.core.policy import Reason
+from better_compact.engine.earlier_cuts import StoredPlans
+from better_compact.engine.fit_config import FitConfig
+from better_compact.engine.planning import Planning, policy_for
+from better_compact.engine.report import Report
+from better_compact.engine.session_archive import with_parts
+from better_compact.engine.side_work import SideWork
+from better_compact.errors import DoesNotFit, InvalidInput, Warnings
 from better_compact.formats import apply_patches, read_wire
 from better_compact.store.folder import FolderStore
+from better_compact.store.ids import stored_id
 from better_compact.summaries.exchange import Transport
-from better_compact.summaries.relevance import is_threshold
-from better_compact.summaries.summarizer import Summarizer, as_summarizer, check_wait
+from better_compact.summaries.jobs import check_wait
+from better_compact.summaries.summarizer import Summarizer, as_summarizer
 
-_NAME = "context_compaction.json"
-_LARGEST = 1_000_000
 _log = logging.getLogger("better_compact")
 
 _PER_ITEM = 8
@@ -38,91 +38,6 @@ _PER_ITEM = 8
 _MOST_ROUNDS = 8
 _NEAR_ENOUGH = 0.96
 _AIM = 0.985
-
-
-# The settings of `fit`, from the file that ochat reads.
-
-
-@dataclass(frozen=True)
-class FitConfig:
-    """Constructing one reads no file and checks nothing."""
-
-    context_limit: int = 20_000
-    relevance_filtering: bool = False
-    relevance_threshold: float = 0.5
-
-    def is_valid(self) -> bool:
-        return not self.problems()
-
-    def problems(self) -> list[str]:
-        limit = self.context_limit
-        rules = {
-            "context_limit": (type(limit) is int and limit > 0, "a positive integer"),
-            "relevance_filtering": (isinstance(self.relevance_filtering, bool), "true or false"),
-            "relevance_threshold": (is_threshold(self.relevance_threshold), "a number from 0 to 1"),
-        }
-        return [
-            f"{name} must be {wanted}, not {one_line(repr(getattr(self, name)), 40)}"
-            for name, (is_met, wanted) in rules.items()
-            if not is_met
-        ]
-
-    @staticmethod
-    def search_paths() -> list[Path]:
-        config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        return [config / "ochat" / _NAME, Path.home() / ".ochat" / _NAME]
-
-    @classmethod
-    def load(cls, paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None = None) -> Self:
-        """From the first valid file of `paths`, or of the search paths. The defaults if there is none.
-
-        A file that exists and is skipped gets a warning on the `better_compact` logger.
-        """
-        paths = cls.search_paths() if paths is None else [paths] if isinstance(paths, str | os.PathLike) else paths
-        for path in map(Path, paths):
-            try:
-                document = _document_in(path)
-                config = cls(**{each.name: document[each.name] for each in fields(cls) if each.name in document})
-                if not (cause := "; ".join(config.problems())):
-                    return config
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError as error:
-                cause = f"it cannot be read ({error.strerror})"
-            except json.JSONDecodeError as error:
-                cause = f"it is not plain JSON, which has no comments or trailing commas ({error})"
-            except UnicodeDecodeError:
-                cause = "its encoding must be UTF-8"
-            except RecursionError:
-                cause = "it nests too deeply"
-            except ValueError as error:
-                cause = str(error)
-            _log.warning("Skipped %s: %s.", path, cause)
-        return cls()
-
-
-def _document_in(path: Path) -> dict[str, Any]:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST:
-        raise ValueError(f"it must be a plain file of at most {_LARGEST:,} bytes")
-    document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats, parse_constant=_refuse)
-    if not isinstance(document, dict):
-        raise ValueError("it must hold an object")
-    return document
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"it has the duplicate key {one_line(key, 40)!r}")
-    return dict(pairs)
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not a finite number")
-
-
-# The size rule of `fit`. It is a local rule, and no provider's count.
 
 
 def sizes_of(items: Sequence[Any]) -> list[int]:
@@ -151,9 +66,6 @@ def _counts(texts: Iterable[str]) -> list[int]:
     # Half of a character counts as the escape that JSON writes for it.
     whole = [text.encode("utf-8", "backslashreplace").decode() for text in texts]
     return list(batch_count(whole, "o200k_base", threads=1))
-
-
-# Finds the mildest plan whose exact size meets a budget. The ladder only estimates, so it is aimed and measured.
 
 
 class _Found(NamedTuple):
@@ -226,9 +138,6 @@ class _Search:
         )
 
 
-# `fit` itself.
-
-
 class Fitted(list[Any]):
     """The history. Items that needed no change are the caller's own objects."""
 
@@ -263,36 +172,52 @@ def fit(
         raise InvalidInput(f"{'; '.join(problems)}.")
     check_wait(wait)
     limit, store = config.context_limit, FolderStore(home)
-    conversation = read_wire(history, format, lambda found: with_parts(knowing_own_notes(found, store), weighed))
+    conversation = read_wire(history, format, lambda found: with_parts(found, weighed))
     options = Options(
         preset=Preset(trigger_percent=100, summarizer_concurrency=concurrency),
         target_tokens=limit,
         relevance_threshold=config.relevance_threshold if config.relevance_filtering else None,
     )
-    id = session or f"fit {conversation.history.digest(len(conversation.history.items))}"
-    held = Session(store, id, conversation.format, options=options, summarizer=as_summarizer(summarizer))
-    held.conversation = conversation
-    planning = held.planning(HostState(window=limit, model=model))
+    id = (
+        f"fit {conversation.history.digest(len(conversation.history.items))}" if session is None else stored_id(session)
+    )
+    plans, warnings = StoredPlans(store, id, conversation, None, ""), Warnings(store.log)
+    plans.archive.recognize_own_notes()
+    plans.archive.catch_up()
+    side_work = SideWork(warnings, as_summarizer(summarizer))
+    conversation.address(model)
+    planning = Planning(
+        store=store,
+        plans=plans,
+        record=(store.sessions.get(id) or plans.record)._replace(transcript=plans.record.transcript),
+        conversation=conversation,
+        policy=policy_for(options, HostState(window=limit, model=model), None),
+        summarizer=side_work.summarizer,
+        jobs=side_work.jobs,
+    )
     search = _Search(planning, limit)
 
     before = sum(search.raw_sizes)
-    plan = _compact(held, search, wait) if before > limit else None
-    report = planning.report(None, plan, Reason.MANUAL, *held.warnings.take())
+    plan = _compact(search, wait, warnings) if before > limit else None
+    report = planning.report(None, plan, Reason.MANUAL, *warnings.take())
     report = replace(report, raw_tokens=before, tokens_before=before, tokens_after=sum(search.sizes(plan)))
     for warning in report.warnings:
         _log.warning(warning)
     return Fitted(apply_patches(history, conversation.patches(plan) if plan else {}), report)
 
 
-def _compact(session: Session, search: _Search, wait: float) -> Plan:
+def _compact(search: _Search, wait: float, warnings: Warnings) -> Plan:
     planning = search.planning
     room = room_for(search.limit) if planning.summarizer else 0
     proposal, size = search.mildest(room)
     room = min(room, search.limit - size)
-    plan = session.commit(planning, proposal, room, wait)
+    if Stage.CONVERSATION in dict(proposal.plan.stages):
+        planning.warn_of_the_limit(proposal.plan, warnings)
+    plan = planning.commit(proposal, room, wait)
+    planning.abandon_summaries(wait, warnings)
     # The room is an estimate. With none at all, the plan is the one that was measured.
     while (excess := sum(search.sizes(plan)) - search.limit) > 0:
         room = max(room - excess - room // 10, 0)
         plan = planning.summaries.placed(plan, room)
-    planning.vouch_for(plan)
+    planning.archive_receipts(plan)
     return plan

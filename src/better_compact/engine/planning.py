@@ -1,16 +1,21 @@
-"""Decides on a cut, makes its plan, and archives what it removes. Live sessions and closed files both come here."""
+"""Makes the plan of a cut, and archives what it removes. Live sessions and closed files both come here."""
 
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING
 
-from better_compact.core.history import History, Kind
+from better_compact.core import markup
+from better_compact.core.calibration import Calibration
+from better_compact.core.handover import Note, note_in
+from better_compact.core.history import History, Item, Kind
+from better_compact.core.host_state import HostState
 from better_compact.core.ladder import Proposal, make_plan
-from better_compact.core.ladder.draft import Goal, Surroundings, is_conversation
-from better_compact.core.ladder.stubs import STUB_LINE
-from better_compact.core.ledger import Prices
+from better_compact.core.ladder.goal import Goal, Surroundings
+from better_compact.core.ladder.ranking import is_conversation
+from better_compact.core.options import Options
 from better_compact.core.plan import (
     LABEL_TOKENS,
     Plan,
@@ -21,46 +26,100 @@ from better_compact.core.plan import (
     sizes_under,
     without_summaries,
 )
-from better_compact.core.policy import Calibration, Carried, HostState, Options, Policy, Reason
-from better_compact.core.text import REF, estimate_tokens
-from better_compact.engine.earlier_cuts import Originals, receipts
-from better_compact.engine.status import Report, shares_of
-from better_compact.errors import BetterCompactError, DoesNotFit, UnknownRef, Warnings
+from better_compact.core.policy import Policy, Reason
+from better_compact.core.prices import Prices
+from better_compact.core.refetches import Way
+from better_compact.core.rules import Rule
+from better_compact.core.timing import Moment, Situation
+from better_compact.core.tokens import estimate_tokens
+from better_compact.engine.earlier_cuts import StoredPlans
+from better_compact.engine.pins import Pins
+from better_compact.engine.prompt_cache import PromptCache
+from better_compact.engine.refetch_rate import expected_refetching
+from better_compact.engine.refetches import refetches_since_last_cut
+from better_compact.engine.report import Report, shares_of
+from better_compact.engine.session_archive import Originals
+from better_compact.engine.workspace import Folder
+from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, Warnings
 from better_compact.formats import Conversation
-from better_compact.formats.models import binds_reasoning, input_limit, list_prices
+from better_compact.formats.models import (
+    UNKNOWN_WINDOW,
+    binds_reasoning,
+    input_limit,
+    is_assumed,
+    known_window,
+    list_prices,
+)
 from better_compact.store import LastRequest, SessionRecord, Store
-from better_compact.summaries.exchange import Relay
+from better_compact.summaries.relay import Relay
 
 if TYPE_CHECKING:
     # Imported on use: most compactions have no side model, and its code takes a tenth of a command's time to load.
     from better_compact.engine.summarizing import Summarizing
     from better_compact.summaries.exchange import Cancellation
-    from better_compact.summaries.summarizer import Summarizer, SummaryJobs
+    from better_compact.summaries.jobs import SummaryJobs
+    from better_compact.summaries.summarizer import Summarizer
 
 _LEAST_GAIN = 100
+_MOST_QUIET_TURNS = 2
+"""The turn after an undo, and the command itself, which a host may store as a prompt."""
 _NEAR_THE_LIMIT = 0.9
 _OLD_STEPS = "old calls and their stubs"
+_USUAL_REPLY = 32_000
 
 
 def policy_for(options: Options, host: HostState, last: LastRequest | None) -> Policy:
-    """With the model's input limit, and the calibration that its last request has led to."""
-    if (limit := input_limit(host.model, host.window)) < host.window:
-        host = replace(host, window=limit)
-    if last is None or last.model != (host.model or ""):
+    """With the window and the calibration that the model's earlier requests have led to."""
+    if last and last.model != (host.model or ""):
+        last = None
+    if (window := min(input_limit(host.model, host.window), _learned_window(host, last))) < host.window:
+        host = replace(host, window=window)
+    if last is None:
         calibration = host.calibration or Calibration()
     else:
         calibration = last.calibration.observe(last.sent, host.usage, last.thoughts) if host.usage else last.calibration
-    return Policy(options, host, calibration, binds_reasoning(host.model))
+    binds = binds_reasoning(host.model) or Rule.REASONING_BINDS_PREFIX in host.learned_rules
+    return Policy(options, host, calibration, binds)
 
 
-@dataclass(frozen=True)
+def turns_in(history: History, *, with_a_message: bool = False) -> int:
+    """Prompts with no reply between them open one turn. A host may store each of its own commands as a prompt."""
+    is_prompt = [item.step is None for item in history.items if item.kind is Kind.PROMPT or item.step is not None]
+    return sum(opens for opens, _ in groupby([*is_prompt, with_a_message]))
+
+
+def trigger_of(options: Options, host: HostState) -> int:
+    """No smaller first request is cut."""
+    return policy_for(options, host, None).trigger
+
+
+def _learned_window(host: HostState, last: LastRequest | None) -> int:
+    """What a refusal has shown holds for as long as the host states the same window for the same model."""
+    stated, learned = last.windows if last else (0, 0)
+    window, overflow = learned if stated == host.window else host.window, host.overflow
+    if overflow and overflow.window:
+        reply = min(overflow.window // 4, _USUAL_REPLY) if overflow.reply_tokens is None else overflow.reply_tokens
+        return min(window, max(overflow.window - reply, overflow.window // 4))
+    if overflow and last and _is_guessed(host):
+        return min(window, last.calibration.real(last.sent, last.thoughts))
+    return window
+
+
+def _is_guessed(host: HostState) -> bool:
+    return host.window == UNKNOWN_WINDOW or (is_assumed(host.model) and host.window == known_window(host.model))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Planning:
     """One conversation under one policy."""
 
     store: Store
+    plans: StoredPlans
     record: SessionRecord
     conversation: Conversation
     policy: Policy
+    workspace: Folder | None = None
+    """The folder that the agent works in, where we run beside its files."""
     summarizer: "Summarizer | None" = None
     jobs: "SummaryJobs | None" = None
     """The session's. It has some once it has had a summarizer."""
@@ -71,11 +130,7 @@ class Planning:
     def summaries(self) -> "Summarizing":
         from better_compact.engine.summarizing import Summarizing
 
-        return Summarizing(self.store, self.record.transcript, self.conversation.history, self.policy)
-
-    @cached_property
-    def _originals(self) -> Originals:
-        return Originals(self.store)
+        return Summarizing(self.store, self.plans.archive, self.conversation.history, self.policy)
 
     def size(self, plan: Plan | None) -> Size:
         """Of the request under `plan`, before calibration."""
@@ -86,8 +141,41 @@ class Planning:
     def tokens(self, plan: Plan | None) -> int:
         return self.policy.calibration.real(*self.size(plan))
 
-    def propose(self, reason: Reason, previous: Plan | None = None) -> Proposal | None:
-        """Writes nothing, and calls no model. None if there is nothing worth removing."""
+    def situation(self, cache: PromptCache, moment: Moment, plan: Plan | None, asked: Reason | None) -> Situation:
+        """All that the decision to cut goes by."""
+        # A host that stores our cuts brings a pin back itself, with no cut.
+        if asked is None and (plan or moment is Moment.REQUEST) and self._pins.are_missing(plan):
+            asked = Reason.PIN
+        is_free = cache.has_expired or asked is Reason.COLD_CACHE
+        return Situation(
+            policy=self.policy,
+            moment=moment,
+            tokens=self.tokens(plan),
+            history=self.conversation.history,
+            plan=plan,
+            prices=lambda: list_prices(self.policy.host.model, cache.lifetime) or Prices.usual(cache.lifetime),
+            refetching=lambda: expected_refetching(self.store, self.record),
+            cache_expiry=cache.expiry,
+            asked=asked,
+            must_cut=asked is Reason.PIN or self.reasoning_is_stale,
+            is_held=self._is_held(moment),
+            is_new_model=cache.is_for_another_model,
+            has_new_summaries=is_free and plan is not None and self.summaries.has_news(plan),
+            staying=cache.last.staying if cache.last else 0,
+        )
+
+    def _is_held(self, moment: Moment) -> bool:
+        if self.record.is_paused or not self.record.quiet_turns:
+            return self.record.is_paused
+        turns = turns_in(self.conversation.history, with_a_message=moment is Moment.MESSAGE)
+        # The host's own summary, or a long rewind, takes turns away, and must not make the hold last for as many more.
+        return 0 <= self.record.quiet_turns - turns <= _MOST_QUIET_TURNS
+
+    def propose(self, reason: Reason, previous: Plan | None = None, note: Note | None = None) -> Proposal | None:
+        """Writes nothing, and calls no model. None if there is nothing worth removing.
+
+        With no new `note`, the last one stays.
+        """
         goal = self._goal(reason, previous)
         written = self.summaries.written(previous) if previous else []
         room = room_for(goal.target)
@@ -98,9 +186,11 @@ class Planning:
             goal,
             target=goal.target - taken,
             summary_room=room - taken if self.summarizer or written else 0,
+            note=self._with_results(note or note_in(self.conversation.history, previous)),
             off_topic=self.summaries.off_topic() if self.policy.options.relevance_threshold else frozenset(),
             must_change=self.reasoning_is_stale or reason is Reason.PIN,
-            pins={pin: self._pinned_text(pin) for pin in self.record.pins},
+            pins=self._pins.texts(),
+            refetched=self._refetched(previous),
         )
         bare = previous and without_summaries(previous)
         proposal = make_plan(self.conversation.history, adjusted, self._surroundings(), bare)
@@ -121,6 +211,21 @@ class Planning:
         )
         return proposal._replace(plan=plan) if is_worth_it else None
 
+    def only_amends(self, reason: Reason) -> bool:
+        """Where the person wants no cut, a plan that has to change gains what is pinned and loses only reasoning."""
+        if reason not in (Reason.PIN, Reason.HISTORY_CHANGE, Reason.MODEL_CHANGE):
+            return reason is Reason.UNDO
+        return self._is_held(Moment.REQUEST) or not self.policy.options.automatic
+
+    def _with_results(self, note: Note | None) -> Note | None:
+        """A note reaches only what its own session has seen."""
+        if note is None or not note.refs:
+            return note
+        held = {item.body.ref: item for item in self.conversation.history.items if item.result}
+        archive = self.plans.archive
+        texts = {ref: archive.original(held[ref]).body.text if ref in held else archive.text(ref) for ref in note.refs}
+        return replace(note, results={ref: text for ref, text in texts.items() if text})
+
     def summary_room(self, plan: Plan, reason: Reason, previous: Plan | None) -> int:
         """What summaries may add to a new plan, and leave it what it was meant to be."""
         goal, bare = self._goal(reason, previous), without_summaries(plan).tokens_after
@@ -140,15 +245,23 @@ class Planning:
         room = room_for(self._goal(Reason.TRIGGER, plan).target) if room is None else room
         self.jobs.run_only(self.summaries.jobs(plan, room, self.summarizer, self.jobs.spent))
 
-    def await_summaries(
-        self, plan: Plan, room: int, seconds: float | None, cancellation: "Cancellation | None"
-    ) -> Plan:
-        """The plan, which must not be in use yet, with the summaries that are ready in time."""
-        if not (self.summarizer and self.jobs) or (cancellation and cancellation.cancelled):
+    def commit(self, proposal: Proposal, room: int, wait: float, cancellation: "Cancellation | None" = None) -> Plan:
+        """Archive what a cut removes, and give its plan with the summaries that are ready in time and fit `room`.
+
+        This must have returned before the plan is used. The transcript takes the whole range, so it reads in order.
+        """
+        history, plan = self.conversation.history, proposal.plan
+        self.plans.register(history)
+        items = history.items[: plan.stop]
+        # Where the store failed for a moment, the plan took a stub for an original, and so refers to the stub.
+        removable = dict.fromkeys([*self.plans.archive.originals(items), *self._as_planned(items)])
+        lists = [*proposal.listings.values(), *self.plans.archive.receipts(plan)]
+        self.store.archive.add(self.record.transcript, removable, lists, self.conversation.time_of)
+        if not (wait > 0 and self.summarizer and self.jobs) or (cancellation and cancellation.cancelled):
             return plan
         self.start_summaries(plan, room)
-        self.jobs.wait(seconds, cancellation)
-        self.vouch_for(plan := self.summaries.placed(plan, room))
+        self.jobs.wait(wait, cancellation)
+        self.archive_receipts(plan := self.summaries.placed(plan, room))
         return plan
 
     def abandon_summaries(self, waited: float, warnings: Warnings) -> None:
@@ -156,39 +269,13 @@ class Planning:
         if self.jobs is None:
             return
         if self.jobs.pending:
-            warnings.add(f"No summary: the side model was not done in {waited:g} s. A digest stands in for it.")
+            warnings.add(f"No summary: the side model was not done in {waited:g} s. The record stands without it.")
         self.jobs.cancel()
 
-    def archive(self, proposal: Proposal) -> None:
-        """Must have returned before the plan is used. The transcript takes the whole range, so it reads in order."""
-        items = self.conversation.history.items[: proposal.plan.stop]
-        removable = (self._originals(item) for item in items if item.kind is not Kind.SYSTEM)
-        lists = [*proposal.listings.values(), *receipts(proposal.plan)]
-        self.store.archive.add(self.record.transcript, removable, lists, self.conversation.time_of)
-
-    def vouch_for(self, plan: Plan) -> None:
+    def archive_receipts(self, plan: Plan) -> None:
         """After summaries have been added to an archived plan."""
         if any(fold.summary for fold in plan.folds):
-            self.store.archive.add(self.record.transcript, (), receipts(plan))
-
-    def lacks_a_pin(self, plan: Plan | None) -> bool:
-        """Whether the person has pinned a ref that the plan keeps out of view."""
-        refs = {pin for pin in self.record.pins if plan and REF.fullmatch(pin) and pin not in plan.notice}
-        if plan and refs:
-            history = self.conversation.history
-            shown = (
-                item
-                for item, size in zip(history.items, sizes_under(history, plan), strict=True)
-                if size == item.tokens
-            )
-            refs.difference_update(ref for item in shown for ref in (item.ref, item.body.ref))
-        return any(map(self._pinned_text, refs))
-
-    def _pinned_text(self, pin: str) -> str:
-        with suppress(UnknownRef):
-            if REF.fullmatch(pin) and isinstance(content := self.store.archive.fetch(pin), str):
-                return content
-        return ""
+            self.store.archive.add(self.record.transcript, (), self.plans.archive.receipts(plan))
 
     def report(self, previous: Plan | None, plan: Plan | None, reason: Reason | None, *warnings: str) -> Report:
         fresh = plan if plan is not previous else None
@@ -201,7 +288,7 @@ class Planning:
             target=self.policy.target(reason, before),
             trigger=self.policy.trigger,
             window=self.policy.host.window,
-            reason=reason.value if fresh and reason else None,
+            reason=reason.value if reason and plan is not previous else None,
             stages=shares_of(before - after, fresh.stages) if fresh else {},
             transcript=plan.transcript if plan else None,
             summaries=sum(bool(fold.summary) for fold in plan.folds) if plan else 0,
@@ -214,6 +301,18 @@ class Planning:
         spending = transport.spending if isinstance(transport, Relay) else jobs.spent.spending
         return replace(report, summaries_pending=jobs.pending, summary_spending=spending)
 
+    def ensure_it_fits(self, plan: Plan | None, warnings: Warnings) -> None:
+        if self.tokens(plan) > self.policy.host.window:
+            raise self.does_not_fit(plan, self.policy.host.window)
+        self.warn_of_the_limit(plan, warnings)
+
+    def ensure_an_undo_fits(self, tokens: int) -> None:
+        if tokens > (room := self.policy.room_for_an_undo):
+            raise InvalidInput(
+                f"Without the last cut the context would take {tokens:,} tokens, and only {room:,} fit. "
+                "Nothing was changed. To bring one thing back, pin it."
+            )
+
     def warn_of_the_limit(self, plan: Plan | None, warnings: Warnings) -> None:
         tokens, limit = self.tokens(plan), self.policy.options.target_tokens or self.policy.limit
         if plan and Stage.CONVERSATION in dict(plan.stages):
@@ -223,9 +322,10 @@ class Planning:
             staying = f"What stays after a cut takes {tokens:,} of {limit:,} tokens"
             warnings.add(f"{staying}. Past that, the oldest of the conversation is archived.", "near the limit")
 
-    def too_large(self, plan: Plan | None, window: int, failure: Exception | None) -> list[str]:
+    def too_large(self, plan: Plan | None, failure: Exception | None) -> list[str]:
         """Said of every request that goes out so after a failure, since the provider will refuse it."""
-        if (tokens := self.tokens(plan)) <= window:
+        tokens, window = self.tokens(plan), self.policy.host.window
+        if tokens <= window:
             return []
         text = f"This request takes {tokens:,} tokens, over the window of {window:,}, and was not compacted."
         if self.policy.options.strict:
@@ -246,16 +346,36 @@ class Planning:
             f"Nothing was lost. {remedy}"
         )
 
+    @cached_property
+    def _pins(self) -> Pins:
+        return Pins(self.store, self.plans, self.conversation, self.workspace, self.record.pins)
+
+    @cached_property
+    def _original(self) -> Originals:
+        return self.plans.archive.original
+
+    def _as_planned(self, items: Iterable[Item]) -> Iterator[Item]:
+        return (item for item in items if item.kind is not Kind.SYSTEM and self._original(item) is item)
+
+    def _refetched(self, previous: Plan | None) -> frozenset[int]:
+        found = refetches_since_last_cut(self.store, self.record.id, self.conversation.history, previous)
+        return frozenset(refetch.item for refetch in found if refetch.way in (Way.READ, Way.COMMAND, Way.RECALL))
+
     def _goal(self, reason: Reason, previous: Plan | None) -> Goal:
-        return self.policy.goal(reason, self.tokens(previous))
+        goal = self.policy.goal(reason, self.tokens(previous))
+        if self.only_amends(reason):
+            return replace(goal, target=goal.window, ceiling=goal.window, limit=goal.window, drops_all_work=False)
+        return goal
 
     def _surroundings(self) -> Surroundings:
         return Surroundings(
             format=self.conversation.format.name,
             window=self.policy.host.window,
             transcript=self.store.archive.location(self.record.transcript),
-            way_back=self.policy.host.way_back,
-            original=self._originals,
+            recall_hint=self.policy.host.recall_hint,
+            original=self._original,
+            recalled=self._pins.recalled(),
+            workspace=self.workspace,
         )
 
 
@@ -263,63 +383,9 @@ def _remaining(history: History, plan: Plan | None) -> "Counter[str]":
     parts = Counter({"archive records": plan.note_tokens if plan else 0})
     names = {Kind.SYSTEM: "system prompt and tool definitions", Kind.PROMPT: "typed text", Kind.REMINDER: "reminders"}
     # With no new plan, the stubs are those of an earlier compaction.
-    stubs = (index + 1 for index, item in enumerate(history.items) if STUB_LINE.match(item.body.text))
+    stubs = (index + 1 for index, item in enumerate(history.items) if markup.starts_with_stub(item.body.text))
     tail = plan.tail if plan else max(stubs, default=0)
     for index, (item, size) in enumerate(zip(history.items, sizes_under(history, plan), strict=True)):
         other = _OLD_STEPS if index < tail else "the latest steps"
         parts[names.get(item.kind, "replies" if is_conversation(history, item) else other)] += size
     return parts
-
-
-# Whether a cut is due, and whether the one that the ladder proposes is worth making.
-
-
-class Timing:
-    """For one request. Planning is dear, so a cut is tried only where an estimate says that it may pay."""
-
-    def __init__(self, planning: Planning, previous: Plan | None, cache_ttl: float | None, staying: int) -> None:
-        self.staying = staying
-        """Of the Work since the last cut, what the last try would have kept."""
-        self._planning, self._policy, self._previous, self._cache_ttl = planning, planning.policy, previous, cache_ttl
-        self._tokens = planning.tokens(previous)
-
-    def reason(self, *, is_cold: bool, is_new_model: bool) -> Reason | None:
-        policy, plan, tokens = self._policy, self._previous, self._tokens
-        if self._planning.lacks_a_pin(plan):
-            return Reason.PIN
-        if not policy.options.automatic:
-            return None
-        # Only a model's first request has no cache to break.
-        if plan and is_new_model and policy.host.window < plan.window and tokens > policy.target():
-            return Reason.MODEL_CHANGE
-        if is_cold and (tokens > policy.target() or self._planning.summaries.has_news(plan)):
-            return Reason.COLD_CACHE
-        if tokens > policy.trigger:
-            is_worth_a_try = tokens > policy.limit or not self.staying or self._would_pay(Reason.TRIGGER)
-            return Reason.TRIGGER if is_worth_a_try else None
-        reason = Reason.COLD_CACHE if is_cold else Reason.PAYS
-        is_long = policy.drops_all_work and tokens > policy.least_gain(reason, tokens)
-        return reason if is_long and self._would_pay(reason) else None
-
-    def accepts(self, proposal: Proposal | None, reason: Reason) -> bool:
-        after = self._planning.tokens(proposal.plan) if proposal else self._tokens
-        has_news = reason is Reason.COLD_CACHE and self._planning.summaries.has_news(self._previous)
-        is_needed = has_news or reason is Reason.PIN or self._planning.reasoning_is_stale
-        is_accepted = proposal is not None and (is_needed or self._pays(reason, self._tokens - after))
-        self.staying = 0 if is_accepted else max(round(self._carried.work) - (self._tokens - after), 1)
-        return is_accepted
-
-    def _would_pay(self, reason: Reason) -> bool:
-        return self._pays(reason, round(self._carried.work) - self.staying)
-
-    def _pays(self, reason: Reason, freed: int) -> bool:
-        if not self._policy.pays(reason, self._tokens, self._tokens - freed):
-            return False
-        if reason is not Reason.PAYS:
-            return True
-        prices = list_prices(self._policy.host.model, self._cache_ttl) or Prices.usual(self._cache_ttl)
-        return self._carried.pays(freed, prices)
-
-    @cached_property
-    def _carried(self) -> Carried:
-        return Carried(self._planning.conversation.history, self._previous, self._policy, self._tokens)

@@ -1,30 +1,48 @@
 """`Session` owns all that lasts between two requests. The library, the proxy, each plugin and the replays drive it."""
 
-import math
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
-from better_compact.core.history import NOTICE_TOPIC, Kind
+from better_compact.core.handover import Note
+from better_compact.core.history import Kind
+from better_compact.core.host_state import HostState
 from better_compact.core.ladder import Proposal
+from better_compact.core.options import Options
 from better_compact.core.plan import Plan, Stage
-from better_compact.core.policy import HostState, Options, Policy, Reason
-from better_compact.engine.earlier_cuts import Originals, StoredPlans, knowing_own_notes
-from better_compact.engine.planning import Planning, Timing, policy_for
-from better_compact.engine.recall import Offers
-from better_compact.engine.status import Bookkeeper, Glance, PromptCache, Report, Status, instructions_in, summed_up
+from better_compact.core.policy import Reason
+from better_compact.core.timing import Decision, Moment, Situation, decide
+from better_compact.engine.bookkeeping import Bookkeeper
+from better_compact.engine.controls import Controls
+from better_compact.engine.cutting import Cut, ModelUse, amend, make_cut
+from better_compact.engine.description import ONLY_REASONING
+from better_compact.engine.earlier_cuts import StoredPlans
+from better_compact.engine.handover import Answer
+from better_compact.engine.offers import Offers
+from better_compact.engine.planning import Planning, policy_for
+from better_compact.engine.prompt_cache import PromptCache, instructions_in, summed_up
+from better_compact.engine.refetch_rate import tell_the_project
+from better_compact.engine.report import Report
+from better_compact.engine.side_work import SideWork
+from better_compact.engine.status import Status
+from better_compact.engine.workspace import Folder, folder_at
 from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
 from better_compact.formats import Conversation, Format, Patches
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
+from better_compact.summaries.relay import Unanswered
 
 if TYPE_CHECKING:
-    # Imported on use: most compactions of a file need none of them, and they would take a fifth of its time.
+    # These are imported on use: most compactions of a file need none of them, and they would take a fifth of its time.
     from better_compact.settings import Loaded
     from better_compact.summaries.exchange import Cancellation, Transport
-    from better_compact.summaries.summarizer import Summarizer, SummaryJobs
+    from better_compact.summaries.summarizer import Summarizer
+
+SUMMARY_WAIT = 120
+"""Seconds that a rewrite usually gives its summaries."""
 
 
 @dataclass(frozen=True)
@@ -32,350 +50,359 @@ class Outcome:
     conversation: Conversation
     plan: Plan | None
     report: Report
+    decision: Decision = Decision()  # noqa: RUF009
+    """The cut that was made, or when to ask again."""
+    error: BetterCompactError | None = None
+    """Why the result is too large. Its patches are still those of the last valid plan."""
 
     @cached_property
     def patches(self) -> Patches:
         """Ask before the conversation is next updated."""
         return self.conversation.patches(self.plan)
 
+    def checked(self) -> Self:
+        """For a driver that does not send a request which is too large."""
+        if self.error:
+            raise self.error
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewrite:
+    """A closed file, or a host that stores what we return, has its history rewritten. No plan is replayed."""
+
+    dry_run: bool = False
+    options: Options | None = None
+    """They stand in for the session's own, this once."""
+    size_after: Callable[[Outcome], int] | None = None
+    """Measures the result, for a host that cannot carry out all of a plan."""
+    is_taken: Callable[[Outcome], bool] = lambda outcome: True
+    """Whether the result becomes the host's history. Only then does it count as a cut."""
+    file: str = ""
+    """The host's file that will hold the refs."""
+    keeps_plan: bool = False
+    """Whether the plan is stored for the status to tell of. A host that replays plans must not ask for that."""
+
 
 class Session:
-    """A driver calls `update`, then `prepare`, and sends its patches. Hold `lock` where threads share it."""
+    """A driver updates `conversation`, calls `prepare`, and sends its patches. Hold `lock` where threads share it."""
 
     def __init__(
         self,
         store: Store,
         id: str,
-        format: Format,
+        format: Format | Conversation,
         *,
         options: Options = Options(),  # noqa: B008
+        trunk: str | None = None,
         project: str | None = None,
+        workspace: str | Path | Folder | None = None,
         source: str = "",
         summarizer: "Summarizer | None" = None,
         warnings: Warnings | None = None,
         on_report: Callable[[Report], object] | None = None,
+        reuses_patches: bool = False,
     ) -> None:
-        """`source` is the host's file for the session, where there is one. `on_report` hears of every request."""
-        self._on_report = on_report
-        self.store, self.id, self.options, self.summarizer = store, id, options, summarizer
-        self.format = format
-        self.conversation = Conversation(knowing_own_notes(format, store))
+        """A driver that has read the conversation already gives that in place of its `format`.
+
+        `trunk` is the session that this is one conversation of, as a subagent's is.
+        `workspace` is the folder that the agent works in, where we run beside its files.
+        `source` is the host's file for the session, where there is one. `on_report` hears of every request.
+        A driver that never changes patches sets `reuses_patches`, and gets the same object for as long as they hold.
+        """
+        self.id = id
+        self.conversation = Conversation(format) if isinstance(format, Format) else format
+        self.conversation.reuses_patches = reuses_patches
         self.warnings = warnings or Warnings(store.log)
         self.lock = threading.Lock()
-        self.memory = 0
-        """Bytes held, for a driver that bounds them."""
-        self.unsent: Reason | None = None
-        """Why a plan was made that no request has carried yet."""
-        self._plans = StoredPlans(store, id, format.name, project, source)
-        self._books = Bookkeeper(store.ledger, id)
+        self.side_work = SideWork(self.warnings, summarizer)
+        self._store, self._options, self._on_report = store, options, on_report
+        self._workspace = workspace if isinstance(workspace, Folder) else folder_at(workspace)
+        self._plans = StoredPlans(store, id, self.conversation, project, source, trunk)
+        if isinstance(format, Format):
+            self._plans.archive.recognize_own_notes()
+        self.controls = Controls(store, self._plans, self.conversation, self._workspace)
+        self._books = Bookkeeper(store, id, self.conversation)
         self._offers = Offers(store)
-        self._jobs: SummaryJobs | None = None
+        self._unsent: Reason | None = None
+        """Why a plan was made that no request has carried yet."""
+        self._unsent_answer = Answer()
         self._summarizing: tuple[Plan | None, Summarizer | None] = None, None
-        self._configured: object = None
         self._archived: set[str] = set()
 
-    @property
-    def plan(self) -> Plan | None:
-        """The plan in force, if it fits the conversation."""
-        plan = self._plans.plan
-        return plan if plan and plan.fits(self.conversation.history) else None
-
-    @property
-    def record(self) -> SessionRecord:
-        return (self.store.sessions.get(self.id) or self._plans.record)._replace(transcript=key_of(self.id))
-
-    @property
-    def last_request(self) -> LastRequest | None:
-        return self.store.sessions.last_request(self.id)
-
     def configure(
-        self, loaded: "Loaded", *, lent: "Transport | None" = None, model: str = "", window: int | None = None
+        self,
+        options: Options,
+        settings: "Loaded | None" = None,
+        *,
+        lent: "Transport | None" = None,
+        model: str = "",
+        window: int | None = None,
     ) -> None:
-        """Follow the person's settings. Their side model wins over `lent`, which runs `model` in that `window`."""
-        from better_compact.settings.model import summarizer_for
-
-        self.options = loaded.settings.options
-        # To have the session's model read all that is removed would cost more than such a cut saves.
-        lent = None if self.options.preset.cuts_when_it_pays else lent
-        if self._configured == (loaded, lent, model, window):
-            return
-        self._configured = loaded, lent, model, window
-        for problem in loaded.problems:
-            self.warnings.add(problem)
-        try:
-            self.summarizer = summarizer_for(loaded.settings, lent)
-        except InvalidInput as error:
-            self.summarizer = None
-            self.warnings.add(f"{error} Digests stand in for summaries.")
-        if self.summarizer and self.summarizer.transport == lent:
-            self.summarizer.window = window
-
-    def update(self, messages: Sequence[Any], *, owned: bool = False) -> None:
-        """Catch up with the whole raw history. `owned` messages are never changed by the caller, so need no copy."""
-        self.conversation.update(messages, owned=owned)
-
-    def observe(self, usage: int | None, *, overflowed: bool = False) -> None:
-        """What the provider said of the last request, for a driver that sees the answer. It needs no lock."""
-        with suppress(StoreError):
-            if last := self.last_request:
-                answered = last._replace(reported=usage or last.reported, overflowed=overflowed)
-                self.store.sessions.put_last_request(self.id, answered)
-
-    # A live history stays whole in its host, and a plan is replayed over it.
+        """The side model of the person's `settings` wins over `lent`, which runs `model` in that `window`."""
+        self._options = options
+        if settings:
+            # To have the session's model read all that is removed would cost more than such a cut saves.
+            self.side_work.follow(settings, None if options.preset.cuts_when_it_pays else lent, model, window)
 
     def prepare(
         self,
         host: HostState,
         reason: Reason | None = None,
         *,
+        moment: Moment = Moment.REQUEST,
+        rewrite: Rewrite | None = None,
+        own_model: "Transport | None" = None,
         wait: float = 0,
         cancellation: "Cancellation | None" = None,
     ) -> Outcome:
-        """The next request. Raises DoesNotFit, and survives any other failure with the last valid plan.
+        """Cut for `reason`, else if a cut is due. All that the patches remove is durably archived when this returns.
 
-        A `reason` asks for a cut. A new plan waits for its summaries up to `wait` seconds, or until `cancellation`.
-        Later ones wait for the next plan or a cold cache.
+        A request that goes out next survives any failure, with the last valid plan. At other moments one is raised.
+        A new plan waits for its summaries up to `wait` seconds, or until `cancellation`.
+        Later ones wait for the next plan or a cold cache. `own_model` repeats the last request for a hand-over note.
+        `Reason.UNDO` takes the last cut back. For a rewrite, the conversation is the one with that cut undone.
         """
-        reason, self.unsent = reason or self._reason_owed(), None
+        models = ModelUse(own_model, wait, cancellation)
+        if rewrite:
+            return self._rewrite(host, reason, moment, rewrite, models)
+        if moment is not Moment.REQUEST:
+            outcome = self._replay(host, reason, moment, models)
+            self._unsent = None if reason is Reason.UNDO else outcome.decision.cut or self._unsent
+            if outcome.decision.cut:
+                text = outcome.report.note
+                self._unsent_answer = Answer(Note(text, is_new=True) if text else None, outcome.report.without_note)
+            return outcome
+        queued = Reason.MANUAL if self.controls.take_queued_cut() else None
+        if not (reason := reason or queued) and (reason := self._reason_owed()):
+            models = models._replace(answered=self._unsent_answer)
+        self._unsent = None
         self.conversation.note_request(host.now)
-        with self.store.batched(self.id, self.warnings.add_failure):
-            outcome = self._advance(host, self.options, reason, wait, cancellation, sending=True)
+        try:
+            with self._store.batched(self.id, self.warnings.add_failure):
+                outcome = self._replay(host, reason, moment, models)
+        except BetterCompactError as error:
+            planning = self._planning(host, self._options, None, self._plans.record)
+            return Outcome(self.conversation, self._plan, planning.report(self._plan, self._plan, None), error=error)
         if self._on_report:
             with self.warnings.surviving():
                 self._on_report(outcome.report)
         return outcome
 
-    def compact(
-        self, host: HostState, reason: Reason | None, *, wait: float = 0, cancellation: "Cancellation | None" = None
-    ) -> Outcome:
-        """Cut between requests: for `reason`, else if one is due. A failure is raised."""
-        outcome = self._advance(host, self.options, reason, wait, cancellation, sending=False)
-        self.unsent = Reason(outcome.report.reason) if outcome.report.reason else self.unsent
-        return outcome
-
-    def look(self, host: HostState) -> Outcome:
-        """How the next request stands. It starts no cut."""
-        return self._advance(host, replace(self.options, automatic=False), None, 0, None, sending=False)
-
-    def patches(self) -> Patches:
-        """Those of the last valid plan, for a request that must go out even where `prepare` has raised."""
-        return self.conversation.patches(self.plan)
-
-    # A closed file, or a host that stores what we return, has its history rewritten. No plan is replayed.
-
-    def rewrite(
-        self,
-        host: HostState,
-        reason: Reason = Reason.MANUAL,
-        *,
-        options: Options | None = None,
-        dry_run: bool = False,
-        wait: float = 120,
-        cancellation: "Cancellation | None" = None,
-    ) -> Outcome:
-        """Unless `dry_run`, all that the patches remove is durably archived when this returns.
-
-        Summaries get `wait` seconds, or until `cancellation`. Those that are late keep their digests.
-        With no time to wait, none is asked for.
-        """
-        planning = (
-            self.planning(host, options) if wait else replace(self.planning(host, options), summarizer=None, jobs=None)
-        )
-        proposal = planning.propose(reason)
-        if proposal is None or dry_run:
-            plan = proposal.plan if proposal else None
-            return Outcome(self.conversation, plan, planning.report(None, plan, reason))
-        plan = self.commit(planning, proposal, planning.summary_room(proposal.plan, reason, None), wait, cancellation)
-        report = planning.report(None, plan, reason, *self.warnings.take())
-        self._books.expect_rewrite(report, planning.policy)
-        return Outcome(self.conversation, plan, report)
-
-    def planning(self, host: HostState, options: Options | None = None) -> Planning:
-        """For a rewrite that takes several tries. It ends with `commit`."""
-        policy = self._policy(host, options or self.options, None)
-        jobs = _new_jobs(self.warnings) if self.summarizer else None
-        return Planning(self.store, self.record, self.conversation, policy, self.summarizer, jobs)
-
-    def commit(
-        self, planning: Planning, proposal: Proposal, room: int, wait: float, cancellation: "Cancellation | None" = None
-    ) -> Plan:
-        """Archive what a rewrite removes, and give its plan with the summaries that are ready in time."""
-        self._plans.register(self.conversation.history)
-        planning.archive(proposal)
-        if Stage.CONVERSATION in dict(proposal.plan.stages):
-            planning.warn_of_the_limit(proposal.plan, self.warnings)
-        plan = planning.await_summaries(proposal.plan, room, wait, cancellation)
-        planning.abandon_summaries(wait, self.warnings)
-        return plan
-
-    def note_file(self, path: str, plan: Plan | None = None) -> None:
-        """Record that a file holds this session's refs, and under which plan it was rewritten."""
-        self._plans.update(lambda record: record.held_by(path) if path else record, plan)
-        self._books.note_rewrite()
-
-    def adopt(self) -> None:
-        """Bring into the session's scope what its history holds refs to. Each way to a request or a cut does so."""
-        self._plans.adopt(self.conversation.history)
-
-    def reason_due(self, host: HostState) -> Reason | None:
-        """Why a rewrite should be made now, if one should: it pays, the cache is cold, or the trigger is passed."""
-        planning = replace(self.planning(host), summarizer=None, jobs=None)
-        timing = Timing(planning, None, self.cache(host).lifetime, staying=0)
-        reason = timing.reason(is_cold=self.cache(host).invites_a_cut, is_new_model=False)
-        return reason if reason and timing.accepts(planning.propose(reason), reason) else None
-
-    def pin(self, name: str, *, keep: bool = True) -> tuple[str, ...]:
-        """Keep a ref or a file in view, or stop doing so. Returns all that is pinned."""
-        return self._plans.pin(name, keep=keep)
-
-    def archive_all(self, conversation: Conversation | None = None) -> str:
-        """Keep what the host is about to overwrite or summarize. Returns where it is."""
-        history, transcript = (conversation or self.conversation).history, key_of(self.id)
-        if self.store.sessions.get(self.id) is None:
-            self._archived.clear()
-        if fresh := [item for item in history.items if item.kind is not Kind.SYSTEM and item.ref not in self._archived]:
-            self._plans.register(history)
-            # All of them, so that turns are counted from the start.
-            items = map(Originals(self.store), (item for item in history.items if item.kind is not Kind.SYSTEM))
-            self.store.archive.add(transcript, items, time_of=(conversation or self.conversation).time_of)
-            self._archived.update(item.ref for item in fresh)
-        return self.store.archive.location(transcript)
-
-    # How it stands.
-
-    def cache(self, host: HostState) -> PromptCache:
-        return PromptCache(self.options, host, self.last_request)
-
-    def policy(self, host: HostState) -> Policy:
-        return self._policy(host, self.options, self.last_request)
-
-    def stored_plan(self) -> Plan | None:
-        """The plan that the next request would replay, found without changing anything."""
-        return self._plans.peek(self.conversation.history)
+    def observe(self, usage: int | None, *, overflowed: bool = False, refused: bool = False) -> None:
+        """What the provider said of the last request, for a driver that sees the answer. It needs no lock."""
+        with suppress(StoreError):
+            if last := self._store.sessions.last_request(self.id):
+                answered = last._replace(reported=usage or last.reported, overflowed=overflowed)
+                self._store.sessions.put_last_request(self.id, answered)
+            if refused or overflowed:
+                self._books.note_refusal()
 
     def status(self, host: HostState) -> Status:
-        """It changes nothing."""
-        policy, plan, cache = self.policy(host), self.stored_plan(), self.cache(host)
-        planning = Planning(self.store, self.record, self.conversation, policy, self.summarizer, self._jobs)
-        report, account = planning.report(plan, plan, None), self._books.account()
-        return Status(policy, self.conversation.history, plan, report, cache, planning.record.pins, account)
+        """It changes nothing, and works out only what is asked of it."""
+        last = self._store.sessions.last_request(self.id)
+        planning = self._planning(host, self._options, last, self._stored_record())
+        return Status(planning, PromptCache(self._options, host, last), self._books)
 
-    def glance(self, host: HostState, opening: str = "") -> Glance:
-        """The status line. It needs no history. `opening` replaces its words for the context's size."""
-        return self._books.glance(self.cache(host), opening)
+    def archive(self, conversation: Conversation | None = None, *, file: str = "") -> str:
+        """Keep all that the host is about to overwrite or summarize, and say where. `file` will hold the refs."""
+        conversation, transcript = conversation or self.conversation, key_of(self.id)
+        if self._store.sessions.get(self.id) is None:
+            self._archived.clear()
+        items = [item for item in conversation.history.items if item.kind is not Kind.SYSTEM]
+        if fresh := [item.ref for item in items if item.ref not in self._archived]:
+            self._plans.register(conversation.history)
+            # All items are given, so that turns are counted from the start.
+            self._store.archive.add(transcript, self._plans.archive.originals(items), time_of=conversation.time_of)
+            self._archived.update(fresh)
+        if file:
+            self._plans.update(lambda record: record.held_by(file))
+        return self._store.archive.location(transcript)
 
-    def cancel_summaries(self) -> None:
-        """Abort the summaries under way, and end a `wait`. Any thread may call it. Do so when the session closes."""
-        if self._jobs:
-            self._jobs.cancel()
-
-    def wait_for_summaries(self, seconds: float | None = None) -> bool:
-        """True once none is under way. Any thread may call it."""
-        return self._jobs is None or self._jobs.wait(seconds)
-
-    def _advance(
-        self,
-        host: HostState,
-        options: Options,
-        reason: Reason | None,
-        wait: float,
-        cancellation: "Cancellation | None",
-        *,
-        sending: bool,
-    ) -> Outcome:
-        last = None
+    def _replay(self, host: HostState, asked: Reason | None, moment: Moment, models: ModelUse) -> Outcome:
+        """The history stays whole in its host, and a plan is laid over it."""
+        options, sending = self._options, moment is Moment.REQUEST
+        last, plan_was_lost = None, False
         with self._surviving(sending):
-            last = self.last_request
+            last = self._store.sessions.last_request(self.id)
         if sending and last:
             host = replace(host, usage=last.reported) if last.reported and not host.usage else host
-            reason = Reason.OVERFLOW if last.overflowed and options.automatic else reason
-        policy, plan_was_lost = self._policy(host, options, last), False
+            asked = Reason.OVERFLOW if last.overflowed and options.automatic else asked
+        planning = self._planning(host, options, last, self._plans.record)
+        policy, history = planning.policy, self.conversation.history
         with self._surviving(sending):
-            plan_was_lost = self._plans.refresh(self.conversation.history, host.window)
-        previous = plan = self.plan
-        cache, instructions = PromptCache(options, host, last), instructions_in(self.conversation.history, policy)
+            plan_was_lost = self._plans.refresh(history, policy.host.window)
+        previous = plan = self._plan
+        cache, instructions = PromptCache(options, host, last), instructions_in(history, policy)
         # A caller that stores what we return has the plan in its history, and has not lost it.
-        plan_was_lost = plan_was_lost and not any(
-            item.part.name == NOTICE_TOPIC for item in self.conversation.history.items
-        )
+        plan_was_lost = plan_was_lost and not history.notice
         stale = cache.why_reasoning_is_stale(policy, instructions, previous, plan_was_lost=plan_was_lost)
-        if self.summarizer and not self._jobs:
-            self._jobs = _new_jobs(self.warnings)
-        planning = Planning(
-            self.store,
-            self._plans.record,
-            self.conversation,
-            policy,
-            self.summarizer,
-            self._jobs,
-            reasoning_is_stale=stale is not None or reason is Reason.HISTORY_CHANGE,
-        )
-        is_cold, is_new_model = options.cuts_when_cold and cache.has_expired, cache.is_for_another_model
-        timing, failure = Timing(planning, previous, cache.lifetime, last.staying if last else 0), None
+        is_stale = stale is not None or asked is Reason.HISTORY_CHANGE
+        planning = replace(planning, record=self._plans.record, reasoning_is_stale=is_stale)
+
+        if asked is Reason.UNDO:
+            return self._undo(planning, cache, previous)
+
+        decision, staying, failure, cut = Decision(), last.staying if last else 0, None, Cut()
         with self._surviving(sending):
             try:
-                if reason := reason or stale or timing.reason(is_cold=is_cold, is_new_model=is_new_model):
-                    plan = self._replan(planning, timing, reason, previous, wait, cancellation)
+                situation = planning.situation(cache, moment, previous, asked or stale)
+                decision = decide(situation)
+                if reason := decision.cut:
+                    proposal = planning.propose(reason, previous)
+                    planning.ensure_it_fits(proposal.plan if proposal else previous, self.warnings)
+                    decision, staying = _decide_on(situation, proposal, planning)
+                    if proposal and decision.cut:
+                        plan, cut = make_cut(planning, cache, proposal, reason, previous, models, self.warnings)
+                        self._store.archive.index(planning.record.transcript)
+                        self._plans.keep(plan, in_place=planning.only_amends(reason))
             except Exception as error:
-                failure = error
+                plan, decision, failure = previous, Decision(), error
                 raise
         with self._surviving(sending):
-            room = host.window - planning.tokens(plan) if sending and options.offers else 0
+            room = policy.host.window - planning.tokens(plan) if sending and options.offers else 0
             self._offers.place(self.conversation, plan, self._plans.record, room)
-        too_large = planning.too_large(plan, host.window, failure) if sending else ()
-        # Once for each plan, so that a summary that failed is not tried again on every request.
-        if self._summarizing[0] is not plan or self._summarizing[1] is not self.summarizer:
-            self._summarizing = plan, self.summarizer
-            if not (wait > 0 and plan is not previous):
+        too_large = planning.too_large(plan, failure) if sending else ()
+        # Summaries start once for each plan, so that one which failed is not tried again on every request.
+        if self._summarizing[0] is not plan or self._summarizing[1] is not planning.summarizer:
+            self._summarizing = plan, planning.summarizer
+            if not (models.wait > 0 and plan is not previous):
                 with self._surviving(sending):
                     planning.start_summaries(plan)
         if sending:
             with self._surviving(sending):
                 sent, thoughts = planning.size(plan)
-                request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, timing.staying)
-                self.store.sessions.put_last_request(self.id, request._replace(instructions=summed_up(instructions)))
-        report = planning.report(previous, plan, reason, *self.warnings.take(), *too_large)
-        self._books.note(report, policy, cache, sending=sending)
+                request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, staying)
+                request = request._replace(
+                    instructions=summed_up(instructions), windows=(host.window, policy.host.window)
+                )
+                self._store.sessions.put_last_request(self.id, request)
+        report = planning.report(previous, plan, decision.cut, *self.warnings.take(), *too_large)
+        report = cut.told_in(report)
+        with self._surviving(sending):
+            was_undone = planning.record.quiet_turns > 0
+            self._books.note(report, policy, cache, previous, sending=sending, was_undone=was_undone)
+            if report.compacted:
+                tell_the_project(self._store, planning.record)
+        return Outcome(self.conversation, plan, report, decision)
+
+    def _rewrite(
+        self,
+        host: HostState,
+        asked: Reason | None,
+        moment: Moment,
+        rewrite: Rewrite,
+        models: ModelUse,
+    ) -> Outcome:
+        options = rewrite.options or self._options
+        planning = self._planning(host, options, None, self._stored_record())
+        if asked is Reason.UNDO:
+            return self._undo_rewrite(planning, rewrite)
+        # Late summaries have no next plan to wait for, so they get jobs of their own, and none with no time to wait.
+        summarizer = planning.summarizer if models.wait else None
+        planning = replace(planning, summarizer=summarizer, jobs=self.side_work.separate_jobs() if summarizer else None)
+        cache = PromptCache(options, host, None)
+        situation = planning.situation(cache, moment, None, asked)
+        situation = replace(situation, must_cut=asked is not None)
+        decision, proposal = decide(situation), None
+        if reason := decision.cut:
+            proposal = planning.propose(reason)
+            after = None
+            if proposal and rewrite.size_after:
+                after = rewrite.size_after(self._rewritten(planning, proposal.plan, decision, reason))
+            decision = _decide_on(situation, proposal, planning, after)[0]
+        if not (proposal and reason and decision.cut):
+            return self._rewritten(planning, None, decision, reason)
+        if rewrite.dry_run:
+            return self._rewritten(planning, proposal.plan, decision, reason)
+
+        if Stage.CONVERSATION in dict(proposal.plan.stages):
+            planning.warn_of_the_limit(proposal.plan, self.warnings)
+        try:
+            plan, cut = make_cut(planning, cache, proposal, reason, None, models, self.warnings)
+        except Unanswered:
+            # The host is to fetch the hand-over note and come back, so nothing is archived yet.
+            return self._rewritten(planning, proposal.plan, decision, reason)
+        planning.abandon_summaries(models.wait, self.warnings)
+        outcome = self._rewritten(planning, plan, decision, reason, *self.warnings.take())
+        outcome = replace(outcome, report=cut.told_in(outcome.report))
+        if rewrite.is_taken(outcome):
+            file = rewrite.file
+            self._plans.update(
+                lambda record: record.held_by(file) if file else record, plan if rewrite.keeps_plan else None
+            )
+            self._books.note_rewrite(outcome.report, planning.policy)
+            tell_the_project(self._store, planning.record)
+        return outcome
+
+    def _undo(self, planning: Planning, cache: PromptCache, previous: Plan | None) -> Outcome:
+        if previous is None or previous.description == ONLY_REASONING:
+            raise InvalidInput("This session has no cut to take back.")
+        plan = self._plans.before_the_last_cut(self.conversation.history)
+        planning.ensure_an_undo_fits(planning.tokens(plan))
+        # The reasoning since the cut is bound to the prefix that the cut made.
+        is_stale = planning.policy.binds_reasoning and planning.size(plan).thoughts > 0
+        proposal = replace(planning, reasoning_is_stale=True).propose(Reason.UNDO, plan) if is_stale else None
+        amended = proposal and amend(planning, proposal, plan)
+        self._plans.go_back_to(plan)
+        if amended:
+            self._plans.keep(plan := amended, in_place=True)
+        self.controls.hold()
+        report = planning.report(previous, plan, Reason.UNDO, *self.warnings.take())
+        self._books.note(report, planning.policy, cache, previous, sending=False)
         return Outcome(self.conversation, plan, report)
 
-    def _replan(
-        self,
-        planning: Planning,
-        timing: Timing,
-        reason: Reason,
-        previous: Plan | None,
-        wait: float,
-        cancellation: "Cancellation | None",
-    ) -> Plan | None:
-        proposal = planning.propose(reason, previous)
-        window = planning.policy.host.window
-        best = proposal.plan if proposal else previous
-        if planning.tokens(best) > window:
-            raise planning.does_not_fit(best, window)
-        planning.warn_of_the_limit(best, self.warnings)
-        if not timing.accepts(proposal, reason) or proposal is None:
-            return previous
-        self._plans.register(self.conversation.history)
-        planning.archive(proposal)
-        self.store.archive.index(planning.record.transcript)
-        plan = proposal.plan
-        if wait > 0:
-            plan = planning.await_summaries(plan, planning.summary_room(plan, reason, previous), wait, cancellation)
-        self._plans.keep(plan)
-        return plan
+    def _undo_rewrite(self, planning: Planning, rewrite: Rewrite) -> Outcome:
+        """The host's own count tells the size with the cut."""
+        outcome = Outcome(self.conversation, None, planning.report(None, None, None))
+        after = rewrite.size_after(outcome) if rewrite.size_after else outcome.report.tokens_after
+        planning.ensure_an_undo_fits(after)
+        before = planning.policy.host.tokens or 0
+        report = replace(outcome.report, tokens_before=before, tokens_after=after, reason=Reason.UNDO.value)
+        if not rewrite.dry_run:
+            self.controls.hold()
+            self._books.note_rewrite(report, planning.policy)
+        return replace(outcome, report=report)
+
+    def _rewritten(
+        self, planning: Planning, plan: Plan | None, decision: Decision, reason: Reason | None, *warnings: str
+    ) -> Outcome:
+        report = planning.report(None, plan, reason, *warnings)
+        limit = planning.policy.options.target_tokens or report.window
+        error = planning.does_not_fit(plan, limit) if report.tokens_after > limit else None
+        return Outcome(self.conversation, plan, report, decision, error)
+
+    @property
+    def _plan(self) -> Plan | None:
+        """The plan in force, if it fits the conversation."""
+        plan = self._plans.plan
+        return plan if plan and plan.fits(self.conversation.history) else None
+
+    def _stored_record(self) -> SessionRecord:
+        return (self._store.sessions.get(self.id) or self._plans.record)._replace(transcript=key_of(self.id))
+
+    def _planning(self, host: HostState, options: Options, last: LastRequest | None, record: SessionRecord) -> Planning:
+        self._plans.archive.catch_up()
+        self.conversation.address(host.model, host.learned_rules)
+        return Planning(
+            store=self._store,
+            plans=self._plans,
+            record=record,
+            conversation=self.conversation,
+            policy=policy_for(options, host, last),
+            workspace=self._workspace,
+            summarizer=self.side_work.summarizer,
+            jobs=self.side_work.jobs,
+        )
 
     def _reason_owed(self) -> Reason | None:
         """A plan made between requests has not been cached yet, so changing it once more is free."""
-        if self.unsent is None or self._plans.plan is None:
+        if self._unsent is None or self._plans.plan is None:
             return None
         # Another extension may change the messages on their way to us.
-        if self.plan is None:
-            return self.unsent
-        return Reason.COLD_CACHE if any(not fold.summary for fold in self.plan.folds) else None
-
-    def _policy(self, host: HostState, options: Options, last: LastRequest | None) -> Policy:
-        self.conversation.address(host.model)
-        return policy_for(options, host, last)
+        if self._plan is None:
+            return self._unsent
+        return Reason.COLD_CACHE if any(not fold.summary for fold in self._plan.folds) else None
 
     @contextmanager
     def _surviving(self, sending: bool) -> Iterator[None]:
@@ -387,55 +414,16 @@ class Session:
             self.warnings.add_failure(error)
 
 
-def _new_jobs(warnings: Warnings) -> "SummaryJobs":
-    from better_compact.summaries.summarizer import SummaryJobs
-
-    return SummaryJobs(warnings)
-
-
-# The sessions that a process holds in memory.
-
-S = TypeVar("S", bound=Session)
-
-
-class SessionCache(Generic[S]):
-    """One that is dropped is found again in the store. Thread-safe."""
-
-    def __init__(self, most: int = 64, most_memory: float = math.inf) -> None:
-        self._most, self._most_memory = most, most_memory
-        self._held: dict[Hashable, S] = {}
-        self._lock = threading.RLock()
-
-    def __iter__(self) -> Iterator[S]:
-        with self._lock:
-            return iter(list(self._held.values()))
-
-    def get(self, key: Hashable, make: Callable[[], S]) -> S:
-        with self._lock:
-            self._held[key] = session = self._held.pop(key, None) or make()
-            while len(self._held) > 1 and self._is_full():
-                self.close(next(iter(self._held)))
-            return session
-
-    @contextmanager
-    def without(self, ids: Collection[str]) -> Iterator[None]:
-        """Drop these sessions, and keep any request that is under way in one from running beside the block."""
-        with self._lock:
-            dropped = [self._held.pop(key) for key, each in list(self._held.items()) if each.id in ids]
-        with ExitStack() as locks:
-            for session in dropped:
-                session.cancel_summaries()
-                locks.enter_context(session.lock)
-                session.cancel_summaries()
-            yield
-
-    def take(self, key: Hashable) -> S | None:
-        with self._lock:
-            return self._held.pop(key, None)
-
-    def close(self, key: Hashable) -> None:
-        if session := self.take(key):
-            session.cancel_summaries()
-
-    def _is_full(self) -> bool:
-        return len(self._held) > self._most or sum(each.memory for each in self._held.values()) > self._most_memory
+def _decide_on(
+    situation: Situation, proposal: Proposal | None, planning: Planning, after: int | None = None
+) -> tuple[Decision, int]:
+    """Whether to make a cut that has been planned, and if not, how much of the Work it would have kept."""
+    before = situation.tokens or 0
+    if proposal is None:
+        situation, after = replace(situation, must_cut=False, has_new_summaries=False), before
+    elif after is None:
+        after = planning.tokens(proposal.plan)
+    decision = decide(situation, before - after)
+    if decision.cut or situation.carried is None:
+        return decision, 0
+    return decision, max(round(situation.carried.work) - (before - after), 1)

@@ -6,19 +6,21 @@ from functools import partial
 from hashlib import blake2b
 
 from better_compact.core.history import History, Item
-from better_compact.core.ladder.stubs import STUB_LINE
 from better_compact.core.plan import Fold, Plan, Written, allot, with_summaries, without_summaries
 from better_compact.core.policy import Policy
-from better_compact.core.text import estimate_tokens, to_bytes
-from better_compact.errors import BetterCompactError
+from better_compact.core.text import to_bytes
+from better_compact.core.tokens import estimate_tokens
+from better_compact.engine.session_archive import SessionArchive
 from better_compact.formats.models import known_window
 from better_compact.store import Store
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Cancellation
+from better_compact.summaries.jobs import Job
 from better_compact.summaries.prompts import Summary
 from better_compact.summaries.relevance import Group, groups_of, present_task, prompts_behind, text_of
-from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, Brief, Job, SpendingTotal, Summarizer, write
+from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, SpendingTotal, Summarizer
 from better_compact.summaries.transports import HttpModel
+from better_compact.summaries.writing import Brief, write
 
 _UNKNOWN_MODEL_WINDOW = 8_192
 _UNKNOWN_CALLABLE_WINDOW = 32_000
@@ -28,7 +30,7 @@ _LEAST_NEW_PART = 300
 @dataclass(frozen=True)
 class Summarizing:
     store: Store
-    transcript: str
+    archive: SessionArchive
     history: History
     policy: Policy
 
@@ -36,7 +38,7 @@ class Summarizing:
         """What there is for each of the plan's folds: in the store, else in the plan itself."""
         found = []
         for fold in plan.folds if plan else ():
-            if fold.summarized != fold.items and (stored := self.store.summaries.get(self._key(fold))):
+            if fold.summarized != fold.items and (stored := self._stored(fold)):
                 found.append(Written(stored, fold.items))
             elif fold.summary:
                 found.append(Written(fold.summary, fold.summarized))
@@ -62,23 +64,24 @@ class Summarizing:
         """The summaries that the plan has room for and lacks."""
         # Under `fit` the window is the budget, which says nothing of any model.
         lender = None if self.policy.host.window == self.policy.options.target_tokens else self.policy.host.window
-        asker = Asker(
+        asker_with = partial(
+            Asker,
             summarizer=summarizer,
             window=window_of_side_model(summarizer, lender),
             concurrency=self.policy.options.preset.summarizer_concurrency,
-            memory=_Memory(self.store, self.transcript),
             spent=spent,
         )
         jobs: dict[str, Job] = {}
         for fold, tokens in allot(self.history, plan.folds, room).items():
             new = sorted(set(fold.items).difference(fold.summarized))
             worth_a_call = sum(self.history.items[index].tokens for index in new) >= _LEAST_NEW_PART
-            if worth_a_call and not self.store.summaries.get(key := self._key(fold)):
-                jobs[key] = partial(self._write, fold, new, tokens, asker)
+            if worth_a_call and not self._stored(fold):
+                asker = asker_with(memory=_Memory(self.store, self.archive.transcript, fold.ref))
+                jobs[self._key(fold)] = partial(self._write, fold, new, tokens, asker)
         return jobs
 
     def off_topic(self) -> frozenset[int]:
-        """What digests leave out. Planning cannot wait for a model, so this is always by the lexical score."""
+        """What records leave out. Planning cannot wait for a model, so this is always by the lexical score."""
         if not self.policy.options.relevance_threshold:
             return frozenset()
         every = groups_of(self.history, range(len(self.history.items)))
@@ -100,9 +103,9 @@ class Summarizing:
         if sum(map(estimate_tokens, brief.steps)) < _LEAST_NEW_PART // 2:
             return
         text = write(brief, asker).text
-        # Later plans no longer know the instructions of this one.
-        for key in {self._key(fold), self._key(fold, instructed=False)}:
-            asker.memory[key] = text
+        asker.memory[self._key(fold)] = text
+        if self.policy.options.instructions:
+            asker.memory[self._key(fold, is_private=True)] = text
 
     def _verdicts(self, steps: list[Group], texts: list[str], asker: Asker | None) -> list[bool]:
         task = f"{present_task(self.history)}\n{self.policy.options.instructions}".strip()
@@ -110,36 +113,46 @@ class Summarizing:
 
     def _raw(self, item: Item) -> str:
         """In a history that was compacted before, a stub stands where the content was."""
-        stubs = STUB_LINE.findall(item.body.text)
-        if len(stubs) != 1:
-            return item.content
-        try:
-            archived = self.store.archive.fetch(stubs[0])
-        except BetterCompactError:
-            return item.content
-        if not isinstance(archived, str):
-            return item.content
-        # Text that only quotes a stub keeps its own words.
-        kept = item.content.removesuffix(item.body.content) if STUB_LINE.match(item.body.text) else f"{item.content}\n"
-        return kept + archived
+        return self.archive.original(item).content
 
-    def _key(self, fold: Fold, *, instructed: bool = True) -> str:
-        """Covers the prompts too, so that a summary goes when one that it drew on is edited."""
+    def _stored(self, fold: Fold) -> str | None:
+        """Later plans no longer know the instructions under which a summary was written, and take it all the same."""
+        found = self.store.summaries.get(self._key(fold))
+        if found or self.policy.options.instructions:
+            return found
+        return self.store.summaries.get(self._key(fold, is_private=True))
+
+    def _key(self, fold: Fold, *, is_private: bool = False) -> str:
+        """A hash of all that the side model is shown, so only a session that has all of it finds the summary.
+
+        A private key leaves out the person's instructions, and names the session in their place.
+        """
         items = [*map(self.history.items.__getitem__, fold.items), *prompts_behind(self.history, fold.items)]
-        content = "".join(item.ref for item in items) + (self.policy.options.instructions if instructed else "")
-        return blake2b(to_bytes(content), digest_size=16, person=b"fold").hexdigest()
+        content = "".join(self.archive.original(item).ref for item in items)
+        if is_private:
+            return blake2b(to_bytes(content + self.archive.transcript), digest_size=16, person=b"own fold").hexdigest()
+        return blake2b(to_bytes(content + self.policy.options.instructions), digest_size=16, person=b"fold").hexdigest()
 
 
 @dataclass(frozen=True)
 class _Memory:
     store: Store
     transcript: str
+    fold_ref: str
+    """What is being summarized. A side model can answer after that was erased, and its answer is then not kept."""
 
     def get(self, key: str) -> str | None:
         return self.store.summaries.get(key)
 
     def __setitem__(self, key: str, text: str) -> None:
-        self.store.summaries.put(key, text, self.transcript)
+        if self._is_archived():
+            self.store.summaries.put(key, text, self.transcript)
+            # An erasure removes the archive and then the summaries, so either it or this check finds the new one.
+            if not self._is_archived():
+                self.store.summaries.erase(self.transcript)
+
+    def _is_archived(self) -> bool:
+        return self.store.archive.holds_all(self.transcript, [self.fold_ref])
 
 
 def window_of_side_model(summarizer: Summarizer, lender: int | None = None) -> int:

@@ -3,7 +3,7 @@
     file = reading.read_session(path)       # detects the type; see `SessionFile` for all that it offers
     file.format, file.messages, file.session, file.project, file.model, file.time_of(message), file.recorded()
     rewriting.compact_file(store, path, FileOptions(aggressive=True))
-    rewriting.restore_file(store, path)
+    restoring.restore_file(store, path)
 
 A host's type of file is `FILE_TYPE` in its `files` module. It is a subclass of one of these, from `reading`:
 

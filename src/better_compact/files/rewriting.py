@@ -1,237 +1,34 @@
-"""Compacts a closed file and restores it, without losing a byte."""
+"""Compacts a closed file: plan, archive, verify, back up, and only then write."""
 
 import os
-import stat
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC, Kind
-from better_compact.core.policy import PRESETS, HostState, Options, Preset
-from better_compact.engine.session import Outcome, Session
-from better_compact.engine.status import Report
-from better_compact.errors import BetterCompactError, InvalidInput, SessionInUse
-from better_compact.files.reading import Earlier, LinesFile, SessionFile, nesting_errors, read_session, reading_errors
-from better_compact.formats import Conversation, Format, Message, Patches, apply_patches
-from better_compact.store.backups import Backup, Backups, State, state_of
-from better_compact.store.disk import locked, remove_leftovers, replace_file
+from better_compact.core.history import Kind
+from better_compact.core.host_state import HostState
+from better_compact.core.options import PRESETS, Options, Preset
+from better_compact.core.policy import Reason
+from better_compact.engine.report import Report
+from better_compact.engine.session import SUMMARY_WAIT, Outcome, Rewrite, Session
+from better_compact.errors import BetterCompactError, InvalidInput
+from better_compact.files.reading import LinesFile, SessionFile, nesting_errors, read_session, reading_errors
+from better_compact.files.restoring import (
+    Diverged,
+    original_of,
+    state_now,
+    to_restore,
+)
+from better_compact.files.writing import one_at_a_time, write_back, write_copy
+from better_compact.formats import Format, Message, Patches, apply_patches
+from better_compact.store.backups import Backup, Backups
 from better_compact.store.folder import FolderStore
-from better_compact.store.lineage import refs_shown_in
 
 if TYPE_CHECKING:
     from better_compact.summaries.summarizer import Summarizer
-
-# Puts new lines in a session file's place, without losing a byte that another program wrote.
-
-
-def one_at_a_time(home: Path) -> AbstractContextManager[None]:
-    """Held by whatever rewrites a session's file, or removes what one may need."""
-    return locked(home / "files.lock")
-
-
-def write_back(file: SessionFile, lines: list[bytes]) -> None:
-    """Raises SessionInUse, and changes nothing, unless the file is still closed and as it was read."""
-    with _write_errors(file.path):
-        if file.appends:
-            _append(file, lines)
-        else:
-            _replace(file, lines)
-
-
-def write_copy(path: Path, lines: list[bytes]) -> None:
-    path = Path(os.path.realpath(path))
-    with _write_errors(path):
-        if path.exists() and not path.is_file():
-            raise OSError("it is not a regular file")
-        replace_file(path, lines, mode=stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600)
-
-
-def _replace(file: SessionFile, lines: list[bytes]) -> None:
-    remove_leftovers(file.path)
-    with file.path.open("rb", buffering=1 << 20) as old:
-        status = os.fstat(old.fileno())
-
-        def last_check(temporary: Path) -> None:
-            with temporary.open("rb", buffering=1 << 20) as new:
-                if not _holds(new, lines):
-                    raise OSError("the new file did not read back as it was written")
-            if os.name == "posix" and temporary.stat().st_uid != status.st_uid:
-                os.chown(temporary, status.st_uid, status.st_gid)
-            _ensure_unchanged(file, old)
-            if os.name != "posix":
-                old.close()
-
-        replace_file(file.path, lines, mode=stat.S_IMODE(status.st_mode), check=last_check)
-        # Hosts take no lock, so one may have appended to the old file between the check and the rename.
-        if not old.closed and (late := old.read()):
-            with file.path.open("ab") as new:
-                new.write(late if lines[-1].endswith(b"\n") else b"\n" + late)
-                new.flush()
-                os.fsync(new.fileno())
-
-
-def _append(file: SessionFile, lines: list[bytes]) -> None:
-    size = sum(map(len, file.source.lines))
-    start = max(len(file.source.lines) - 1, 0)
-    more = b"".join(lines[start:])[sum(map(len, file.source.lines[start:])) :]
-    with file.path.open("rb", buffering=1 << 20) as old, file.path.open("ab", buffering=0) as out:
-        _ensure_unchanged(file, old)
-        try:
-            while more:
-                more = more[out.write(more) :]
-            os.fsync(out.fileno())
-        except BaseException:
-            out.truncate(size)
-            raise
-
-
-def _ensure_unchanged(file: SessionFile, opened: BinaryIO) -> None:
-    file.ensure_closed()
-    if not (_holds(opened, file.source.lines) and os.path.samestat(os.fstat(opened.fileno()), file.path.stat())):
-        raise SessionInUse(
-            f"Another program wrote to {file.path} meanwhile. Nothing was changed. Quit that program and retry."
-        )
-
-
-def _holds(opened: BinaryIO, lines: list[bytes]) -> bool:
-    return all(opened.read(len(line)) == line for line in lines) and not opened.read(1)
-
-
-@contextmanager
-def _write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BetterCompactError(
-            f"Cannot write {path}: {error.strerror or error}. Nothing was lost. "
-            "Check the folder, its permissions and the free space, and retry."
-        ) from error
-
-
-# Undoes every compaction of a file, and keeps every turn that came after.
-
-
-def restore_file(store: FolderStore, path: Path) -> bool:
-    """False if there was no compaction to undo."""
-    with one_at_a_time(store.home):
-        file = read_session(path)
-        with file.held():
-            file.ensure_closed()
-            with reading_errors(path):
-                lines = to_restore(store, file)
-            if lines is not None:
-                write_back(file, lines)
-            Backups(store.home).path_of(file.session, file.path).unlink(missing_ok=True)
-            if lines is not None and _is_a_list(file) and (refs := _refs_left(file.with_lines(lines))):
-                raise InvalidInput(
-                    f"{file.path} is as it was before it was compacted under this name, but {refs:,} refs were in it "
-                    "already, and no backup fits those. They still work with `better-compact recall`."
-                )
-            return lines is not None
-
-
-def to_restore(store: FolderStore, file: SessionFile) -> list[bytes] | None:
-    """As `uncompacted`, for a person who asked: a compaction that cannot be undone is an error."""
-    lines = uncompacted(store, file)
-    parts = (part for message in file.messages for part in file.format.parts(message))
-    has_notice = (part.kind is Kind.REMINDER and part.name == NOTICE_TOPIC for part in parts)
-    if lines is None and (any(has_notice) or (_is_a_list(file) and _refs_left(file))):
-        raise InvalidInput(
-            f"{file.path} was compacted, but {store.home} holds no backup that fits it. Nothing was changed. "
-            "If it is a fork or a copy, restore the session that it came from. Else check BETTER_COMPACT_HOME."
-        )
-    return lines
-
-
-def _is_a_list(file: SessionFile) -> bool:
-    """It has no id but its path, and nowhere to mark our notes."""
-    return file.session == str(file.path)
-
-
-def _refs_left(file: SessionFile) -> int:
-    return len(refs_shown_in(Conversation(file.format, file.messages).history))
-
-
-def uncompacted(store: FolderStore, file: SessionFile) -> list[bytes] | None:
-    """The lines of the restored file. None if they are those that it has."""
-    lines = None if file.appends else original_of(Backups(store.home), file, state_now(file))
-    lines = (file.with_lines(lines) if lines else file).restored() or lines
-    return None if lines == file.source.lines else lines
-
-
-def registered_file(store: FolderStore, session: str) -> Path | None:
-    """The file of a session that we have compacted, by its id or the start of it."""
-    exact = store.sessions.get(session)
-    records = [exact] if exact else [record for record in store.sessions.all() if record.id.startswith(session)]
-    paths = [Path(record.source) for record in records if record.source and Path(record.source).is_file()]
-    if len(paths) > 1:
-        raise InvalidInput(f"{len(paths)} sessions have an id that starts with {session!r}. Give more of it.")
-    return paths[0] if paths else None
-
-
-# Joins a file's backup with what the host has added to the file since.
-
-
-class Diverged(InvalidInput):
-    """The file was changed in other ways than by adding to it."""
-
-
-def state_now(file: SessionFile) -> State:
-    return state_of(file.source.lines, file.units)
-
-
-def original_of(backups: Backups, file: SessionFile, now: State) -> list[bytes] | None:
-    """The file with every compaction undone and every later turn kept. None if it has no backup."""
-    own = backups.path_of(file.session, file.path)
-    for path in _candidates(backups, file, now):
-        if backup := backups.load(path):
-            if any(state.digest == now.digest for state in backup.states):
-                return backup.original
-            earlier = _compare(file, backup, now)
-            if (path == own or earlier.is_intact) and (lines := file.unwound(earlier)) is not None:
-                return lines
-    if own.exists():
-        raise Diverged(
-            f"{file.path} was edited after its compaction, so its backup no longer fits it. Nothing was changed. "
-            f"The original is in {own}, after the first line; `zstd -dc` prints it."
-        )
-    return None
-
-
-def _candidates(backups: Backups, file: SessionFile, now: State) -> Iterator[Path]:
-    own = backups.path_of(file.session, file.path)
-    yield from [own] if own.exists() else backups.of_other_files(file.session, file.path)
-    if _is_a_list(file) and any(NOTICE_OPENING.encode() in line for line in file.source.lines):
-        yield from backups.of_other_sessions(file.session, now)
-
-
-def _compare(file: SessionFile, backup: Backup, now: State) -> Earlier:
-    for state in _states(file, backup):
-        if now.units[: len(state.units)] == state.units:
-            return Earlier(backup.original, list(range(len(state.units), len(now.units))), is_intact=True)
-    added = min((_not_in(state, now) for state in backup.states), key=len)
-    return Earlier(backup.original, added, is_intact=False)
-
-
-def _states(file: SessionFile, backup: Backup) -> Iterator[State]:
-    yield from sorted(backup.states, key=lambda state: -len(state.units))
-    # A restore that was killed leaves the original in place, and its backup too.
-    yield state_now(file.with_lines(backup.original))
-
-
-def _not_in(state: State, now: State) -> list[int]:
-    known, added = Counter(state.units), []
-    for at, unit in enumerate(now.units):
-        known[unit] -= 1
-        if known[unit] < 0:
-            added.append(at)
-    return added
-
-
-# Compacts a closed file: plan, archive, verify, back up, and only then write.
 
 KEEP_TOKENS = 25_000
 USUAL_WINDOW = 200_000
@@ -247,6 +44,7 @@ class FileOptions:
     max_tokens: int | None = None
     target_tokens: int | None = None
     keep_tokens: int | None = None
+    keep: tuple[str, ...] = ()
     aggressive: bool = False
     from_backup: bool = False
     dry_run: bool = False
@@ -266,6 +64,7 @@ class FileOptions:
             may_fold=self.may_fold,
             keep_tokens=usual_tail if self.keep_tokens is None else self.keep_tokens,
             target_tokens=self.target_tokens,
+            keep=self.keep,
             instructions=self.instructions,
             relevance_threshold=self.relevance_threshold,
         )
@@ -323,29 +122,36 @@ def _plan(store: FolderStore, file: SessionFile, options: FileOptions, output: P
             store,
             file.session,
             file.format,
-            options=options.for_session(window),
+            options=replace(options.for_session(window), folds_large_calls=file.folds_large_calls),
             # A session from another machine belongs, for `search`, to the folder in which it was compacted.
             project=file.project if file.project and os.path.isdir(file.project) else None,  # noqa: PTH112
+            workspace=file.project,
             source=holder,
             summarizer=options.summarizer,
         )
-        session.update(file.messages, owned=True)
-        calibration, was_known = file.calibration(session.conversation), store.sessions.get(file.session)
+        session.conversation.update(file.messages, owned=True)
+        calibration = file.calibration(session.conversation)
         host = HostState(
-            window=window, model=file.model, overhead=file.overhead, calibration=calibration, way_back=file.way_back
+            window=window,
+            model=file.model,
+            overhead=file.overhead,
+            calibration=calibration,
+            recall_hint=file.recall_hint,
         )
-    outcome = session.rewrite(host, dry_run=options.dry_run)
-    if not options.dry_run and (outcome.plan or (was_known and output)):
-        session.note_file(holder)
-        Backups(store.home).keep_notes(file.session, store.archive.transcript_path(session.record.transcript))
+    rewrite = Rewrite(dry_run=options.dry_run, file=holder)
+    outcome = session.prepare(host, Reason.MANUAL, rewrite=rewrite, wait=SUMMARY_WAIT)
+    # A copy that needed no cut still holds the refs of the earlier ones.
+    is_new_holder = output and store.sessions.get(file.session)
+    if not options.dry_run and (outcome.plan or is_new_holder):
+        record = store.sessions.update(session.status(host).record, lambda record: record.held_by(holder))
+        Backups(store.home).keep_notes(file.session, store.archive.transcript_path(record.transcript))
     if isinstance(file, LinesFile) and (odd := file.source.unreadable):
         which = f"Line {odd[0]}" if len(odd) == 1 else f"Line {odd[0]} and {len(odd) - 1} more"
         outcome = replace(
             outcome, report=_warning(outcome.report, f"{which} could not be read as JSON, and will stay.")
         )
-    if outcome.report.tokens_after > (limit := options.target_tokens or window):
-        why = session.planning(host).does_not_fit(outcome.plan, limit)
-        return replace(outcome, report=_warning(outcome.report, str(why)))
+    if outcome.error:
+        return replace(outcome, report=_warning(outcome.report, str(outcome.error)))
     return outcome
 
 
@@ -362,9 +168,6 @@ def _back_up(backups: Backups, file: SessionFile, new: SessionFile) -> tuple[Pat
         original, warnings = None, (f"The file was edited after its last compaction. Its older backup is now {kept}.",)
     backup = Backup(original or file.source.lines, [state_now(new), before])
     return backups.put(file.session, file.path, backup), warnings
-
-
-# Reads a new file as its host would, before it takes the old one's place.
 
 
 def verify(old: SessionFile, patches: Patches, new: SessionFile) -> None:

@@ -1,15 +1,16 @@
 """The providers' shapes of messages, what tools mean, and facts about models. A host's own shape lies in its folder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import import_module
 from itertools import compress, count
 from operator import is_not
 from typing import Any, ClassVar, cast
 
+from better_compact.core.actions import Action
 from better_compact.core.assembly import Assembler
-from better_compact.core.history import Action, Item, Part, Rule
+from better_compact.core.history import Item, Part
 from better_compact.core.layout import (
     REMOVE,
     Answer,
@@ -23,6 +24,7 @@ from better_compact.core.layout import (
     lead_replies,
 )
 from better_compact.core.plan import Plan
+from better_compact.core.rules import Rule
 from better_compact.errors import InvalidInput
 from better_compact.formats import tools
 from better_compact.formats.models import rules_of
@@ -79,8 +81,8 @@ class Format(ABC):
         """Adjust the patches as a whole, for what no single message can settle."""
 
 
-def without(arguments: Mapping[str, Any], omit: Sequence[str]) -> dict[str, Any]:
-    return {key: value for key, value in arguments.items() if key not in omit}
+def without(fields: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in keys}
 
 
 def seconds_of(stamp: object) -> float | None:
@@ -105,8 +107,6 @@ class Conversation:
     def __init__(self, format: Format, messages: Sequence[Message] = ()) -> None:
         """Takes `messages` as they are, so the caller must not change them afterwards."""
         self.format = format
-        self.learned_rules = Rule.NONE
-        """Those that the provider's refusals have shown, where the model's name did not. `address` applies them."""
         self._rules = format.rules
         self.messages: list[Message] = []
         self._parts: list[Sequence[Part]] = []
@@ -147,15 +147,19 @@ class Conversation:
             self._layout, self._offers = None, (None, {})
         self._take_history()
 
-    def address(self, model: str | None) -> None:
-        """Follow the rules of the model that the next request goes to."""
-        rules = (self.format.rules | rules_of(model) if model else self._rules) | self.learned_rules
+    def address(self, model: str | None, learned: Rule = Rule.NONE) -> None:
+        """Follow the rules of the model that the next request goes to, and those `learned` from its refusals."""
+        rules = (self.format.rules | rules_of(model) if model else self._rules) | learned
         if rules != self._rules:
-            self._rules, self._layout = rules, None
-            self._assembler = self._new_assembler()
-            for parts in self._parts:
-                self._assembler.add(parts)
-            self._take_history()
+            self._rules = rules
+            self._reassemble()
+
+    def reread(self, indexes: Collection[int]) -> None:
+        """For messages that have not changed, where the format has learned more of them."""
+        for at in indexes:
+            self._parts[at] = self.format.parts(self.messages[at])
+        if indexes:
+            self._reassemble()
 
     def note_request(self, now: float) -> None:
         """Messages that do not say when they were written are dated by the first request that carries them."""
@@ -165,6 +169,12 @@ class Conversation:
     def time_of(self, item: Item) -> float | None:
         at = item.place.message
         return self.format.time_of(self.messages[at]) or (self._sent_at[at] if at < len(self._sent_at) else None)
+
+    def _reassemble(self) -> None:
+        self._assembler, self._layout = self._new_assembler(), None
+        for parts in self._parts:
+            self._assembler.add(parts)
+        self._take_history()
 
     def _take_history(self) -> None:
         flaws, self.history = self.history.flaws, self._assembler.history()
@@ -207,9 +217,25 @@ class Conversation:
         self._patches = patches if self.reuses_patches else None
         return patches
 
+    def repeated(self, plan: Plan | None, stop: int, question: str) -> Patches:
+        """What to change so that the request which held the messages before `stop` goes out again, with a question."""
+        # A message that must lead a reply cannot be followed by the question.
+        while stop > 1 and any(part.leads_reply for part in self._parts[stop - 1]):
+            stop -= 1
+        patches = {**self.patches(plan), **{at: [] for at in range(stop, len(self.messages))}}
+        # The cache markers of the newer messages go back to where the last request had them.
+        self.format.finish(self.messages, patches)
+        patches[stop] = [self.format.note(Note(question), self.messages[stop])]
+        return patches
+
+    @property
+    def takes_a_question(self) -> bool:
+        """Whether a user's message may follow the end of a request."""
+        return Rule.ROLES_ALTERNATE not in self._rules
+
     def _lay_out(self, plan: Plan | None) -> Layout:
         history = self.history
-        layout = lay_out(history, plan, self._rules)
+        layout = lay_out(history, plan)
         for at, text in self.offers(plan).items():
             layout.after[at].append(Note(text))
         if plan or any(history.flaws):
@@ -258,7 +284,7 @@ def apply_patches(messages: Sequence[Any], patches: Patches) -> list[Any]:
 
 
 def _identity(parts: Sequence[Part]) -> list[tuple[object, ...]]:
-    return [(part.kind, part.content, part.call_id, part.failed, part.pinned) for part in parts]
+    return [(part.kind, part.content, part.call_id, part.failed, part.pinned, part.typed) for part in parts]
 
 
 def _plain_copy(value: Any, depth: int) -> Any:

@@ -4,20 +4,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from better_compact.core.history import PAIRED_CALLS, Attachment, Kind, Part, Rule
+from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.formats import Format, Message, Patches, blocks, without
-from better_compact.formats.blocks import Block, assistant_text_part, text_of, user_text_part
-from better_compact.formats.blocks import sealed_reasoning as sealed_reasoning
+from better_compact.core.rules import PAIRED_CALLS, Rule
+from better_compact.formats import Format, Message, Patches, authorship, blocks, without
+from better_compact.formats.blocks import Block, assistant_text_part, sealed_reasoning, text_of
 
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
-_TOPICS = (
-    "The user hasn't heard from you in a while",
-    "The task tools haven't been used",
-    "The TodoWrite tool hasn't been used",
-    "<total_tokens>",
-)
-"""How the reminders start that Claude Code repeats."""
 _LOADS_TOOLS = "tool_search_tool"
 
 
@@ -35,7 +28,7 @@ class AnthropicFormat(Format):
         if role in ("system", "developer"):
             return [_system_part(message, content)]
         read = assistant_part if role == "assistant" else user_part
-        return [read(block, slot) for slot, block in enumerate(content)] or [Part(Kind.BLANK)]
+        return authorship.in_company([read(block, slot) for slot, block in enumerate(content)]) or [Part(Kind.BLANK)]
 
     def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
         if changes[0][0].leads_reply:
@@ -86,11 +79,8 @@ def _system_part(message: Message, content: list[Block]) -> Part:
     part = Part(Kind.SYSTEM, 0, text, leads_reply=True)
     if not text.strip() or message.get("output_config") or any(block["type"] != "text" for block in content):
         return part
-    topic = "passing" if _is_passing(message) else next((each for each in _TOPICS if text.startswith(each)), "")
-    if not topic and (reminder := user_text_part(text, 0)).kind is Kind.REMINDER:
-        # An order can be wrapped as a reminder too, so one of no known topic yields only to its own repetition.
-        topic = reminder.name or part.ref
-    return replace(part, kind=Kind.REMINDER, name=topic, hashed_as=Kind.SYSTEM) if topic else part
+    topic = "passing" if _is_passing(message) else authorship.system_topic(part)
+    return replace(part, kind=Kind.REMINDER, name=topic) if topic else part
 
 
 def assistant_part(block: Block, slot: int) -> Part:
@@ -109,8 +99,7 @@ def assistant_part(block: Block, slot: int) -> Part:
             # Code that runs on the server can call the client's tools.
             return replace(call, tie=str(block["caller"].get("tool_id", ""))) if block.get("caller") else call
         case "compaction" if block.get("content"):
-            summary, whole = text_of(block, "content"), blocks.unknown_text(block)
-            return Part(Kind.SPEECH, slot, summary, pinned=True, checkpoint=True, hashed_text=whole)
+            return Part(Kind.SPEECH, slot, text_of(block, "content"), pinned=True, checkpoint=True)
     kind, text = text_of(block, "type"), blocks.unknown_text(block)
     if kind not in _SERVER_CALLS and not kind.endswith("_tool_result"):
         return Part(Kind.SPEECH, slot, text, pinned=True)
@@ -122,13 +111,13 @@ def assistant_part(block: Block, slot: int) -> Part:
 def reasoning_part(slot: object, text: str, seal: object, *, bound: bool = False) -> Part:
     """Where the text is omitted, its signature or id stands for it, so that each has a ref of its own."""
     if text or not (seal and isinstance(seal, str)):
-        return Part(Kind.REASONING, slot, text, bound=bound)
-    return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(seal),), bound=bound, hashed_text="")
+        return Part(Kind.REASONING, slot, text, bound=bound, remark=authorship.remark_in(text, seal))
+    return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(seal),), bound=bound)
 
 
 def user_part(block: Block, slot: int) -> Part:
     if block["type"] in blocks.TEXT_TYPES:
-        return user_text_part(text_of(block), slot)
+        return authorship.prompt(text_of(block), slot)
     if block["type"] == "tool_result":
         content = block.get("content")
         text, attachments = blocks.flatten(content)
@@ -149,7 +138,7 @@ def user_part(block: Block, slot: int) -> Part:
 def edit_block(block: Block, change: Change) -> Block:
     match block["type"]:
         case "tool_use":
-            return {**block, "id": change.call_id or block["id"], "input": without(block["input"], change.omit)}
+            return {**block, "id": change.call_id or block["id"]}
         case "tool_result":
             result = {**block, "tool_use_id": change.call_id or block["tool_use_id"]}
             if change.text is not None:

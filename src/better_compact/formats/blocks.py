@@ -9,7 +9,7 @@ from typing import Any
 
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change
-from better_compact.core.text import readable, without_elements
+from better_compact.core.text import readable
 from better_compact.formats import Message, Patches
 
 # The sizes of content that is not text.
@@ -63,33 +63,6 @@ Block = dict[str, Any]
 TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
 CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
 _UNMARKABLE = frozenset({"thinking", "redacted_thinking"})
-
-_WRAPPED = re.compile(r"\s*<([\w-]+)[\s>]")
-_TAGS = {
-    "system-reminder": Kind.REMINDER,
-    "environment_context": Kind.REMINDER,
-    "local-command-caveat": Kind.REMINDER,
-    "ide_opened_file": Kind.EVENT,
-    "task-notification": Kind.EVENT,
-    "subagent_notification": Kind.EVENT,
-    "local-command-stdout": Kind.EVENT,
-    "local-command-stderr": Kind.EVENT,
-    "bash-stdout": Kind.EVENT,
-}
-_LATER_TAGS = {
-    **dict.fromkeys(("environment_details", "user_instructions", "permissions", "system_reminder"), Kind.REMINDER),
-    **dict.fromkeys(("ide_selection", "ide_diagnostics", "new-diagnostics", "user-prompt-submit-hook"), Kind.EVENT),
-    **dict.fromkeys(("teammate-message", "turn_aborted", "user_shell_command", "bash-stderr"), Kind.EVENT),
-}
-"""Version 1 took these for typed text."""
-_LATER_OPENINGS = {
-    "# AGENTS.md instructions for ": Kind.REMINDER,
-    "Stop hook feedback:": Kind.EVENT,
-    "This session is being continued from a previous conversation": Kind.RECORD,
-}
-_CLOSED_BY = {"bash-stdout": "bash-stderr"}
-_SKILL_OPENINGS = ("Base directory for this skill: ", "<skill>\n<name>")
-_TODO_REMINDER = re.compile(r"TodoWrite tool hasn't been used|task tools haven't been used")
 
 
 def blocks_of(content: Any, text_type: str = "text") -> list[Block]:
@@ -218,36 +191,5 @@ def _markable_blocks(messages: Sequence[Message], patches: Patches, near: int) -
                         yield at, position, slot
 
 
-# Tells what a person typed from what a host put in their mouth. In doubt, it was typed.
-
-
-def user_text_part(text: str, slot: Any) -> Part:
-    if not text.strip():
-        return Part(Kind.BLANK, slot)
-    if text.startswith(_SKILL_OPENINGS) and "\nARGUMENTS:" not in text:
-        return Part(Kind.SKILL, slot, text)
-    opening = _WRAPPED.match(text)
-    tag = opening[1] if opening else ""
-    if tag in _TAGS and _is_one_element(text, tag):
-        return Part(_TAGS[tag], slot, text, name=_topic(tag, text))
-    kind = next((kind for start, kind in _LATER_OPENINGS.items() if text.startswith(start)), None)
-    if tag and not without_elements(text, (*_TAGS, *_LATER_TAGS)).strip():
-        kind = (_TAGS | _LATER_TAGS).get(tag)
-    if kind is None:
-        return Part(Kind.PROMPT, slot, text)
-    return Part(kind, slot, text, name=tag if tag == "environment_details" else "", hashed_as=Kind.PROMPT)
-
-
 def assistant_text_part(text: str, slot: Any) -> Part:
     return Part(Kind.SPEECH, slot, text) if text.strip() else Part(Kind.BLANK, slot)
-
-
-def _is_one_element(text: str, tag: str) -> bool:
-    """Typed words could stand after an element, or between two."""
-    endings = (f"</{tag}>", f"</{_CLOSED_BY.get(tag, tag)}>")
-    return text.rstrip().endswith(endings) and text.count(f"</{tag}>") == 1
-
-
-def _topic(tag: str, text: str) -> str:
-    """A reminder with no topic is superseded only by its own repetition."""
-    return "todo" if tag == "system-reminder" and _TODO_REMINDER.search(text, 0, 200) else ""

@@ -1,159 +1,27 @@
-"""What surrounds a history on the wire: the request's body, the provider's usage, and its refusals."""
+"""A request's body, cut into pieces that stay JSON text. What is not replaced goes out as it came."""
 
-import base64
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import msgspec
 from msgspec import Raw
 
-from better_compact.core.history import Payload, Rule
-from better_compact.core.ledger import SHORT_TTL
+from better_compact.core.prices import SHORT_TTL
 from better_compact.errors import InvalidInput
 from better_compact.formats import Message, Patches
 from better_compact.formats.models import family_of, usual_cache_ttl
-
-# What a provider's refusal asks for, in any of the wordings that are in use.
-
-_NUMBER = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,10})"
-_LEAST_WINDOW = 1_000
-_FEW_PICTURES = 20
-"""Above this many, Anthropic accepts only small ones."""
-
-
-def _any_of(*wordings: str) -> re.Pattern[str]:
-    """`#` stands for the number that is wanted."""
-    return re.compile("|".join(wordings).replace("#", _NUMBER), re.IGNORECASE)
-
-
-_TOO_LONG = _any_of(
-    r"(?:prompt|input|conversation|messages?)(?: is| are)? too long",
-    r"context (?:length|window|limit|size)|context_?(?:length|window)_?exceeded|exceed_context_size",
-    r"maximum (?:number of tokens|(?:allowed )?(?:prompt|input) (?:length|tokens))",
-    r"(?:prompt|input) exceeds max",
-    r"(?:prompt|input) (?:token count|tokens|length)\b.{0,60}(?:exceed|longer than|should be|must be)",
-    r"exceed(?:s|ed)\b.{0,30}token limit|token limit (?:exceeded|reached)|too many (?:input |prompt )?tokens",
-    r"reduce the length of the (?:messages|prompt|input)",
-    r"max_prompt_tokens_exceeded|maximum model length|`inputs` tokens \+",
-    r"request too large for .{0,200}tokens per minute",
-)
-_NOT_ITS_SIZE = _any_of(r"rate.?limit (?:reached|exceeded)|throttl|too many requests|please wait")
-_STATED_WINDOW = _any_of(
-    r"tokens > # maximum",
-    r"context limit: \d+ \+ \d+ > #",
-    r"with # maximum context",
-    r"should be \[\d+, ?#\]",
-    r"must be (?:<=|less than) #",
-    # MiniMax's "limit (2013)" is an error code.
-    r"(?:(?:context|input|prompt|model) (?:length|size|window|tokens)|tokens allowed|limit(?! \())"
-    r"(?: is| of|:)? (?:only )?\(?#"
-    r"(?![\d,]*\)?(?: tokens\)?)? (?:exceeds|is longer))",
-    r"\bn_ctx\W{1,3}#",
-)
-_COUNTS_THE_REPLY = _any_of(r"max_(?:new_|completion_)?tokens|in the (?:completion|output)|for the completion|\d \+ \d")
-
-_MANY_PICTURES = _any_of(
-    r"too (?:many|much) (?:images|media)|number of images|image count|images? (?:limit|per (?:request|prompt))",
-    r"(?:at most|up to|maximum of|more than) \d+ image",
-)
-_MOST = _any_of(r"> #", r"(?:maximum|max|limit|at most|up to|more than)\D{0,40}#")
-_MANY_PAGES = _any_of(r"maximum of # PDF pages")
-_LARGE_PICTURE = _any_of(
-    r"image (?:exceeds|dimensions? exceeds?|(?:file )?size exceeds|is too (?:large|big)|too large)"
-)
-_MANY_BYTES = _any_of(
-    r"request_too_large|(?:entity|payload|body|request)(?: is)? too (?:large|big)",
-    r"(?:body|payload|request)(?: size)? (?:exceeds|exceeded|is larger)|total image size",
-)
-_BYTES = re.compile(rf"{_NUMBER}(?:\.\d+)? ?(bytes|Ki?B|Mi?B)", re.IGNORECASE)
-_STALE_THINKING = _any_of(r"signature.{0,20}thinking|thinking.{0,80}prefix")
-_BROKEN_RULES = {
-    Rule.ROLES_ALTERNATE: _any_of(r"unexpected role .{1,3}user.{1,3} after role .{1,3}tool|roles must alternate"),
-    Rule.REASONING_STAYS_WITH_REPLY: _any_of(
-        r"(?:reasoning_content|thinking).{0,60}must be passed back|missing .?reasoning_content"
-    ),
-}
-
-
-class TooLong(NamedTuple):
-    window: int | None = None
-    """The limit in tokens, where the provider named it."""
-    counts_reply: bool = False
-    """Whether the room that the request asked for its reply comes out of that limit."""
-
-
-class TooManyBytes(NamedTuple):
-    limit: int | None = None
-
-
-class StaleThinking(NamedTuple):
-    """It is bound to another prefix."""
-
-
-Refusal = TooLong | TooManyBytes | Payload | StaleThinking | Rule
-"""One that another request can answer."""
-
-
-def refusal_in(status: int, body: bytes) -> Refusal | None:
-    text = body.decode(errors="replace").replace("\\u003e", ">").replace("\\u003c", "<")
-    if payload := _payload_in(text):
-        return payload
-    if _TOO_LONG.search(text) and not _NOT_ITS_SIZE.search(text):
-        stated = (number for found in _STATED_WINDOW.finditer(text) if (number := _number(found)) >= _LEAST_WINDOW)
-        return TooLong(next(stated, None), bool(_COUNTS_THE_REPLY.search(text)))
-    if status == 413 or _MANY_BYTES.search(text):
-        return TooManyBytes(_least_bytes(text))
-    if _STALE_THINKING.search(text):
-        return StaleThinking()
-    return next((rule for rule, wording in _BROKEN_RULES.items() if wording.search(text)), None)
-
-
-def _payload_in(text: str) -> Payload | None:
-    if found := _MANY_PAGES.search(text):
-        return Payload("application/pdf", most=_number(found))
-    if "many-image" in text:
-        return Payload("image/", most=_FEW_PICTURES)
-    if found := _MANY_PICTURES.search(text):
-        stated = _MOST.search(text, max(found.start() - 30, 0))
-        # With no number, any that is too high: fewer than are in view are kept.
-        return Payload("" if "document" in text else "image/", most=_number(stated) if stated else 10**9)
-    if _LARGE_PICTURE.search(text):
-        # Pixels are not known here, so a limit on them takes every picture.
-        return Payload("image/", largest=_least_bytes(text) or 0)
-    return None
-
-
-def _number(found: re.Match[str]) -> int:
-    return int("".join(found.groups("")).replace(",", ""))
-
-
-def _least_bytes(text: str) -> int | None:
-    """Of the sizes that a refusal names, the least is the limit."""
-    units = {"b": 1, "k": 1_000, "m": 1_000_000}
-    sizes = (int(number.replace(",", "")) * units[unit[0].lower()] for number, unit in _BYTES.findall(text))
-    return min(filter(None, sizes), default=None)
-
-
-MAX_VALUES = 5_000_000
-MAX_MESSAGES = 100_000
+from better_compact.formats.refusals import MAX_MESSAGES, MAX_VALUES
 
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _ELEMENTS = msgspec.json.Decoder(list[Raw])
 _SERVER_STATE = ("previous_response_id", "conversation")
 _OVERHEAD = ("system", "instructions", "tools", "functions")
 _STATED_LIFETIME = re.compile(rb'"ttl"\s*:\s*"(\d{1,3})([mh])"')
+_MARKER = re.compile(rb'"cache_control"\s*:\s*\{')
 _MARKED_MESSAGES = 4
-
-_LONGEST_EVENT = 8_000_000
-_BEDROCK_CHUNK = b'{"bytes":"'
-_CACHED_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
-
-
-# A request's body, cut into pieces that stay JSON text. What is not rewritten is neither parsed nor spelled anew.
 
 
 class Api(NamedTuple):
@@ -202,7 +70,7 @@ class RequestBody:
             except msgspec.DecodeError:
                 fields, history = _split_slowly(data, api.history_key)
             body = cls(api, fields, history)
-            relies_on_server = any(map(body.field, _SERVER_STATE))
+            relies_on_server = any(map(body.field, _SERVER_STATE)) or _continues_a_thread(body.field("thread"))
         except RecursionError:
             raise InvalidInput("A request nests too deeply to be read.") from None
         except ValueError:
@@ -226,9 +94,21 @@ class RequestBody:
         return next((tokens for tokens in asked if type(tokens) is int and tokens > 0), 0)
 
     @property
+    def speed(self) -> str:
+        """Anthropic's fast mode, or OpenAI's service tier."""
+        asked = map(self.field, ("speed", "service_tier"))
+        return next((speed[:20] for speed in asked if isinstance(speed, str)), "")
+
+    @property
     def overhead(self) -> list[Raw]:
         """The system prompt and the tool definitions."""
         return [self.fields[name] for name in _OVERHEAD if name in self.fields]
+
+    @property
+    def marks_its_history(self) -> bool:
+        """Whether a cache marker covers most of the messages."""
+        later = self.history[len(self.history) // 2 :]
+        return bool(self.field("cache_control")) or any(map(_MARKER.search, reversed(later)))
 
     @property
     def cache_lifetime(self) -> float | None:
@@ -279,6 +159,11 @@ def spell(value: Any) -> Raw:
     return Raw(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace"))
 
 
+def _continues_a_thread(thread: object) -> bool:
+    """Only the request that creates a thread holds all of its messages."""
+    return bool(thread) and not (isinstance(thread, dict) and thread.get("type") == "create")
+
+
 def _is_list(piece: Raw | None) -> bool:
     return piece is not None and bytes(memoryview(piece)[:1]) == b"["
 
@@ -291,50 +176,3 @@ def _split_slowly(data: bytes, history_key: str) -> tuple[dict[str, Raw], list[R
     history = fields.get(history_key)
     pieces = {key: spell(None if key == history_key else value) for key, value in fields.items()}
     return pieces, list(map(spell, history)) if isinstance(history, list) else []
-
-
-# What a provider's answer says about the size of the request.
-
-
-class UsageReader:
-    """Fed an answer as it passes, whole or as a stream of events. Holds one event at most."""
-
-    def __init__(self, content_type: str) -> None:
-        self.input_tokens: int | None = None
-        """The whole prompt, cached parts too."""
-        self.too_long = False
-        """OpenAI can refuse inside a stream that began well."""
-        # ChatGPT's backend streams without saying so.
-        self._is_stream = "json" not in content_type
-        self._is_framed = "amazon.eventstream" in content_type
-        """Bedrock wraps each event in base64, and that in a binary frame."""
-        self._held = bytearray()
-
-    def feed(self, chunk: bytes) -> None:
-        *ends, rest = chunk.split(b"}" if self._is_framed else b"\n") if self._is_stream else [chunk]
-        for end in ends:
-            self._held += end
-            self.finish()
-        if len(self._held) <= _LONGEST_EVENT:
-            self._held += rest
-
-    def finish(self) -> None:
-        event, self._held = self._held, bytearray()
-        with suppress(ValueError, TypeError, AttributeError, RecursionError):
-            if self._is_framed:
-                event = bytearray(base64.b64decode(event.partition(_BEDROCK_CHUNK)[2].partition(b'"')[0]))
-            if b'put_tokens"' in event or b'"prompt_tokens"' in event or b'"error"' in event:
-                self._read(json.loads(event.removeprefix(b"data:")))
-
-    def _read(self, event: Any) -> None:
-        answer = event.get("response") or (event.get("message") if event.get("type") == "message_start" else event)
-        if error := answer.get("error") or (answer.get("type") == "error" and answer):
-            self.too_long |= isinstance(refusal_in(200, json.dumps(error).encode()), TooLong)
-        usage = answer.get("usage") or {}
-        # Tools that run on the server add each of their rounds to the count. Anthropic's first figure is before them.
-        ran_tools = any((usage.get("server_tool_use") or {}).values())
-        if ran_tools or (self.input_tokens and event.get("type") == "message_delta"):
-            return
-        count = usage.get("prompt_tokens") or sum(usage.get(key) or 0 for key in ("input_tokens", *_CACHED_COUNTS))
-        if isinstance(count, int) and 0 < count < 10**9:
-            self.input_tokens = count

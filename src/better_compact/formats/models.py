@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from better_compact.core.history import Rule
-from better_compact.core.ledger import LONG_TTL, Prices, Tier
+from better_compact.core.prices import LONG_TTL, Prices, Tier
+from better_compact.core.rules import Rule
 from better_compact.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ _LONG_CONTEXT_SUFFIX = "[1m]"
 _GPT_5_WINDOW, _GPT_5_INPUT_LIMIT = 400_000, 272_000
 _FIRST_BINDING_CLAUDE = (5, 1)
 _FIRST_GPT_WITH_LIFETIME = (5, 6)
-_RULES = {"deepseek": Rule.REASONING_STAYS_WITH_REPLY, "mistral": Rule.ROLES_ALTERNATE}
+_FIRST_GPT_THAT_DROPS_REASONING = (6, 0)
+_BEDROCK_PROFILE = "application-inference-profile"
 _DEEPSEEK_CACHE_TTL = 86_400
 """It promises "hours to days"."""
 
@@ -28,7 +29,7 @@ _DEEPSEEK_CACHE_TTL = 86_400
 
 
 _FAMILIES = {
-    "claude": r"claude|(?:opus|sonnet|haiku|fable|mythos)(?=-\d)",
+    "claude": r"claude|(?:opus|sonnet|haiku|fable|mythos)(?=-\d|-latest|(?:plan)?$)",
     "gpt": r"gpt(?=-)|o[134](?![a-z0-9])",
     "gemini": "gemini",
     "deepseek": "deepseek",
@@ -42,7 +43,14 @@ _FAMILIES = {
 _FAMILY = re.compile(rf"(?<![a-z0-9])(?:{'|'.join(f'(?P<{name}>{words})' for name, words in _FAMILIES.items())})")
 _VERSION = re.compile(r"(?<![a-z\d])[vkm]?(\d{1,2})(?:[-.](\d{1,2}))?(?![\da-z])")
 _PLATFORM_SUFFIX = re.compile(r"(?:-v?\d+(?::\d+)+|(?<=\d)-v1|@[\w-]+|:[a-z]+|:\d+)$")
+_SIZE = re.compile(r"\d+b\b")
 _DATE = re.compile(r"-\d{4}-\d\d-\d\d")
+_SELF_HOSTED = re.compile(
+    r"(?:^|/)(?:ollama|lm[-_]?studio|llama[-_.]?cpp|(?:hosted_)?vllm|hf\.co)\w*[/:]"
+    r"|:(?:latest|cloud|e?[\d.x]+b)(?![a-z])"
+    r"|(?<![a-z0-9])(?:gguf|mlx|awq|gptq|distill|i?q\d_\w+|bf16|fp16)(?![a-z0-9])"
+)
+"""A local server's name, one of Ollama's tags, or a mark of repackaged weights."""
 _MAKERS = ("anthropic", "deepseek", "google", "minimax", "mistral", "moonshotai", "openai", "x-ai", "zhipuai")
 _RELEASE_WORDS = frozenset({"claude", "latest", "preview", "exp", "thinking"})
 _NOT_FOR_AGENTS = frozenset({"audio", "embedding", "image", "live", "ocr", "oss", "realtime", "transcribe", "tts"})
@@ -55,6 +63,8 @@ class _Name(NamedTuple):
     version: tuple[int, int] | None = None
     line: frozenset[str] = frozenset()
     """The words that tell one model of a generation from another, such as "opus" or "mini"."""
+    is_self_hosted: bool = False
+    """Open weights are served with any window and any cache, whatever their maker's own service has."""
 
 
 @lru_cache(maxsize=1_024)
@@ -63,14 +73,16 @@ def _parsed(model: str) -> _Name:
     bare = _PLATFORM_SUFFIX.sub("", whole.rpartition("/")[2])
     # As in "openai:gpt-5" and "us.anthropic.claude-opus-5".
     start = max((at.end() for at in re.finditer(r"[.:](?=[a-z])", bare) if _FAMILY.match(bare, at.end())), default=0)
-    found = _FAMILY.search(bare, start)
+    found, is_self_hosted = _FAMILY.search(bare, start), bool(_SELF_HOSTED.search(whole))
     if found is None:
         in_path = _FAMILY.search(whole)
-        return _Name(bare, in_path.lastgroup or "" if in_path else "")
+        return _Name(bare, in_path.lastgroup or "" if in_path else "", is_self_hosted=is_self_hosted)
     bare = bare[start:] if found.lastgroup == "mistral" else bare[found.start() :]
     version = _VERSION.search(_DATE.sub("", bare))
     line = frozenset(re.findall(r"[a-z]{3,}", bare)) - _RELEASE_WORDS
-    return _Name(bare, found.lastgroup or "", (int(version[1]), int(version[2] or 0)) if version else None, line)
+    numbers = (int(version[1]), int(version[2] or 0)) if version else None
+    # Claude's weights are not open, whatever gateway serves it.
+    return _Name(bare, found.lastgroup or "", numbers, line, is_self_hosted and found.lastgroup != "claude")
 
 
 def family_of(model: str | None) -> str:
@@ -79,21 +91,36 @@ def family_of(model: str | None) -> str:
 
 
 def binds_reasoning(model: str | None) -> bool:
-    """Whether the model ties each thinking block to everything before it."""
+    """Whether an edit of the history voids the model's reasoning after it, be that by a refusal or in silence."""
     name = _parsed(model or "")
-    return name.family == "claude" and (name.version or (0, 0)) >= _FIRST_BINDING_CLAUDE
+    drops_it = name.family == "gpt" and (name.version or (0, 0)) >= _FIRST_GPT_THAT_DROPS_REASONING
+    return drops_it or _refuses_stale_thinking(model or "")
+
+
+def _refuses_stale_thinking(model: str) -> bool:
+    """A name with no version may stand for the newest. A Bedrock profile does not even tell the maker."""
+    name = _parsed(model)
+    if name.family == "claude":
+        return name.version is None or name.version >= _FIRST_BINDING_CLAUDE
+    return _BEDROCK_PROFILE in model
 
 
 def rules_of(model: str) -> Rule:
     """They follow the model, whatever dialect it is reached in."""
-    if binds_reasoning(model):
+    name = _parsed(model)
+    if _refuses_stale_thinking(model):
         return Rule.REASONING_BINDS_PREFIX
-    return _RULES.get(family_of(model), Rule.NONE)
+    # Mistral's rule is in the chat template that comes with the weights. DeepSeek's is its service's own.
+    if name.family == "mistral":
+        return Rule.ROLES_ALTERNATE
+    return Rule.REASONING_STAYS_WITH_REPLY if name.family == "deepseek" and not name.is_self_hosted else Rule.NONE
 
 
 def usual_cache_ttl(model: str | None) -> float | None:
     """Seconds that the prompt cache lasts by default, where the provider states it."""
     name = _parsed(model or "")
+    if name.is_self_hosted:
+        return None
     if name.family == "gpt":
         return 1_800 if (name.version or (0, 0)) >= _FIRST_GPT_WITH_LIFETIME else None
     return {"claude": 300, "deepseek": _DEEPSEEK_CACHE_TTL}.get(name.family)
@@ -149,13 +176,17 @@ def _listed(model: str) -> "ModelInfo | None":
     from genai_prices.data_snapshot import get_snapshot
 
     name = _parsed(model)
+    if name.is_self_hosted:
+        return None
     # Some gateways spell Claude's versions with a dot.
     for spelling in (name.bare, name.bare.replace(".", "-")):
         try:
             info = get_snapshot().find_provider_model(spelling, None, None, None)[1]
         except LookupError:
             continue
-        # The table matches by prefix, and so takes a later version for the one that it knows.
+        # The table matches by prefix, and so takes a later version, or another size, for the one that it knows.
+        if _SIZE.findall(name.bare) not in ([], _SIZE.findall(info.id.lower())):
+            continue
         version = _parsed(info.id).version
         if not (name.version and version and name.version > version and _relative(model) not in (None, info)):
             return info
@@ -167,8 +198,7 @@ def _relative(model: str) -> "ModelInfo | None":
     """Of the same line if there is one, and then the newest that is not newer."""
     name = _parsed(model)
     version = name.version
-    if version is None or name.line & _NOT_FOR_AGENTS or re.search(r"\db\b", name.bare):
-        # Open weights are served with any window, at any price.
+    if version is None or name.line & _NOT_FOR_AGENTS or name.is_self_hosted or _SIZE.search(name.bare):
         return None
 
     def likeness(entry: "tuple[_Name, ModelInfo]") -> tuple[object, ...]:
@@ -201,11 +231,15 @@ def _table() -> "list[tuple[_Name, ModelInfo]]":
 
 
 @lru_cache(maxsize=256)
-def list_prices(model: str | None, cache_ttl: float | None) -> Prices | None:
-    """For a cache of that lifetime. None for a model whose prices are not known."""
+def list_prices(model: str | None, cache_ttl: float | None, speed: str = "") -> Prices | None:
+    """For a cache of that lifetime, and a `speed` such as "fast", "priority" or "flex". None where they are unknown."""
     info = model_info(model) if model else None
-    listed = info.get_prices(datetime.now(UTC)) if info else None
-    if listed is None or not listed.input_mtok:
+    if info is None:
+        return None
+    # Some hosts and gateways offer fast mode as a model of its own.
+    speed = speed or ("fast" if "fast" in _parsed(model or "").line else "")
+    listed = info.get_prices(datetime.now(UTC), {"speed": speed, "service_tier": speed} if speed else None)
+    if not listed.input_mtok:
         return None
     long_write = listed.cache_write_1h_mtok if (cache_ttl or 0) >= LONG_TTL else None
     rates = (

@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from better_compact.core.history import PAIRED_CALLS, Kind, Part, Rule
+from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.core.text import readable
-from better_compact.formats import Format, Message, Patches, blocks, without
+from better_compact.formats import Format, Message, Patches, authorship, blocks, without
 from better_compact.formats.anthropic import edit_block, joined, user_part
 from better_compact.formats.blocks import assistant_text_part, sealed_reasoning
 from better_compact.formats.tools import looks_failed
@@ -55,9 +56,9 @@ class OpenAIChatFormat(Format):
         rewritten = without(message, [part.slot for part, _ in changes if part.kind is Kind.REASONING])
         if in_content := [(part, change) for part, change in changes if isinstance(part.slot, int)]:
             rewritten["content"] = blocks.rewrite_blocks(message["content"], in_content, edit_block) or None
-        if in_calls := {part.slot[1]: change for part, change in changes if part.kind is Kind.CALL}:
+        if new_ids := {part.slot[1]: change.call_id for part, change in changes if change.call_id}:
             calls = enumerate(message["tool_calls"])
-            rewritten["tool_calls"] = [_edit_call(call, in_calls[at]) if at in in_calls else call for at, call in calls]
+            rewritten["tool_calls"] = [{**call, "id": new_ids.get(at, call["id"])} for at, call in calls]
         return rewritten
 
     def note(self, note: Note, beside: Message) -> Message:
@@ -86,13 +87,15 @@ def _reasoning_parts(message: Message, *, beside_calls: bool) -> list[Part]:
 
 
 def _reasoning_part(key: str, value: Any, bound: bool) -> Part:
-    whole = readable({key: value})
     if not (isinstance(value, list) and all(isinstance(block, dict) for block in value)):
-        return Part(Kind.REASONING, key, whole, bound=bound)
+        return Part(Kind.REASONING, key, readable({key: value}), bound=bound)
     # Signatures and ciphertext are not billed as the random text that they look like.
     text = readable({key: [without(block, _SEALS) for block in value]})
     sealed = tuple(sealed_reasoning(str(block[seal])) for block in value for seal in _SEALS if block.get(seal))
-    return Part(Kind.REASONING, key, text, sealed, bound=bound, hashed_text=whole)
+    remarks = (
+        authorship.remark_in(block.get("thinking") or block.get("text"), block.get("signature")) for block in value
+    )
+    return Part(Kind.REASONING, key, text, sealed, bound=bound, remark="\n".join(filter(None, remarks)))
 
 
 def _call_part(call: Message, position: int) -> Part:
@@ -103,28 +106,13 @@ def _call_part(call: Message, position: int) -> Part:
     return Part(Kind.CALL, ("tool_calls", position), call_id=call_id, name=name, arguments=arguments)
 
 
-def _edit_call(call: Message, change: Change) -> Message:
-    edited = {**call, "id": change.call_id or call["id"]}
-    if change.omit and "custom" in call:
-        edited["custom"] = {**call["custom"], "input": ""}
-    elif change.omit:
-        edited["function"] = {
-            **call["function"],
-            "arguments": arguments_without(call["function"]["arguments"], change.omit),
-        }
-    return edited
-
-
-# What OpenAI's two APIs share: content parts, and arguments held as a string.
-
-
-def content_parts(message: Message) -> list[Part]:
+def content_parts(message: Message) -> Sequence[Part]:
     content = blocks.blocks_of(message.get("content"))
     match message["role"]:
         case "system" | "developer":
             return [Part(Kind.SYSTEM, 0, blocks.flatten(content)[0])]
         case "user":
-            return [_own_block(user_part(block, slot)) for slot, block in enumerate(content)]
+            return authorship.in_company([_own_block(user_part(block, slot)) for slot, block in enumerate(content)])
         case "assistant":
             return [_assistant_part(block, slot) for slot, block in enumerate(content)]
     raise ValueError(f"unexpected {message['role']!r} message")
@@ -151,13 +139,6 @@ def parse_arguments(encoded: Any) -> dict[str, Any]:
     except ValueError:
         arguments = None
     return arguments if isinstance(arguments, dict) else {RAW_INPUT: encoded}
-
-
-def arguments_without(encoded: Any, omit: Sequence[str]) -> Any:
-    if not omit:
-        return encoded
-    kept = without(parse_arguments(encoded), omit)
-    return kept if isinstance(encoded, dict) else json.dumps(kept, ensure_ascii=False, separators=(",", ":"))
 
 
 FORMAT = OpenAIChatFormat()

@@ -1,16 +1,17 @@
 """The `input` items of OpenAI's Responses API."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from better_compact.core.assembly import UNSEEN_ID
-from better_compact.core.history import PAIRED_CALLS, Attachment, Kind, Part, Rule
+from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.formats import Format, Message, Patches, blocks, without
+from better_compact.core.rules import PAIRED_CALLS, Rule
+from better_compact.formats import Format, Message, Patches, authorship, blocks, without
 from better_compact.formats.anthropic import joined, reasoning_part
 from better_compact.formats.blocks import sealed_checkpoint, sealed_reasoning, text_of
-from better_compact.formats.openai_chat import RAW_INPUT, arguments_without, content_parts, parse_arguments
+from better_compact.formats.openai_chat import RAW_INPUT, content_parts, parse_arguments
 from better_compact.formats.tools import looks_failed
 
 _OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
@@ -18,6 +19,8 @@ _SERVER_TOOL_ITEMS = frozenset({"web_search_call", "file_search_call", "code_int
 _SERVED_IDS = frozenset({"ws", "fs", "ci", "ig", "mcp"})
 _BUILT_IN_CALLS = frozenset({"shell_call", "local_shell_call", "apply_patch_call", "computer_call"})
 """Their items have fixed shapes with no room for a stub, so they leave only with their step."""
+_UPDATE = "configuration_update"
+_BETWEEN_UPDATES = {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "[Archived]"}]}
 _FRAME = ("type", "id", "call_id", *blocks.CACHE_MARKERS)
 
 
@@ -40,14 +43,7 @@ class OpenAIResponsesFormat(Format):
                 return [Part(Kind.SPEECH)]
             return parts or [Part(Kind.BLANK)]
         if kind == "reasoning":
-            text, _ = blocks.flatten(
-                [{**block, "type": "text"} for key in ("summary", "content") for block in message.get(key) or ()]
-            )
-            if not message.get("encrypted_content"):
-                return [reasoning_part(None, text, message.get("id"), bound=True)]
-            return [
-                Part(Kind.REASONING, None, text, (sealed_reasoning(text_of(message, "encrypted_content")),), bound=True)
-            ]
+            return [_reasoning_part(message)]
         if kind in ("function_call", "custom_tool_call"):
             custom = kind == "custom_tool_call"
             arguments = {RAW_INPUT: message["input"]} if custom else parse_arguments(message["arguments"])
@@ -68,10 +64,6 @@ class OpenAIResponsesFormat(Format):
         item = {**message, "call_id": change.call_id or message["call_id"]}
         if change.text is not None:
             item["output"] = blocks.replaced_content(message["output"], change.text, "input_text")
-        if change.omit and message["type"] == "custom_tool_call":
-            item["input"] = ""
-        elif change.omit:
-            item["arguments"] = arguments_without(message["arguments"], change.omit)
         return item
 
     def note(self, note: Note, beside: Message) -> Message:
@@ -84,7 +76,57 @@ class OpenAIResponsesFormat(Format):
         return joined(messages, "input_text")
 
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
+        keep_updates_apart(messages, patches)
         blocks.carry_cache_markers(messages, patches, "input_text")
+
+
+def keep_updates_apart(
+    messages: Sequence[Message],
+    patches: Patches,
+    item_in: Callable[[Message], Message | None] = lambda message: message,
+    holding: Callable[[Message, Message], Message] = lambda message, item: item,
+) -> None:
+    """Two `configuration_update` items side by side are refused, so those that a cut brought together become one.
+
+    A host that wraps its items says how to take one out of a message, and how to put another in.
+    """
+    previous: tuple[int, Message] | None = None
+    last_patched = max(patches)
+    for at in range(len(messages)):
+        if previous is None and at > last_patched:
+            return
+        for message in patches.get(at, messages[at : at + 1]):
+            if (item := item_in(message)) is None:
+                continue
+            if item.get("type") != _UPDATE:
+                previous = None
+                continue
+            if previous and (merged := _as_one(previous[1], item)):
+                patches[previous[0]] = patches.get(previous[0], [])[:-1]
+                patches[at] = [holding(message, item := merged), *patches.get(at, ())[1:]]
+            elif previous:
+                patches[at] = [holding(message, dict(_BETWEEN_UPDATES)), *patches.get(at, [message])]
+            previous = at, item
+
+
+def _as_one(earlier: Message, later: Message) -> Message | None:
+    """Each setting holds until it is changed. Two changes of tools are left for the provider to apply in turn."""
+    if earlier.get("tools") and later.get("tools"):
+        return None
+    both = earlier.keys() & later.keys()
+    nested = {key: earlier[key] | later[key] for key in both if type(earlier[key]) is type(later[key]) is dict}
+    return earlier | {key: value for key, value in later.items() if value is not None} | nested
+
+
+def _reasoning_part(item: Message) -> Part:
+    pieces = [{**block, "type": "text"} for key in ("summary", "content") for block in item.get(key) or ()]
+    text, _ = blocks.flatten(pieces)
+    # A gateway to Claude carries the signature in one of these.
+    remark = authorship.remark_in(text, item.get("signature") or item.get("encrypted_content"))
+    if not item.get("encrypted_content"):
+        return replace(reasoning_part(None, text, item.get("id"), bound=True), remark=remark)
+    sealed = sealed_reasoning(text_of(item, "encrypted_content"))
+    return Part(Kind.REASONING, None, text, (sealed,), bound=True, remark=remark)
 
 
 def _referred_part(id: str) -> Part:

@@ -3,34 +3,62 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from better_compact.core.history import Attachment
-from better_compact.core.policy import TOOL_WAY_BACK, HostState, Reason
-from better_compact.core.text import overhead_tokens, ref_of, to_bytes
+from better_compact.core.host_state import TOOL_RECALL_HINT, HostState, Overflow
+from better_compact.core.policy import Reason
+from better_compact.core.timing import Moment
+from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
-from better_compact.engine.compactor import Compactor
+from better_compact.engine.compactor import Compactor, OwnAnswer, as_transport, off_the_loop
+from better_compact.engine.continuity import Continuity, stems_of
+from better_compact.engine.cutting import ModelUse
+from better_compact.engine.report import Report
 from better_compact.engine.session import Session
-from better_compact.engine.status import Report
 from better_compact.errors import DoesNotFit, Warnings
 from better_compact.formats import Format, Message, Patches
-from better_compact.formats.http import TooLong, refusal_in
-from better_compact.formats.models import window_of
-from better_compact.store import BRANCH_MARK
+from better_compact.formats.models import UNKNOWN_WINDOW, window_of
+from better_compact.formats.refusals import TooLong, refusal_in
+from better_compact.store.ids import branch_id, random_id, stored_id
+from better_compact.summaries.exchange import Cancellation, SummaryError, SummaryReply
 
 T = TypeVar("T")
 _log = logging.getLogger("better_compact")
+
+
+@dataclass
+class Identity:
+    """What tells one conversation from all others."""
+
+    name: object
+    """What the program calls the session, whose subagents share that name. None if it gave none."""
+    marks: Sequence[str]
+    """One for each part of the history. A conversation goes on only in a request whose marks start with its own."""
+    is_fixed: bool = False
+    """Whether the marks never change, as those of a named session's first message do not."""
+    session: str = ""
+    """The id under which it was last found."""
+
+    @property
+    def trunk(self) -> str | None:
+        return None if self.name is None else stored_id(self.name)
+
+    @cached_property
+    def stems(self) -> list[str]:
+        return stems_of(self.marks, repr(self.trunk))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCall:
     """What a framework is about to send."""
 
-    session: str
+    identity: Identity
     format: Format
     messages: Sequence[Message]
     """The whole history."""
@@ -39,6 +67,9 @@ class ModelCall:
     cache_ttl: float | None = None
     overhead: Sequence[object] = ()
     """The instructions and tools, in any JSON shape."""
+    repeat: Callable[[Patches], OwnAnswer]
+    """Sends the request with these patches, out of the caller's sight, and runs no call in the answer."""
+    why_no_note: str = ""
 
 
 class Integration(Compactor):
@@ -47,55 +78,95 @@ class Integration(Compactor):
     Unless it is `strict`, a failure to compact is only logged, and the last valid plan is used, or none.
     """
 
-    def _patches(self, call: ModelCall, reason: Reason | None = None) -> Patches:
+    _latest_state: HostState | None = None
+
+    def _patches(self, call: ModelCall, overflow: Overflow | None = None, models: ModelUse | None = None) -> Patches:
+        models = models or ModelUse(as_transport(call.repeat, None))
         patches: Patches = {}
         with self._surviving():
-            session = self._session(call.session, call.format)
+            session = self._found(call.identity, call.format)
             with session.lock:
-                session.update(call.messages)
+                session.conversation.update(call.messages)
                 with self._surviving():
-                    self._follow_pins(session)
-                with self._surviving():
-                    self._tell(session.prepare(self._state_of(call), reason).report)
-                patches = session.patches()
+                    self._follow_pins(session, call.identity.trunk)
+                state = replace(self._state_of(call), overflow=overflow, why_no_note=self._why_no_note(session, call))
+                self._latest_state, reason = state, Reason.OVERFLOW if overflow else None
+                outcome = session.prepare(state, reason, own_model=models.own, cancellation=models.cancellation)
+                patches = outcome.patches
+                self._tell(outcome.checked().report)
         return patches
+
+    async def _apatches(self, call: ModelCall) -> Patches:
+        cancellation = Cancellation()
+        models = ModelUse(as_transport(call.repeat, asyncio.get_running_loop()), 0, cancellation)
+        return await self._off_the_loop(self._patches, call, None, models, cancellation=cancellation)
+
+    def _why_no_note(self, session: Session, call: ModelCall) -> str:
+        last, self._overheads[session] = self._overheads.get(session, call.overhead), call.overhead
+        if not call.why_no_note and last != call.overhead:
+            return "the instructions or the tools have changed since the last request, so it is not in the cache"
+        return call.why_no_note
 
     def _deeper_patches(self, call: ModelCall, refused: Patches, error: Exception) -> Patches | None:
         """For a request that was too long. None where a retry would send the same."""
-        if (refusal := too_long(error)) and refusal.window:
-            self._stated_windows[call.model] = refusal.window
-        patches = self._patches(call, Reason.OVERFLOW)
+        refusal = too_long(error) or TooLong()
+        patches = self._patches(call, Overflow(refusal.window, None if refusal.counts_reply else 0))
         return None if patches == refused else patches
 
-    async def _off_the_loop(self, work: Callable[..., T], *arguments: object) -> T:
+    async def _off_the_loop(
+        self, work: Callable[..., T], *arguments: object, cancellation: Cancellation | None = None
+    ) -> T:
         if self._summarizer:
             self._summarizer.caller.loop = asyncio.get_running_loop()
-        return await asyncio.to_thread(work, *arguments)
+        return await off_the_loop(partial(work, *arguments), cancellation or Cancellation())
 
-    def _observe(self, session: str, format: Format, input_tokens: int | None) -> None:
-        self._session(session, format).observe(input_tokens)
+    def _observe(self, call: ModelCall, input_tokens: int | None) -> None:
+        if call.identity.session:
+            self._session(call.identity.session, call.format, call.identity.trunk).observe(input_tokens)
 
-    def _answer(self, session: str, arguments: Mapping[str, Any]) -> tuple[str, list[Attachment]]:
-        """To a call of the recall tool."""
-        return recall.answer_tool_call(self._store, dict(arguments), session=session)
+    def _answer(
+        self, identity: Identity, format: Format, messages: Iterable[Message], arguments: Mapping[str, Any]
+    ) -> tuple[str, list[Attachment]]:
+        """To a call of the recall tool. `messages` are the whole history."""
+        session = self._found(identity, format)
+        with self._surviving(), session.lock:
+            # Since the request, a fork may have gone on with the session. This one then inherits their plan.
+            if self._latest_state and not session.conversation.messages:
+                session.conversation.update(list(messages))
+                session.prepare(self._latest_state, moment=Moment.BUSY)
+        return recall.answer_tool_call(self._store, dict(arguments), session=session.id)
+
+    def _found(self, identity: Identity, format: Format) -> Session:
+        trunk = identity.trunk
+        if trunk is not None and identity.is_fixed:
+            identity.session = branch_id(trunk, identity.stems[0])
+        else:
+            identity.session = self._continuity.session_for(
+                identity.stems, lambda: random_id(format.name) if trunk is None else branch_id(trunk)
+            )
+        return self._session(identity.session, format, trunk)
 
     def _state_of(self, call: ModelCall) -> HostState:
-        model, stated = self._model or call.model, self._stated_windows.get(call.model)
-        window = self._window or call.window or stated or window_of(model)
+        model = self._model or call.model
         return HostState(
-            window=min(window, stated or window),
+            window=self._window or call.window or self._window_of(model),
             model=model,
             now=time.time(),
             overhead=overhead_tokens(*call.overhead),
             cache_ttl=call.cache_ttl if self._options.cache_ttl is None else None,
-            way_back=TOOL_WAY_BACK,
+            recall_hint=TOOL_RECALL_HINT,
         )
 
-    def _follow_pins(self, session: Session) -> None:
+    def _window_of(self, model: str | None) -> int:
+        """One that is not known is learned from the provider's first refusal."""
+        with self._surviving():
+            return window_of(model)
+        return UNKNOWN_WINDOW
+
+    def _follow_pins(self, session: Session, trunk: str | None) -> None:
         """The program pins by its own name for the session, which is not the branch's."""
-        if named := self._store.sessions.get(session.id.rpartition(BRANCH_MARK)[0]):
-            for name in sorted(set(named.pins) ^ set(session.record.pins)):
-                session.pin(name, keep=name in named.pins)
+        if trunk is not None and (named := self._store.sessions.get(trunk)):
+            session.controls.take_over_pins(named.pins)
 
     def _tell(self, report: Report) -> None:
         """Sessions share a store, so each fault is told once. That a request is too large is told each time."""
@@ -120,20 +191,34 @@ class Integration(Compactor):
             _log.warning(warning)
 
     @cached_property
-    def _stated_windows(self) -> dict[str | None, int]:
-        """By model, from the provider's refusals."""
-        return {}
+    def _continuity(self) -> Continuity:
+        return Continuity(self._store.bookmarks)
+
+    @cached_property
+    def _overheads(self) -> WeakKeyDictionary[Session, Sequence[object]]:
+        """That of each session's last request."""
+        return WeakKeyDictionary()
 
     @cached_property
     def _warnings(self) -> Warnings:
         return Warnings(self._store.log)
 
 
+class Answered(Exception):
+    """Ends the run that asks for a hand-over note once the model has answered, before any call in that is run."""
+
+    def __init__(self, reply: SummaryReply) -> None:
+        self.reply = reply
+
+
+async def answer_of(run: Awaitable[object]) -> SummaryReply:
+    try:
+        await run
+    except Answered as answered:
+        return answered.reply
+    raise SummaryError("the run ended with no answer from the model")
+
+
 def too_long(error: Exception) -> TooLong | None:
     refusal = refusal_in(400, str(error).encode(errors="replace"))
     return refusal if isinstance(refusal, TooLong) else None
-
-
-def branch_of(session: str, opening: str) -> str:
-    """Subagents share their parent's session. How its conversation opens tells each apart."""
-    return f"{session}{BRANCH_MARK}{ref_of(to_bytes(opening)).removeprefix('bc:')}"

@@ -1,6 +1,6 @@
-"""Compaction and recall for LangChain's `create_agent`. Needs the extra: pip install 'better-compact[langchain]'."""
+"""Compaction and recall for LangChain's `create_agent`. It needs the extra `langchain`."""
 
-import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,24 +8,31 @@ from typing import Any
 from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Change, Note
 from better_compact.engine import recall
-from better_compact.formats import Format, Message, Patches, blocks, without
+from better_compact.engine.compactor import OwnAnswer
+from better_compact.errors import how_to_install
+from better_compact.formats import Format, Message, Patches, authorship, blocks, repeats
 from better_compact.formats.anthropic import assistant_part, user_part
 from better_compact.formats.blocks import Block, sealed_reasoning
 from better_compact.formats.openai_chat import RAW_INPUT
 from better_compact.formats.tools import looks_failed
-from better_compact.frameworks import Integration, ModelCall, branch_of
+from better_compact.frameworks import Identity, Integration, ModelCall
+from better_compact.summaries.exchange import SummaryError, SummaryReply
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
     from langchain.tools import ToolRuntime
     from langchain_core.exceptions import ContextOverflowError
-    from langchain_core.messages import AnyMessage, HumanMessage
+    from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
+    from langchain_core.runnables.config import var_child_runnable_config
     from langchain_core.tools import BaseTool, StructuredTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
 except ImportError as error:
-    raise ImportError("The middleware needs LangChain: pip install -U 'better-compact[langchain]'") from error
+    raise ImportError(f"The middleware needs LangChain. {how_to_install('langchain')}") from error
 
 _PLACE = "place"
+_MADE_UP_ID = re.compile("lc_(?!run)")
+_HUMAN_DECISION = "hitl_interrupt_decision"
+"""LangChain's mark on a result with which a person rejected a call, or answered it in the tool's place."""
 
 FIELDS = ("content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status", "additional_kwargs")
 
@@ -41,8 +48,16 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
 
     @cached_property
     def tools(self) -> Sequence[BaseTool]:  # type: ignore[override]
-        def run(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
-            return self._answer(_session_of(runtime, runtime.state["messages"]), arguments)[0]
+        def run(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str | list[Block]:
+            messages = runtime.state["messages"]
+            fields = [_fields_of(at, message) for at, message in enumerate(messages)]
+            text, pictures = self._answer(_identity_of(runtime, messages), FORMAT, fields, arguments)
+            # Some APIs refuse a picture in a tool's result. One that has taken one before does not.
+            results = (part for each in fields if each["role"] == "tool" for part in FORMAT.parts(each))
+            if not (pictures and any(part.attachments for part in results)):
+                return text
+            shown = [{"type": "image", "base64": each.data, "mime_type": each.media_type} for each in pictures]
+            return [{"type": "text", "text": text}, *shown]
 
         schema = recall.TOOL_PARAMETERS
         return [
@@ -52,7 +67,10 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        call = _call_of(request)
+        def repeat(patches: Patches) -> SummaryReply:
+            return _reply_in(handler(_unobserved(_patched(request, patches))))
+
+        call = _call_of(request, repeat)
         patches = self._patches(call)
         try:
             response = handler(_patched(request, patches))
@@ -60,41 +78,91 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
             if (deeper := self._deeper_patches(call, patches, error)) is None:
                 raise
             response = handler(_patched(request, deeper))
-        self._observe(call.session, FORMAT, _input_tokens(response))
+        self._observe(call, _input_tokens(response))
         return response
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        call = _call_of(request)
-        patches = await self._off_the_loop(self._patches, call)
+        async def repeat(patches: Patches) -> SummaryReply:
+            return _reply_in(await handler(_unobserved(_patched(request, patches))))
+
+        call = _call_of(request, repeat)
+        patches = await self._apatches(call)
         try:
             response = await handler(_patched(request, patches))
         except ContextOverflowError as error:
             if (deeper := await self._off_the_loop(self._deeper_patches, call, patches, error)) is None:
                 raise
             response = await handler(_patched(request, deeper))
-        await self._off_the_loop(self._observe, call.session, FORMAT, _input_tokens(response))
+        await self._off_the_loop(self._observe, call, _input_tokens(response))
         return response
 
 
-def _call_of(request: ModelRequest[Any]) -> ModelCall:
+def _call_of(request: ModelRequest[Any], repeat: Callable[[Patches], OwnAnswer]) -> ModelCall:
     names = (getattr(request.model, key, None) for key in ("model_name", "model", "model_id"))
+    model = next((name for name in names if isinstance(name, str)), None)
     tools = [convert_to_openai_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools]
     return ModelCall(
-        session=_session_of(request.runtime, request.state.get("messages") or request.messages),
+        identity=_identity_of(request.runtime, request.state.get("messages") or request.messages),
         format=FORMAT,
         messages=[_fields_of(at, message) for at, message in enumerate(request.messages)],
-        model=next((name for name in names if isinstance(name, str)), None),
+        model=model,
         window=(getattr(request.model, "profile", None) or {}).get("max_input_tokens"),
         overhead=(request.system_prompt, tools),
+        repeat=repeat,
+        why_no_note=repeats.why_not_repeatable(_wire_fields(request, tools)) or _why_not_cached(model, request),
     )
 
 
-def _session_of(runtime: Any, messages: Sequence[AnyMessage]) -> str:
-    """An agent with no checkpointer has no thread, but its first message has an id."""
-    thread = getattr(getattr(runtime, "execution_info", None), "thread_id", None) or "langchain"
-    return branch_of(thread, "".join(message.id or message.text for message in messages[:1]))
+def _why_not_cached(model: str | None, request: ModelRequest[Any]) -> str:
+    """Middleware after ours may add the cache markers, so only the last reply's usage tells."""
+    reply = next((each for each in reversed(request.messages) if isinstance(each, AIMessage)), None)
+    if not (usage := reply and reply.usage_metadata):
+        return ""
+    details: dict[str, Any] = {**usage.get("input_token_details", {})}
+    cached = sum(count or 0 for name, count in details.items() if name.startswith(("cache_", "ephemeral_")))
+    return repeats.why_not_cached(model, usage["input_tokens"], cached)
+
+
+def _wire_fields(request: ModelRequest[Any], tools: list[Any]) -> dict[str, Any]:
+    model = request.model
+    return {
+        "previous_response_id": getattr(model, "use_previous_response_id", None),
+        "mcp_servers": getattr(model, "mcp_servers", None),
+        "tool_choice": request.tool_choice,
+        "response_format": request.response_format,
+        "tools": tools,
+        **(getattr(model, "model_kwargs", None) or {}),
+        **request.model_settings,
+    }
+
+
+def _unobserved(request: ModelRequest[Any]) -> ModelRequest[Any]:
+    """Streams are fed by callbacks too. The context that this changes is the note's own copy."""
+    var_child_runnable_config.set({**(var_child_runnable_config.get() or {}), "callbacks": None})
+    return request.override(model=request.model.model_copy(update={"callbacks": None}))
+
+
+def _reply_in(response: ModelResponse[Any]) -> SummaryReply:
+    message = next(each for each in response.result if isinstance(each, AIMessage))
+    # Middleware that retries can answer with its own words for a failure. Every model's run gives its message an id.
+    if message.id is None or _MADE_UP_ID.match(message.id):
+        raise SummaryError("a middleware answered in the model's place")
+    stops = map(message.response_metadata.get, ("stop_reason", "finish_reason", "stopReason", "status"))
+    stop = "tool_calls" if message.tool_calls or message.invalid_tool_calls else next(filter(None, stops), "stop")
+    if not (usage := message.usage_metadata):
+        return SummaryReply(message.text, str(stop))
+    cached = usage.get("input_token_details", {}).get("cache_read")
+    return SummaryReply(message.text, str(stop), usage["input_tokens"], usage["output_tokens"], cached_tokens=cached)
+
+
+def _identity_of(runtime: Any, messages: Sequence[AnyMessage]) -> Identity:
+    """Within a thread, the first message tells a subagent from its parent. With none, only the whole history tells."""
+    thread = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
+    if thread is None:
+        return Identity(None, [f"{each.type} {each.content} {getattr(each, 'tool_calls', '')}" for each in messages])
+    return Identity(thread, [message.id or message.text for message in messages[:1]], is_fixed=True)
 
 
 def _input_tokens(response: ModelResponse[Any]) -> int | None:
@@ -110,8 +178,7 @@ def _patched(request: ModelRequest[Any], patches: Patches) -> ModelRequest[Any]:
     def revived(fields: Message) -> AnyMessage:
         if _PLACE not in fields:
             return HumanMessage(fields["content"])
-        changed: Message = {key: fields[key] for key in ("content", "tool_calls") if key in fields}
-        return request.messages[fields[_PLACE]].model_copy(update=changed)
+        return request.messages[fields[_PLACE]].model_copy(update={"content": fields["content"]})
 
     outgoing = (map(revived, patches[at]) if at in patches else [old] for at, old in enumerate(request.messages))
     return request.override(messages=[message for messages in outgoing for message in messages])
@@ -128,7 +195,9 @@ class LangChainFormat(Format):
         if message["role"] == "tool":
             text, attachments = blocks.flatten(content)
             failed = message.get("status") == "error" or looks_failed(text)
-            return [Part(Kind.RESULT, None, text, attachments, message["tool_call_id"], failed=failed)]
+            result = Part(Kind.RESULT, None, text, attachments, message["tool_call_id"], failed=failed)
+            is_decision = (message.get("additional_kwargs") or {}).get("lc_source") == _HUMAN_DECISION
+            return [authorship.from_person(result) if is_decision else result]
         if message["role"] == "human":
             parts = [user_part(block, slot) for slot, block in enumerate(content)]
         elif message["role"] in ("ai", "AIMessageChunk"):
@@ -145,14 +214,7 @@ class LangChainFormat(Format):
             return {**message, "content": blocks.replaced_content(_with_text_blocks(content), text)}
         if in_content := [(part, change) for part, change in changes if isinstance(part.slot, int)]:
             content = blocks.rewrite_blocks(_with_text_blocks(content), in_content, _edit_block) or ""
-        omitted = {part.call_id: change.omit for part, change in changes if change.omit}
-        if not omitted:
-            return {**message, "content": content}
-        calls = [{**call, "args": without(call["args"], omitted.get(call["id"], ()))} for call in message["tool_calls"]]
-        arguments = {call["id"]: call["args"] for call in calls if call["id"] in omitted}
-        if isinstance(content, list):
-            content = [_with_arguments(block, arguments) for block in content]
-        return {**message, "content": content, "tool_calls": calls}
+        return {**message, "content": content}
 
     def note(self, note: Note, beside: Message) -> Message:
         return {"role": "human", "content": note.text}
@@ -196,26 +258,15 @@ def _reply_part(block: Block, slot: int) -> Part:
         return assistant_part(block, slot)
     text = block.get("reasoning") or "\n".join(each["text"] for each in block.get("summary") or ())
     sealed = block.get("encrypted_content") or (block.get("extras") or {}).get("encrypted_content")
+    remark = authorship.remark_in(text, block.get("signature") or (block.get("extras") or {}).get("signature"))
     # OpenAI's reasoning has an id, and the calls that follow it are refused without it.
-    return Part(Kind.REASONING, slot, text, (sealed_reasoning(sealed),) if sealed else (), bound="id" in block)
+    return Part(
+        Kind.REASONING, slot, text, (sealed_reasoning(sealed),) if sealed else (), bound="id" in block, remark=remark
+    )
 
 
 def _edit_block(block: Block, change: Change) -> Block:
     return block if change.text is None else blocks.replaced_text(block, change.text)
-
-
-def _with_arguments(block: Any, arguments: dict[str, dict[str, Any]]) -> Any:
-    if not (isinstance(block, dict) and block.get("type") in _CALL_BLOCKS):
-        return block
-    kept = arguments.get(block.get("call_id") or block.get("id") or "")
-    if kept is None:
-        return block
-    fields = {
-        "args": kept,
-        "input": "" if block["type"] == "custom_tool_call" else kept,
-        "arguments": json.dumps(kept, ensure_ascii=False),
-    }
-    return without(block, ["partial_json"]) | {key: value for key, value in fields.items() if key in block}
 
 
 FORMAT = LangChainFormat()

@@ -1,28 +1,31 @@
 """Compaction and recall for Pydantic AI, at `prepare_model_request`."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change, Note
-from better_compact.core.text import ATTACHMENT_TOKENS
+from better_compact.core.tokens import ATTACHMENT_TOKENS
 from better_compact.engine import recall
-from better_compact.formats import Format, Message, Patches, blocks
+from better_compact.errors import how_to_install
+from better_compact.formats import Format, Message, Patches, authorship, blocks, repeats
 from better_compact.formats.blocks import sealed_reasoning, sized
 from better_compact.formats.tools import looks_failed
-from better_compact.frameworks import Integration, ModelCall, branch_of
+from better_compact.frameworks import Answered, Identity, Integration, ModelCall, answer_of
+from better_compact.summaries.exchange import SummaryReply
 
 try:
-    from pydantic_ai import FunctionToolset, RetryModelRequest, RunContext, Tool
+    from pydantic_ai import Agent, FunctionToolset, RetryModelRequest, RunContext, Tool
     from pydantic_ai import messages as native
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import ModelContextWindowExceededError
     from pydantic_ai.models import ModelRequestContext
 except ImportError as error:
-    raise ImportError("The capability needs Pydantic AI: pip install -U 'better-compact[pydantic-ai]'") from error
+    raise ImportError(f"The capability needs Pydantic AI. {how_to_install('pydantic-ai')}") from error
 
 
 class BetterCompactCapability(Integration, AbstractCapability[Any]):
@@ -33,7 +36,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
 
     def get_toolset(self) -> FunctionToolset[Any]:
         def run(ctx: RunContext[Any], **arguments: Any) -> Any:
-            text, pictures = self._answer(_session_of(ctx), arguments)
+            text, pictures = self._answer(_identity_of(ctx), FORMAT, map(_read, ctx.messages), arguments)
             shown = [native.BinaryContent(base64.b64decode(each.data), media_type=each.media_type) for each in pictures]
             return [text, *shown] if shown else text
 
@@ -44,7 +47,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         call = _call_of(ctx, request_context)
-        patches = await self._off_the_loop(self._patches, call)
+        patches = await self._apatches(call)
         earlier = _ATTEMPT.get(None) if request_context.attempt > 1 else None
         _ATTEMPT.set(_Attempt(call, patches, was_cut_deeper=bool(earlier and earlier.was_cut_deeper)))
         return replace(request_context, messages=_patched(request_context.messages, patches))
@@ -63,8 +66,8 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: native.ModelResponse
     ) -> native.ModelResponse:
         # Tools that run at the provider add each of their rounds to the count.
-        if not response.native_tool_calls:
-            await self._off_the_loop(self._observe, _session_of(ctx), FORMAT, response.usage.input_tokens)
+        if not response.native_tool_calls and (attempt := _ATTEMPT.get(None)):
+            await self._off_the_loop(self._observe, attempt.call, response.usage.input_tokens)
         return response
 
 
@@ -85,9 +88,9 @@ def _call_of(ctx: RunContext[Any], request: ModelRequestContext) -> ModelCall:
     )
     tools = [*parameters.function_tools, *parameters.output_tools]
     return ModelCall(
-        session=_session_of(ctx),
+        identity=_identity_of(ctx),
         format=FORMAT,
-        messages=[{"message": message, "parts": list(map(_fields_of, message.parts))} for message in request.messages],
+        messages=list(map(_read, request.messages)),
         model=request.model.model_name,
         window=request.model.context_window,
         cache_ttl=retention.total_seconds() if retention else None,
@@ -95,11 +98,72 @@ def _call_of(ctx: RunContext[Any], request: ModelRequestContext) -> ModelCall:
             [part.content for part in parameters.instruction_parts or ()],
             [(tool.name, tool.description, tool.parameters_json_schema) for tool in tools],
         ),
+        repeat=partial(_repeat, ctx, request),
+        why_no_note=_why_no_note(request) or _why_not_cached(request),
     )
 
 
-def _session_of(ctx: RunContext[Any]) -> str:
-    return branch_of(ctx.conversation_id or "pydantic-ai", "".join(each.run_id or "" for each in ctx.messages[:1]))
+def _why_no_note(request: ModelRequestContext) -> str:
+    parameters = request.model_request_parameters
+    settings: dict[str, Any] = {**(request.model.settings or {}), **(request.model_settings or {})}
+    if not parameters.allow_text_output or parameters.output_mode in ("native", "prompted"):
+        return repeats.FIXES_THE_SHAPE
+    return repeats.why_not_repeatable(
+        {
+            "previous_response_id": settings.get("openai_previous_response_id"),
+            "conversation": settings.get("openai_conversation_id"),
+            "background": settings.get("openai_background"),
+            "tool_choice": settings.get("tool_choice"),
+            "tools": [{"type": tool.kind} for tool in parameters.native_tools],
+        }
+    )
+
+
+def _why_not_cached(request: ModelRequestContext) -> str:
+    replies = (each for each in reversed(request.messages) if isinstance(each, native.ModelResponse))
+    if (reply := next(replies, None)) is None:
+        return ""
+    cached = reply.usage.cache_read_tokens + reply.usage.cache_write_tokens
+    return repeats.why_not_cached(request.model.model_name, reply.usage.input_tokens, cached)
+
+
+async def _repeat(ctx: RunContext[Any], request: ModelRequestContext, patches: Patches) -> SummaryReply:
+    """An agent prepares a request in ways that a direct call does not. This one has none of the caller's tools."""
+    messages = _patched(request.messages, patches)
+
+    class Repeating(AbstractCapability[Any]):
+        async def prepare_model_request(
+            self, ctx: RunContext[Any], request_context: ModelRequestContext
+        ) -> ModelRequestContext:
+            return replace(
+                request_context,
+                messages=messages,
+                model_settings=request.model_settings,
+                model_request_parameters=request.model_request_parameters,
+            )
+
+        async def after_model_request(
+            self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: native.ModelResponse
+        ) -> native.ModelResponse:
+            usage, stop = response.usage, "tool_calls" if response.tool_calls else response.finish_reason or "stop"
+            counts = usage.input_tokens, usage.output_tokens
+            raise Answered(SummaryReply(response.text or "", stop, *counts, cached_tokens=usage.cache_read_tokens))
+
+    async def drain(ctx: RunContext[Any], events: AsyncIterable[object]) -> None:
+        async for _ in events:
+            pass
+
+    agent = Agent(request.model, deps_type=object, name="hand-over note", capabilities=[Repeating()])
+    handler = drain if request.streaming else None
+    return await answer_of(
+        agent.run("Hand over.", deps=ctx.deps, conversation_id=ctx.conversation_id, event_stream_handler=handler)
+    )
+
+
+def _identity_of(ctx: RunContext[Any]) -> Identity:
+    """Runs that start from one saved history all take its `conversation_id`, so their own ids must tell them apart."""
+    runs = (*(message.run_id for message in ctx.messages), ctx.run_id)
+    return Identity(ctx.conversation_id, list(dict.fromkeys(filter(None, runs))))
 
 
 def _patched(messages: Sequence[native.ModelMessage], patches: Patches) -> list[native.ModelMessage]:
@@ -108,6 +172,10 @@ def _patched(messages: Sequence[native.ModelMessage], patches: Patches) -> list[
 
 
 # Each message is read as {"message": itself, "parts": a copy of their fields}. The copy shows an edit made in place.
+
+
+def _read(message: native.ModelMessage) -> Message:
+    return {"message": message, "parts": list(map(_fields_of, message.parts))}
 
 
 def _fields_of(part: object) -> Message:
@@ -159,7 +227,8 @@ def _request_parts(part: Any, at: int) -> list[Part]:
         files = tuple(_attachment(each) for each in contents if isinstance(each, native.BinaryContent))
         failed = part.outcome != "success" or looks_failed(text)
         # The SDK reads a typed result, such as which tools a search loaded, back from the history.
-        return [Part(Kind.RESULT, at, text, files, part.tool_call_id, failed=failed, pinned=bool(part.tool_kind))]
+        result = Part(Kind.RESULT, at, text, files, part.tool_call_id, failed=failed, pinned=bool(part.tool_kind))
+        return [authorship.from_person(result) if part.outcome == "denied" else result]
     if part.part_kind == "retry-prompt" and part.tool_name:
         return [Part(Kind.RESULT, at, part.model_response(), call_id=part.tool_call_id, failed=True, bound=True)]
     if part.part_kind in ("retry-prompt", "retry-feedback"):
@@ -169,7 +238,7 @@ def _request_parts(part: Any, at: int) -> list[Part]:
 
 def _prompt_part(item: Any, slot: tuple[int, int]) -> Part:
     if isinstance(item, str | native.TextContent):
-        return blocks.user_text_part(item if isinstance(item, str) else item.content, slot)
+        return authorship.prompt(item if isinstance(item, str) else item.content, slot)
     if isinstance(item, native.BinaryContent):
         # Audio may be the person's spoken words, so it stays.
         return Part(Kind.SYSTEM if item.is_audio else Kind.EVENT, slot, attachments=(_attachment(item),))
@@ -186,7 +255,8 @@ def _reply_parts(part: Any, at: int) -> list[Part]:
         # OpenAI's reasoning has an id, and the calls that follow it are refused without it.
         is_sealed = part.signature and (part.id or not part.content)
         sealed = (sealed_reasoning(part.signature),) if part.signature and is_sealed else ()
-        return [Part(Kind.REASONING, at, part.content, sealed, bound=part.id not in (None, "redacted_thinking"))]
+        bound, remark = part.id not in (None, "redacted_thinking"), authorship.remark_in(part.content, part.signature)
+        return [Part(Kind.REASONING, at, part.content, sealed, bound=bound, remark=remark)]
     if isinstance(part, native.FilePart):
         return [Part(Kind.SPEECH, at, attachments=(_attachment(part.content),))]
     if isinstance(part, native.NativeToolCallPart):

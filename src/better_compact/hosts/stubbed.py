@@ -1,14 +1,16 @@
 """Finds the session files that hold stubs, and so depend on the archive: for `uninstall` and `restore --all`."""
 
 import mmap
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC
+from better_compact.core.markup import NOTICE_OPENING, NOTICE_TOPIC
 from better_compact.errors import BetterCompactError
 from better_compact.files.reading import SessionFile, read_session
-from better_compact.files.rewriting import restore_file
+from better_compact.files.restoring import restore_file
 from better_compact.hosts import Host, session_folders
+from better_compact.hosts.outgrown import outgrown_sessions
 from better_compact.store.folder import FolderStore
 
 _MOST_NAMED = 20
@@ -32,21 +34,31 @@ def still_stubbed(store: FolderStore, host: Host) -> list[str]:
 
 def restore_all(store: FolderStore, say: Callable[[str], None]) -> bool:
     """False if any failed. One that is open, or has no backup, does not stop the rest."""
-    paths, failures = [file.path for file in _stubbed(_candidates(store, session_folders()))], 0
+    paths, failures, outgrown = list[Path](), 0, outgrown_sessions(store)
+    for file in _stubbed(_candidates(store, session_folders())):
+        if file.session in outgrown:
+            say(f"Left compacted, since whole it would not fit its window: {file.path}. Name it to restore it anyway.")
+        else:
+            paths.append(file.path)
     for path in paths:
         try:
             say(f"Restored {path}" if restore_file(store, path) else f"{path} has no compaction to undo.")
         except (BetterCompactError, OSError) as error:
             failures += 1
             say(f"Not restored: {error}")
-    say(f"Restored {len(paths) - failures:,} of {len(paths):,}." if paths else "No session holds stubs.")
+    say(
+        f"Restored {len(paths) - failures:,} of {len(paths):,}."
+        if paths
+        else "No session is left to restore."
+        if outgrown
+        else "No session holds stubs."
+    )
     return not failures
 
 
 def _candidates(store: FolderStore, folders: Iterable[Path]) -> list[Path]:
-    known = {
-        Path(path).resolve() for record in store.sessions.all() for path in (record.source, *record.copies) if path
-    }
+    recorded = (Path(path) for record in store.sessions.all() for path in record.files)
+    known = {path.resolve() for path in recorded if os.path.isfile(path)}  # noqa: PTH113
     # A fork holds its parent's stubs, and the store has never heard of it.
     found = {path.resolve() for folder in folders for path in folder.rglob("*.jsonl")}
     return sorted(known.union(filter(_names_us, found - known)))

@@ -1,81 +1,42 @@
 """Decides what goes upstream in place of a request. It blocks, and it never raises."""
 
 import json
-import re
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import Path
 
 from msgspec import Raw
 
-from better_compact.core.history import Payload, Rule
-from better_compact.core.ladder.last_resort import attachments_of
-from better_compact.core.ledger import SHORT_TTL
-from better_compact.core.plan import sizes_under
-from better_compact.core.policy import PRESETS, SERVICE_WAY_BACK, HostState, Options, Policy, Reason
-from better_compact.core.text import overhead_tokens
-from better_compact.engine.status import Report
-from better_compact.errors import InvalidInput, Log, Warnings
-from better_compact.formats import Format, format_named
-from better_compact.formats.http import (
-    Api,
-    Refusal,
-    RequestBody,
-    StaleThinking,
-    TooLong,
-    TooManyBytes,
-    UsageReader,
-    parse,
-)
-from better_compact.formats.models import UNKNOWN_WINDOW, binds_reasoning, is_assumed, known_window, usual_cache_ttl
+from better_compact.core.host_state import SERVICE_RECALL_HINT, HostState, Overflow
+from better_compact.core.ladder.attachments import attachments_of
+from better_compact.core.options import PRESETS, Options
+from better_compact.core.plan import Plan, sizes_under
+from better_compact.core.policy import Reason
+from better_compact.core.prices import SHORT_TTL
+from better_compact.core.rules import Payload, Rule
+from better_compact.core.tokens import overhead_tokens
+from better_compact.engine.planning import trigger_of
+from better_compact.engine.report import Report
+from better_compact.errors import Log, Warnings
+from better_compact.formats import Format, format_named, repeats
+from better_compact.formats.answers import UsageReader
+from better_compact.formats.http import Api, RequestBody, Splicer, parse
+from better_compact.formats.models import UNKNOWN_WINDOW, is_assumed, known_window, usual_cache_ttl
+from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes
 from better_compact.hosts import ProxyClient, all_hosts
-from better_compact.proxy.conversations import Conversations, Reading, Tracked
+from better_compact.proxy.codings import Unpacker
+from better_compact.proxy.conversations import Conversations, Reading, Tracked, session_named_in
+from better_compact.proxy.handover import Repeater
 from better_compact.settings import SettingsSource
 from better_compact.store import Store
-from better_compact.store.disk import zstd
-
-# Compressed bodies. They pass as they came, and only a copy is unpacked to be read.
-
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_UNPACKERS: dict[str, Callable[[], Callable[[bytes, int], bytes]]] = {
-    "identity": lambda: lambda data, _: data,
-    "gzip": lambda: zlib.decompressobj(_GZIP_OR_ZLIB).decompress,
-    "deflate": lambda: zlib.decompressobj(_GZIP_OR_ZLIB).decompress,
-    "zstd": lambda: zstd.ZstdDecompressor().decompress,
-}
-
-
-def readable_codings(accepted: str) -> str:
-    """An Accept-Encoding header, less the codings in which usage could not be read."""
-    kept = [each for each in accepted.split(",") if each.partition(";")[0].strip().lower() in _UNPACKERS]
-    return ",".join(kept).strip() or "identity"
-
-
-class Unpacker:
-    """Unpacks one body, piece by piece, up to `limit` bytes in all."""
-
-    def __init__(self, coding: str | None, limit: int) -> None:
-        self._coding = (coding or "identity").strip().lower()
-        self._limit = self._room = limit
-        self._unpack = _UNPACKERS[self._coding]() if self._coding in _UNPACKERS else None
-
-    def __call__(self, piece: bytes) -> bytes:
-        if self._unpack is None or self._room < 0:
-            raise InvalidInput("A body is compressed in a way that cannot be read. Use gzip, deflate or zstd.")
-        try:
-            data = self._unpack(piece, self._room + 1)
-        except (zlib.error, zstd.ZstdError, EOFError):
-            raise InvalidInput(f"A body is not valid {self._coding}.") from None
-        self._room -= len(data)
-        if self._room < 0:
-            raise InvalidInput(f"A body unpacks to more than {self._limit:,} bytes.")
-        return data
-
+from better_compact.store.folder import FolderStore
+from better_compact.store.leases import hold
+from better_compact.summaries.exchange import SummaryReply, SummaryRequest
 
 # What the proxy tells the person. Nothing here is ever given a header or a URL's query.
 
@@ -120,11 +81,22 @@ class Console:
         if report.compacted:
             verb = "would have compacted" if self._shadow else "compacted"
             event, news = "cut", f"{verb} {report.tokens_before:,} to {report.tokens_after:,} tokens ({report.reason})"
+            if not self._shadow:
+                news += ", with a hand-over note" if report.note else f", with no hand-over note: {report.without_note}"
         elif self._shadow and report.tokens_after < report.raw_tokens:
             event, news = "replay", f"would have saved {report.raw_tokens - report.tokens_after:,} tokens"
         else:
             return
-        self.say(f"{session}: {news}", event, session=session, shadow=self._shadow, report=asdict(report))
+        # A log must hold nothing of the conversation, since erasing a session does not reach it.
+        facts = asdict(report) | {"note": bool(report.note)}
+        self.say(f"{session}: {news}", event, session=session, shadow=self._shadow, report=facts)
+
+    def take_back(self, report: Report) -> None:
+        """A request that the provider refused has saved nothing."""
+        with self._lock:
+            self._requests -= 1
+            self._raw_tokens -= report.raw_tokens
+            self._sent_tokens -= report.tokens_after
 
     def sum_up(self) -> None:
         if self._raw_tokens:
@@ -146,9 +118,10 @@ MAX_BODY = 64 * 2**20
 _LONG_WINDOW = 1_000_000
 _MOST_MODELS = 1_000
 _ONE_STEP = 12_000
-"""An agent that summarizes by itself counts the newest results before the proxy sees them."""
-_SESSION_HEADERS = ("x-better-compact-session", "thread-id")
-_UNFIT_FOR_A_NAME = re.compile(r"[^A-Za-z0-9_.:-]")
+"""An agent that summarizes by itself counts the newest results before the proxy sees them.
+
+A small window cannot spare that much.
+"""
 
 _format_named = lru_cache(format_named)
 
@@ -166,6 +139,8 @@ class ProxyOptions:
     store: str | None = field(default=None, repr=False)
     """A URL, which may hold a password."""
     project: str
+    workspace: Path | None = None
+    """The folder of the one agent that this proxy was started for, if there is one."""
 
 
 @dataclass(eq=False)
@@ -177,11 +152,14 @@ class Turn:
     client: ProxyClient
     format: Format
     has_long_window: bool
+    is_subscription: bool
     reading: Reading
+    repeater: Repeater | None
     tracked: Tracked | None = None
     number: int = 0
     """Its place among its conversation's requests."""
     report: Report | None = None
+    plan: Plan | None = None
     rewritten: bytes | None = None
     """What to send, where that is not what came."""
     observed: tuple[int | None, bool] = None, False
@@ -191,15 +169,16 @@ class Rewriter:
     def __init__(
         self, store: Store, settings: SettingsSource, options: ProxyOptions, console: Console, upstream_host: str = ""
     ) -> None:
-        self._conversations = Conversations(store, options.project, console.warnings)
-        self._settings, self._flags, self._console = settings, options, console
+        self._conversations = Conversations(store, options.project, console.warnings, options.workspace)
+        self._store, self._settings, self._flags, self._console = store, settings, options, console
         self._hosts = all_hosts()
-        self._learned_windows: dict[tuple[str | None, bool], int] = {}
+        self._overflows: dict[tuple[str | None, bool], Overflow] = {}
+        """The latest refusal that named a model's limit. A new conversation is told of it, and is spared its own."""
         self._learned_rules: dict[str | None, Rule] = {}
         # It serves its own models under Claude's names too.
         self._is_deepseek = f".{upstream_host}".endswith(".deepseek.com")
 
-    def begin(self, api: Api, data: bytes, headers: Mapping[str, str]) -> Turn | None:
+    def begin(self, api: Api, data: bytes, headers: Mapping[str, str], repeater: Repeater | None = None) -> Turn | None:
         """None for a request that is not ours to change."""
         turn = None
         with self._failing_open():
@@ -212,10 +191,10 @@ class Rewriter:
             if reading.fault:
                 self._console.warn_once(f"{reading.fault} From there on, messages go out unchanged.", api.format)
             betas = f"{headers.get('anthropic-beta')} {body.field('anthropic_beta')}"
-            turn = Turn(body, len(data), client, format, "context-1m" in betas, reading)
+            turn = Turn(body, len(data), client, format, "context-1m" in betas, "oauth-" in betas, reading, repeater)
             options, state = self._options(), self._state(turn)
             # Titles and other single questions leave nothing in the store. No token is shorter than a byte.
-            if any(entry.is_reply for entry in reading.entries) or turn.size > Policy(options, state).trigger:
+            if any(entry.is_reply for entry in reading.entries) or turn.size > trigger_of(options, state):
                 self._prepare(turn, options, state, None)
         return turn
 
@@ -225,18 +204,23 @@ class Rewriter:
         with self._failing_open():
             if self._flags.shadow:
                 return False
-            self._learn(turn, refusal)
+            rule = Rule.REASONING_BINDS_PREFIX if isinstance(refusal, StaleThinking) else refusal
+            if isinstance(rule, Rule) and len(self._learned_rules) < _MOST_MODELS:
+                self._learned_rules[turn.body.model] = rule | self._learned_rules.get(turn.body.model, Rule.NONE)
+            overflow = _overflow(turn, refusal)
+            if overflow and overflow.window and len(self._overflows) < _MOST_MODELS:
+                self._overflows[turn.body.model, turn.has_long_window] = overflow
             options, state = self._options(), self._state(turn)
             if isinstance(refusal, Rule):
                 self._prepare(turn, options, state, None)
             elif isinstance(refusal, StaleThinking):
-                if options.automatic and binds_reasoning(state.model):
+                if options.automatic or turn.plan:
                     self._prepare(turn, options, state, Reason.HISTORY_CHANGE)
             elif options.automatic:
                 if payload := _payload(turn, refusal):
                     self._prepare(turn, options, replace(state, payload=payload), Reason.PAYLOAD)
                 if turn.rewritten == refused:
-                    self._prepare(turn, options, state, Reason.OVERFLOW)
+                    self._prepare(turn, options, replace(state, overflow=overflow), Reason.OVERFLOW)
         return turn.rewritten != refused
 
     def observe(self, turn: Turn, usage: UsageReader) -> None:
@@ -247,29 +231,64 @@ class Rewriter:
             share = turn.report.tokens_after / max(turn.report.raw_tokens, 1) if shadow else 1
             turn.tracked.observe(round((usage.input_tokens or 0) * share), overflowed=usage.too_long and not shadow)
 
+    def note_refusal(self, turn: Turn) -> None:
+        if turn.tracked and turn.tracked.requests == turn.number:
+            turn.tracked.observe(None, refused=True)
+        if turn.report:
+            self._console.take_back(turn.report)
+            turn.report = None
+
     def _prepare(self, turn: Turn, options: Options, state: HostState, reason: Reason | None) -> None:
         if not turn.reading.entries:
             return
         session = turn.tracked or self._conversations.find(turn.format, turn.client.session, turn.reading, turn.size)
         with session.lock:
-            turn.tracked, turn.report, session.options = session, None, options
+            if turn.report:
+                self._console.take_back(turn.report)
+            turn.tracked, turn.report = session, None
             turn.number = session.requests = session.requests + 1
-            session.update(turn.reading.messages, owned=True)
-            known = Rule.REASONING_STAYS_WITH_REPLY if self._is_deepseek else Rule.NONE
-            session.conversation.learned_rules = known | self._learned_rules.get(state.model, Rule.NONE)
+            if isinstance(self._store, FolderStore) and (lease := turn.client.lease(session.id)):
+                with self._failing_open(session.id):
+                    hold(self._store, lease)
+            session.configure(options)
+            session.conversation.update(turn.reading.messages, owned=True)
+            # The cache holds the last request's instructions and tools, and this one may have others.
+            last, session.fields = replace(turn.body, fields=session.fields or turn.body.fields), _fields_of(turn.body)
+            repeater = None if self._flags.shadow else turn.repeater
+            outcome = session.prepare(
+                replace(state, why_no_note=self._why_no_note(last)),
+                reason,
+                own_model=partial(self._ask_for_a_note, repeater, session, last) if repeater else None,
+                cancellation=repeater.cancellation if repeater else None,
+            )
             with self._failing_open(session.id):
-                turn.report = session.prepare(state, reason).report
+                turn.report = outcome.checked().report
+            turn.plan = outcome.plan
             # A repair could answer a call whose result lies among the unread messages.
-            if not (self._flags.shadow or (turn.reading.fault and session.plan is None)):
-                turn.rewritten = session.splicer.splice(turn.body, session.conversation.messages, session.patches())
+            if not (self._flags.shadow or (turn.reading.fault and outcome.plan is None)):
+                turn.rewritten = session.splicer.splice(turn.body, session.conversation.messages, outcome.patches)
         if turn.report:
             self._console.record(session.id, turn.report)
+
+    def _why_no_note(self, body: RequestBody) -> str:
+        needs_markers = repeats.caches_only_on_request(body.model, body.api.format) and not self._is_deepseek
+        if needs_markers and not body.marks_its_history:
+            return repeats.ASKS_FOR_NO_CACHE
+        return _why_not_repeatable(*(bytes(body.fields.get(name, b"null")) for name in repeats.FIELDS))
+
+    def _ask_for_a_note(
+        self, repeater: Repeater, session: Tracked, last: RequestBody, request: SummaryRequest
+    ) -> SummaryReply:
+        self._console.say(f"{session.id}: the model is writing its hand-over note", "note", session=session.id)
+        messages = session.conversation.messages
+        read = replace(last, history=last.history[: len(messages)])
+        body = Splicer().splice(read, messages, dict(request.patches or {}))
+        return repeater.ask(body or b"", request.cancellation)
 
     def _client(self, api: Api, headers: Mapping[str, str]) -> ProxyClient:
         known = (host.proxy_client(api.format, headers) for host in self._hosts)
         client = next(filter(None, known), ProxyClient(api.format))
-        session = next(filter(None, map(headers.get, _SESSION_HEADERS)), client.session)
-        return client._replace(session=_UNFIT_FOR_A_NAME.sub("_", session[:100]))
+        return client._replace(session=session_named_in(headers) or client.session)
 
     def _options(self) -> Options:
         loaded, flags = self._settings.load(), self._flags
@@ -283,15 +302,14 @@ class Rewriter:
     def _state(self, turn: Turn) -> HostState:
         body, model, flags = turn.body, turn.body.model, self._flags
         stated = flags.window or (_LONG_WINDOW if turn.has_long_window else 0)
-        learned = self._learned_windows.get((model, turn.has_long_window), UNKNOWN_WINDOW)
-        window = min(stated or known_window(model) or UNKNOWN_WINDOW, learned)
+        window = stated or known_window(model) or UNKNOWN_WINDOW
         threshold = turn.client.threshold(model, stated)
         if window == UNKNOWN_WINDOW and threshold is None:
             self._console.warn_once(
                 f"The window of model {model!r} is not known, so it is compacted only once the provider refuses a "
                 "request. Start the proxy with --window TOKENS."
             )
-        if not stated and window < learned and is_assumed(model):
+        if not stated and is_assumed(model):
             self._console.warn_once(
                 f"The window of model {model!r} is assumed to be {window:,} tokens, as its nearest relative's is. "
                 "If that is wrong, start the proxy with --window TOKENS."
@@ -300,34 +318,32 @@ class Rewriter:
         lifetime = usual if self._is_deepseek else body.cache_lifetime
         # The person's setting stands in for what is usual, and not for what a request asks for.
         lifetime = (lifetime in (usual, SHORT_TTL) and self._options().cache_ttl) or lifetime
+        known = Rule.REASONING_STAYS_WITH_REPLY if self._is_deepseek else Rule.NONE
         return HostState(
             window=window,
             model=model,
             now=time.time(),
             overhead=sum(_tokens_in(bytes(piece)) for piece in body.overhead),
-            threshold=threshold and threshold - _ONE_STEP,
+            threshold=threshold and threshold - min(_ONE_STEP, threshold // 6),
             cache_ttl=lifetime if flags.cache_ttl is None else flags.cache_ttl,
-            way_back=SERVICE_WAY_BACK if flags.store else turn.client.way_back,
+            overflow=self._overflows.get((model, turn.has_long_window)),
+            speed=body.speed,
+            subscription=turn.is_subscription,
+            learned_rules=known | self._learned_rules.get(model, Rule.NONE),
+            recall_hint=SERVICE_RECALL_HINT if flags.store else turn.client.recall_hint,
         )
-
-    def _learn(self, turn: Turn, refusal: Refusal) -> None:
-        model = turn.body.model
-        if len(self._learned_windows) + len(self._learned_rules) >= _MOST_MODELS:
-            return
-        is_guessed = self._state(turn).window == UNKNOWN_WINDOW or (not self._flags.window and is_assumed(model))
-        if isinstance(refusal, Rule):
-            self._learned_rules[model] = refusal | self._learned_rules.get(model, Rule.NONE)
-        elif isinstance(refusal, TooLong) and refusal.window:
-            reply = turn.body.reply_tokens if refusal.counts_reply else 0
-            self._learned_windows[model, turn.has_long_window] = max(refusal.window - reply, refusal.window // 4)
-        elif isinstance(refusal, TooLong) and turn.report and is_guessed:
-            self._learned_windows[model, turn.has_long_window] = turn.report.tokens_after
 
     @contextmanager
     def _failing_open(self, session: str = "") -> Iterator[None]:
         with self._console.warnings.surviving(session):
             yield
         self._console.warn()
+
+
+def _overflow(turn: Turn, refusal: Refusal) -> Overflow | None:
+    if not isinstance(refusal, TooLong):
+        return None
+    return Overflow(refusal.window, turn.body.reply_tokens if refusal.counts_reply else 0)
 
 
 def _payload(turn: Turn, refusal: Refusal) -> Payload | None:
@@ -339,11 +355,21 @@ def _payload(turn: Turn, refusal: Refusal) -> Payload | None:
     if session := turn.tracked:
         with session.lock:
             history = session.conversation.history
-            sizes = zip(history.items, sizes_under(history, session.plan), strict=True)
+            sizes = zip(history.items, sizes_under(history, turn.plan), strict=True)
             held = sum(len(each.data) for item, left in sizes if left == item.tokens for each in attachments_of(item))
         if held < size - limit:
             return None
     return Payload(surplus=size - limit, margin=limit // 2 if limit == refusal.limit else 0)
+
+
+def _fields_of(body: RequestBody) -> dict[str, Raw]:
+    """All but the history. They are copies, since a piece keeps its whole body in memory."""
+    return {name: Raw(b"[]") if name == body.api.history_key else piece.copy() for name, piece in body.fields.items()}
+
+
+@lru_cache(maxsize=16)
+def _why_not_repeatable(*pieces: bytes) -> str:
+    return repeats.why_not_repeatable(dict(zip(repeats.FIELDS, map(json.loads, pieces), strict=True)))
 
 
 @lru_cache(maxsize=16)

@@ -11,101 +11,21 @@ Installers edit a host's own configuration with the functions of `jsonc`.
 """
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from better_compact.errors import InvalidInput
+from better_compact.settings.files import CLAUDE_CODE, SIDE_MODEL, VERSION, Layout, SettingsFile, global_file
 from better_compact.settings.jsonc import edit_file, read_file, remove_key, set_value
-from better_compact.settings.model import ABOUT, RULES, Settings
-from better_compact.store import default_home
+from better_compact.settings.model import ABOUT as ABOUT
+from better_compact.settings.model import RULES, Settings
+from better_compact.store import default_home as default_home
 
-# Where each settings file lies, and which of its keys stands for which setting.
-
-Layout = Mapping[str, str]
-"""A field of `Settings`, and its dotted key in a file."""
-
-_COMPACTION: Layout = {
-    "automatic": "automatic",
-    "preset": "preset",
-    "max_tokens": "maxTokens",
-    "offer_recall": "offerRecall",
-    "summary_effort": "summaryEffort",
-    "trigger_percent": "custom.triggerPercent",
-    "target_percent": "custom.targetPercent",
-    "recent_tool_tokens": "custom.recentToolTokens",
-    "summarizer_concurrency": "custom.summarizerConcurrency",
-    "idle_enabled": "idle.enabled",
-    "cache_ttl": "idle.cacheTtlSeconds",
-    "relevance_filtering": "relevance.filtering",
-    "relevance_threshold": "relevance.threshold",
-}
-
-SIDE_MODEL: Layout = {
-    "side_provider": "sideModel.provider",
-    "side_model": "sideModel.model",
-    "side_base_url": "sideModel.baseUrl",
-    "side_window": "sideModel.window",
-    "side_key_variable": "sideModel.apiKeyEnv",
-}
-"""In the global file alone, so that a cloned project cannot send a session or a key anywhere."""
-
-GLOBAL: Layout = {**_COMPACTION, **SIDE_MODEL}
-CLAUDE_CODE: Layout = {name: f"claudeCode.{key}" for name, key in _COMPACTION.items()}
-PI: Layout = {**_COMPACTION, "omp_compaction_owner": "ompCompactionOwner"}
-OPENCODE: Layout = {
-    "enabled": "enabled",
-    "debug": "debug",
-    "auto_update": "autoUpdate",
-    "commands_enabled": "commands.enabled",
-    **{name: f"compaction.{key}" for name, key in _COMPACTION.items()},
-    "allow_subagents": "experimental.allowSubAgents",
-    "permission": "compress.permission",
-}
-
-VERSION = 1
 _LONGEST_QUOTE = 60
 _NOT_OURS_TO_JUDGE = ("$schema", "version", "claudeCode")
 """The last is checked as a file of its own."""
-
-
-@dataclass(frozen=True)
-class SettingsFile:
-    names: tuple[Path, ...]
-    """The first that exists is the file."""
-    layout: Layout
-
-    @property
-    def path(self) -> Path:
-        return next((name for name in self.names if os.path.lexists(name)), self.names[0])
-
-
-def global_file(home: Path | None = None) -> SettingsFile:
-    return SettingsFile(_jsonc_or_json((home or default_home()).expanduser().absolute() / "settings"), GLOBAL)
-
-
-def claude_code_files(home: Path | None = None) -> list[SettingsFile]:
-    """A section of the global file, so that a change made in Claude Code leaves other hosts alone."""
-    return [SettingsFile(global_file(home).names, CLAUDE_CODE)]
-
-
-def pi_files(agent_dir: Path, trusted_project: Path | None = None) -> list[SettingsFile]:
-    """For Oh My Pi too, which is given no project."""
-    folders = [agent_dir, trusted_project / ".pi"] if trusted_project else [agent_dir]
-    return [SettingsFile((folder / "better-compact.json",), PI) for folder in folders]
-
-
-def opencode_files(folders: Sequence[Path]) -> list[SettingsFile]:
-    return [SettingsFile(_jsonc_or_json(folder / "better-compact"), OPENCODE) for folder in dict.fromkeys(folders)]
-
-
-def _jsonc_or_json(stem: Path) -> tuple[Path, ...]:
-    return stem.with_suffix(".jsonc"), stem.with_suffix(".json")
-
-
-# One file's keys, as checked values of settings.
 
 
 def checked_values(document: dict[str, Any], layout: Layout) -> tuple[dict[str, Any], list[str]]:
@@ -124,13 +44,19 @@ def checked_values(document: dict[str, Any], layout: Layout) -> tuple[dict[str, 
         elif key not in names:
             problems += _about_unknown(key, [*names, *sections])
         elif (rule := RULES[names[key]]).accepts(value):
-            # JSON does not tell 4e4 from 40000.
-            values[names[key]] = int(value) if isinstance(value, float) and value.is_integer() else value
+            values[names[key]] = _as_field(value)
         else:
             # People paste the key itself where its variable's name belongs.
             shown = "" if names[key] in SIDE_MODEL else f", not {_quote(value)}"
             problems.append(f"{key} must be {rule.wanted}{shown}.")
     return values, problems
+
+
+def _as_field(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(value)
+    # JSON does not tell 4e4 from 40000.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _leaves(section: dict[str, Any], prefix: str, sections: set[str]) -> Iterator[tuple[str, Any]]:
@@ -166,9 +92,6 @@ def _quote(value: Any) -> str:
 _PERCENTS = ("trigger_percent", "target_percent")
 
 
-# Settings in force: the defaults, then the global file, then each of a host's files.
-
-
 @dataclass(frozen=True)
 class Loaded:
     settings: Settings
@@ -183,6 +106,11 @@ class SettingsSource:
         """`files` run from the person's own to the project's."""
         self._files = (global_file(home), *files)
         self._seen: tuple[object, Loaded] | None = None
+
+    @property
+    def own_file(self) -> SettingsFile:
+        """The person's own file for this host."""
+        return self._files[min(1, len(self._files) - 1)]
 
     def load(self) -> Loaded:
         """Never raises. Gives the same object for as long as no file changes."""
@@ -249,42 +177,3 @@ def _clash(settings: Settings) -> str:
     if settings.target_percent < settings.trigger_percent:
         return ""
     return f"must leave the target ({settings.target_percent}%) below the trigger ({settings.trigger_percent}%)."
-
-
-# JSON schemas of the settings files, for editors. `make docs` rewrites them.
-
-SCHEMAS: dict[str, tuple[str, list[Layout]]] = {
-    "settings": ("Better Compact's global settings", [GLOBAL, CLAUDE_CODE]),
-    "pi": ("Better Compact's settings for pi and Oh My Pi", [PI]),
-    "opencode": ("Better Compact's settings for OpenCode", [OPENCODE]),
-}
-
-
-def schema_path(name: str) -> Path:
-    return Path(__file__).with_name("schemas") / f"{name}.schema.json"
-
-
-def schema_text(name: str) -> str:
-    title, layouts = SCHEMAS[name]
-    schema: dict[str, Any] = {
-        "$schema": "http://json-schema.org/draft-07/schema#",
-        "title": title,
-        "type": "object",
-        "allowComments": True,
-        "allowTrailingCommas": True,
-        "properties": {"version": {"description": "The version of this file's format.", "const": VERSION}},
-    }
-    for layout in layouts:
-        for setting, dotted in layout.items():
-            *sections, key = dotted.split(".")
-            holder = schema
-            for section in sections:
-                holder = holder["properties"].setdefault(section, {"type": "object", "properties": {}})
-            default = {} if (value := getattr(Settings, setting)) is None else {"default": value}
-            holder["properties"][key] = {"description": ABOUT[setting], **RULES[setting].schema, **default}
-    return json.dumps(schema, indent=2) + "\n"
-
-
-def write_schemas() -> None:
-    for each in SCHEMAS:
-        schema_path(each).write_text(schema_text(each))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, Protocol, TypeVar
 
-from better_compact.core.policy import LEAST_MAX_TOKENS, PRESETS, Options, Preset
+from better_compact.core.options import LEAST_MAX_TOKENS, MOST_KEPT_PATTERNS, PRESETS, Options, Preset, are_patterns
 from better_compact.errors import InvalidInput
 from better_compact.summaries.exchange import Transport
 from better_compact.summaries.summarizer import Summarizer
@@ -68,6 +68,16 @@ class Text:
         return isinstance(value, str) and re.fullmatch(self.pattern, value) is not None
 
 
+class Patterns:
+    def __init__(self) -> None:
+        self.wanted = f"a list of at most {MOST_KEPT_PATTERNS} tool names and path patterns"
+        item = {"type": "string", "pattern": r"\S"}
+        self.schema: dict[str, Any] = {"type": "array", "items": item, "maxItems": MOST_KEPT_PATTERNS}
+
+    def accepts(self, value: object) -> bool:
+        return are_patterns(value)
+
+
 def _setting(default: T, rule: Rule, about: str) -> T:
     return field(default=default, metadata={"rule": rule, "about": about})
 
@@ -80,6 +90,12 @@ class Settings:
     preset: str = _setting("auto", Choice(*PRESETS, "custom"), "When to compact, and how deeply.")
     max_tokens: int | None = _setting(
         None, Number(LEAST_MAX_TOKENS, 100_000_000, whole=True), "A cap on the context in tokens, under every preset."
+    )
+    keep: tuple[str, ...] = _setting((), Patterns(), "Tools and path patterns whose results stay through a cut.")
+    handover: bool = _setting(True, Flag(), "Before a cut, ask the session's model for a note to carry on from.")
+    trim_unused: bool = _setting(True, Flag(), "Move tools, skills and agents that you never use out of view.")
+    cache_read_weight: float | None = _setting(
+        None, Number(0, 1), "What a cached token counts for beside a new one, in place of its price."
     )
     offer_recall: bool = _setting(
         False, Flag(), "After a prompt that refers to something archived, add the best hits and their refs."
@@ -155,6 +171,9 @@ class Settings:
             preset=self.chosen_preset,
             max_tokens=self.max_tokens,
             automatic=self.automatic and self.permission == "allow",
+            keep=self.keep,
+            handover=self.handover,
+            cache_read_weight=self.cache_read_weight,
             offers=self.offer_recall,
             cuts_when_cold=self.idle_enabled,
             cache_ttl=self.cache_ttl,

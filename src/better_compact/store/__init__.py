@@ -11,21 +11,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
+from better_compact.core.calibration import Calibration
 from better_compact.core.history import Attachment, Item
 from better_compact.core.ledger import Balance, Cut
 from better_compact.core.plan import Plan
-from better_compact.core.policy import Calibration
 from better_compact.core.text import to_bytes
-from better_compact.errors import InvalidInput, StoreError
+from better_compact.errors import InvalidInput, StoreError, how_to_install
 
 PLANS_KEPT = 3
-BRANCH_MARK = "~"
-"""A session named "ID~more" is one of the conversations, such as a subagent's, that a client calls ID."""
-# As the proxy, the frameworks and Claude Code name them. A program's own "team~alice" is no branch of "team", and the
-# proxy's unnamed conversations are no one's.
-_BRANCH = re.compile(rf"(?!proxy~)(.+){BRANCH_MARK}(?:[0-9a-f]{{12}}|[0-9]{{18}}|a[\w-]*[0-9a-f]{{6}})", re.DOTALL)
+
+Scope = Collection[str] | None
+"""The transcripts that a read may come from. Every read of content takes one."""
+EVERYWHERE: Final = None
+"""The scope of the store's owner: the command line, and `Compactor.recall` with no session."""
 
 Clock = Callable[[Item], float | None]
 """When an item entered its conversation, in seconds since the epoch. None stands for now."""
@@ -51,16 +51,40 @@ class SessionRecord(NamedTuple):
     """Whether its history has been searched for refs that lie in other transcripts. Version 1 never did that."""
     pins: tuple[str, ...] = ()
     """Refs and names of files that the person wants kept in view."""
+    is_paused: bool = False
+    quiet_turns: int = 0
+    """After an undo, no cut starts by itself until the conversation has more prompts than this."""
+    note_claim: tuple[str, float] = "", 0.0
+    """The hand-over note that some process has asked for last, and when."""
+    refusals: tuple[str, ...] = ()
+    """Ids of the calls that the person refused with a reason, where the history itself has no mark of that."""
+    trunk: str | None = None
+    """The session that it is one conversation of, as a subagent's is. That session reaches it and erases it."""
+    is_trunk_guessed: bool = False
+    """Before version 3 a record did not say. Whoever next goes on with the conversation knows."""
+    source_folders: tuple[int | None, ...] = ()
+    """The inode of each folder above `source`, outermost first. Another folder may later stand at the same path."""
 
     @property
     def files(self) -> list[str]:
         return [path for path in (self.source, *self.copies) if path]
 
     def held_by(self, file: str) -> "SessionRecord":
-        """With `file` as its source, or among its copies while the source is still there."""
-        files = [*(path for path in self.files if Path(path).exists()), file]
-        source, *copies = dict.fromkeys(files)
-        return self._replace(source=source, copies=tuple(copies))
+        """With `file` as its source, or among its copies while the source is still there.
+
+        A missing file of the same name has moved here. One of another name may be anywhere, and is remembered.
+        """
+        others = (path for path in self.files if Path(path).name != Path(file).name)
+        source, *copies = dict.fromkeys([*filter(os.path.exists, self.files), file, *others])
+        folders = tuple(map(inode_of, reversed(Path(source).parents)))
+        return self._replace(source=source, copies=tuple(copies), source_folders=folders)
+
+
+def inode_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
 
 
 class LastRequest(NamedTuple):
@@ -80,6 +104,8 @@ class LastRequest(NamedTuple):
     overflowed: bool = False
     instructions: tuple[int, str] = 0, ""
     """How many system messages it had, and their hash."""
+    windows: tuple[int, int] = 0, 0
+    """The window that the host stated, and the one that held. A refusal can make the second smaller."""
 
 
 def key_of(session: str) -> str:
@@ -88,10 +114,13 @@ def key_of(session: str) -> str:
     return f"{legible}-{blake2b(to_bytes(session), digest_size=6).hexdigest()}"
 
 
-def trunk_of(session: str) -> str:
-    """The id by which its client knows a conversation."""
-    branch = _BRANCH.fullmatch(session)
-    return branch[1] if branch else session
+def unless_anothers(record: SessionRecord | None, session: str) -> SessionRecord | None:
+    """A key is a short hash, so two ids could have the same. The one that came second is refused."""
+    if record and record.id != session:
+        raise StoreError(
+            f"The id {session!r} cannot be used: another session has its key in the store. Choose another."
+        )
+    return record
 
 
 class Query(NamedTuple):
@@ -157,32 +186,35 @@ class Archive(ABC):
         """Whether the transcript still has these refs, and all that the lists among them name."""
 
     @abstractmethod
-    def holders_of(self, refs: Iterable[str]) -> dict[str, set[str]]:
-        """For each of these refs that is archived, the transcripts that hold it."""
+    def holders_of(self, refs: Iterable[str], *, as_lists: bool = False) -> dict[str, set[str]]:
+        """For each of these refs that is archived, the transcripts that hold it. It gives no content.
+
+        With `as_lists`, only text that we wrote ourselves counts, and not the same text in a message.
+        """
 
     @abstractmethod
     def copy(self, source: str, name: str, refs: Collection[str]) -> None:
         """Durably append to `name`, in order, what `source` holds under these refs. A result brings its call."""
 
     @abstractmethod
-    def erase(self, name: str) -> None:
-        """Leave no trace of the transcript, in the index either. There need be none."""
+    def erase(self, *names: str) -> None:
+        """Leave no trace of these transcripts, in the index either. Erasing many at once is the cheaper way."""
 
     @abstractmethod
     def stamp(self, name: str) -> str:
         """Changes whenever the transcript does, by our hand or another's."""
 
     @abstractmethod
-    def fetch(self, ref: str, transcripts: Collection[str] | None = None) -> str | Attachment:
-        """Exactly what was archived under `ref`. One that is not in `transcripts`, where given, is unknown."""
+    def fetch(self, ref: str, transcripts: Scope) -> str | Attachment:
+        """Exactly what was archived under `ref`. One that is not in `transcripts` is unknown."""
 
     @abstractmethod
-    def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:
-        """With no `transcripts`, in all of them. `store.search` holds all of it that needs no database."""
+    def search(self, query: Query, transcripts: Scope, limit: int) -> Hits:
+        """`store.search` holds all of it that needs no database."""
 
-    def text(self, ref: str) -> str:
+    def text(self, ref: str, transcripts: Scope) -> str:
         """The exact text. An attachment comes as a data URL."""
-        content = self.fetch(ref)
+        content = self.fetch(ref, transcripts)
         return content if isinstance(content, str) else f"data:{content.media_type};base64,{content.data}"
 
 
@@ -196,8 +228,8 @@ class Records(ABC):
     def all(self) -> Iterator[SessionRecord]: ...
 
     def with_branches(self, session: str) -> list[SessionRecord]:
-        """Its record and those whose `trunk_of` it is. A store with many sessions does better than this."""
-        return [record for record in self.all() if session in (record.id, trunk_of(record.id))]
+        """Its record and those whose `trunk` it is. A store with many sessions does better than this."""
+        return [record for record in self.all() if session in (record.id, record.trunk)]
 
     def with_relatives(self, sessions: Collection[str]) -> Iterator[SessionRecord]:
         """At least their records, and those that any chain of `parents`, `shared` or `transcript` ties to them."""
@@ -250,7 +282,7 @@ class Summaries(ABC):
 
 
 class Bookmarks(ABC):
-    """The session of each conversation behind the proxy, by the hash of its history up to the model's last reply.
+    """The session of each conversation that is followed by its content, by a hash of its history so far.
 
     Losing one costs a chance to cut on a cold cache: plans are found by content without it.
     """
@@ -259,7 +291,15 @@ class Bookmarks(ABC):
     def session_at(self, stem: str) -> str | None: ...
 
     @abstractmethod
-    def move(self, session: str, old: str, new: str) -> None: ...
+    def move(self, session: str, old: str, new: str) -> bool:
+        """False, with nothing changed, if `old` is not the session's: of two that move one, only the first does.
+
+        With no `old` it makes a bookmark. A store that cannot be written gives True.
+        """
+
+    @abstractmethod
+    def sessions_starting(self, opening: str) -> set[str]:
+        """Those with a bookmark whose id starts so."""
 
     @abstractmethod
     def sweep(self) -> None:
@@ -318,16 +358,17 @@ class Store:
         """The transcripts that a session's agent may search and recall from. Empty for a session with no archive."""
         return frozenset(record.transcript for record in self.sessions.with_branches(session))
 
-    def discard(self, session: str) -> None:
-        """Remove all that is stored under one exact id. People's requests go through `lineage.erase`.
+    def discard(self, *sessions: str) -> None:
+        """Remove all that is stored under these exact ids. People's requests go through `erasure.erase`.
 
-        The record goes last, so that a removal that was cut short can be found and repeated.
+        Each record goes last, so that a removal that was cut short can be found and repeated.
         """
-        self.archive.erase(key_of(session))
-        self.summaries.erase(key_of(session))
-        self.bookmarks.erase(session)
-        self.ledger.erase(session)
-        self.sessions.erase(session)
+        self.archive.erase(*map(key_of, sessions))
+        for session in sessions:
+            self.summaries.erase(key_of(session))
+            self.bookmarks.erase(session)
+            self.ledger.erase(session)
+            self.sessions.erase(session)
 
 
 def open_store(home: str | os.PathLike[str] | None = None, url: str | None = None) -> Store:
@@ -343,7 +384,7 @@ def open_store(home: str | os.PathLike[str] | None = None, url: str | None = Non
     try:
         from better_compact.store.postgres import PostgresStore
     except ImportError as error:
-        raise InvalidInput("A store on PostgreSQL needs an extra: pip install 'better-compact[postgres]'.") from error
+        raise InvalidInput(f"A store on PostgreSQL needs a driver. {how_to_install('postgres')}") from error
     return PostgresStore(url.strip())
 
 

@@ -1,140 +1,33 @@
 """Content-addressed, append-only transcripts."""
 
 import os
-import re
-import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from better_compact.core.history import Attachment, Item, Kind
-from better_compact.core.text import from_bytes, ref_of, to_bytes
+from better_compact.core.refs import is_ref, listed_in, ref_of
+from better_compact.core.text import from_bytes, to_bytes
 from better_compact.errors import StoreError, UnknownRef
-from better_compact.store import Archive, Clock, Hits, Query
+from better_compact.store import Archive, Clock, Hits, Query, Scope
 from better_compact.store.codecs import (
     LISTING,
     MOMENT,
     OPENING,
     Moment,
     Record,
-    Span,
     decode_moment,
     encode_moment,
     spans,
 )
-from better_compact.store.disk import create_private, make_private_folder, open_private, store_errors, sync_folder
+from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_file, sync_folder
+from better_compact.store.ref_index import Index, read_index, update_index
 
 if TYPE_CHECKING:
     from better_compact.store.search_index import WordIndex
 
-# Finds a ref's bytes. It holds nothing that the transcripts do not, so a damaged index is simply rebuilt.
-
-T = TypeVar("T")
-
-_LOCK_WAIT_SECONDS = 60
-_SCHEMA = (
-    "CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY, name TEXT UNIQUE, stamp TEXT)",
-    "CREATE TABLE IF NOT EXISTS refs (ref INTEGER, file INTEGER, start INTEGER, size INTEGER, is_list INTEGER,"
-    " PRIMARY KEY (ref, file)) WITHOUT ROWID",
-)
-
-
-class Index:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._db = connection
-
-    def locate(self, ref: str) -> list[tuple[str, int, int]]:
-        """The file, start and size of each copy."""
-        query = "SELECT name, start, size FROM refs JOIN files ON file = id WHERE ref = ?"
-        return self._db.execute(query, (_number(ref),)).fetchall()
-
-    def holds(self, name: str, ref: str) -> bool:
-        query = "SELECT 1 FROM refs JOIN files ON file = id WHERE ref = ? AND name = ?"
-        return self._db.execute(query, (_number(ref), name)).fetchone() is not None
-
-    def listing(self, name: str, ref: str) -> tuple[int, int] | None:
-        """The start and size of the record, if it is a list."""
-        query = "SELECT start, size FROM refs JOIN files ON file = id WHERE ref = ? AND name = ? AND is_list"
-        row = self._db.execute(query, (_number(ref), name)).fetchone()
-        return (row[0], row[1]) if row else None
-
-    def everything(self) -> Iterator[tuple[str, str]]:
-        """Each ref, with a file that holds it."""
-        rows = self._db.execute("SELECT ref, name FROM refs JOIN files ON file = id")
-        return ((f"bc:{number:018}", name) for number, name in rows)
-
-    def names(self) -> list[str]:
-        return [name for (name,) in self._db.execute("SELECT name FROM files")]
-
-    def stamp(self, name: str) -> str:
-        """The state in which the file was indexed. Empty if it never was."""
-        row = self._db.execute("SELECT stamp FROM files WHERE name = ?", (name,)).fetchone()
-        return row[0] if row else ""
-
-    def add(self, name: str, spans: Iterable[Span], *, offset: int, stamp: str) -> None:
-        upsert = "INSERT INTO files (name, stamp) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET stamp = excluded.stamp"
-        self._db.execute(upsert, (name, stamp))
-        (file,) = self._db.execute("SELECT id FROM files WHERE name = ?", (name,)).fetchone()
-        rows = (
-            (_number(ref), file, offset + start, span.stop - start, span.kind == LISTING)
-            for span in spans
-            for ref, start in ((span.ref, span.start), (span.result_ref, span.result_start))
-            if ref and span.kind != MOMENT
-        )
-        self._db.executemany("INSERT OR REPLACE INTO refs VALUES (?, ?, ?, ?, ?)", rows)
-
-    def forget(self, name: str) -> None:
-        self._db.execute("DELETE FROM refs WHERE file IN (SELECT id FROM files WHERE name = ?)", (name,))
-        self._db.execute("DELETE FROM files WHERE name = ?", (name,))
-
-
-def read_index(path: Path, read: Callable[[Index], T]) -> T | None:
-    """None where the index is missing or damaged."""
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=_LOCK_WAIT_SECONDS)) as connection:
-            return read(Index(connection))
-    except sqlite3.DatabaseError:
-        return None
-
-
-def update_index(path: Path, update: Callable[[Index], T]) -> T:
-    """Run `update` in a transaction. That is also the lock under which transcripts are appended to."""
-    try:
-        try:
-            return _transact(path, update)
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise
-            path.unlink(missing_ok=True)
-            return _transact(path, update)
-    except sqlite3.DatabaseError as error:
-        raise OSError(str(error)) from error
-
-
-def _transact(path: Path, update: Callable[[Index], T]) -> T:
-    create_private(path)
-    with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)) as connection:
-        connection.execute("PRAGMA synchronous = OFF")
-        connection.execute("PRAGMA secure_delete = ON")
-        connection.execute("PRAGMA page_size = 1024")
-        connection.execute("BEGIN IMMEDIATE")
-        for statement in _SCHEMA:
-            connection.execute(statement)
-        result = update(Index(connection))
-        connection.execute("COMMIT")
-        return result
-
-
-def _number(ref: str) -> int:
-    return int(ref.removeprefix("bc:"))
-
-
-# The transcripts.
-
-_OUR_REF = re.compile(r"bc:[0-9]{18}")
-_LISTED_REF = re.compile(r"^bc:[0-9]{18}", re.MULTILINE)
 _TEXT, _ATTACHMENTS = ".txt", ".attachments"
 _MOMENT_SECONDS = 60
 
@@ -190,12 +83,12 @@ class FolderArchive(Archive):
         with store_errors(self._home):
             return read_index(self._index, check_if_current) or update_index(self._index, check)
 
-    def holders_of(self, refs: Iterable[str]) -> dict[str, set[str]]:
-        wanted = set(filter(_OUR_REF.fullmatch, refs))
+    def holders_of(self, refs: Iterable[str], *, as_lists: bool = False) -> dict[str, set[str]]:
+        wanted = set(filter(is_ref, refs))
 
         def collect(index: Index) -> dict[str, set[str]]:
             self._catch_up_with_all(index)
-            found = {ref: {file.rpartition(".")[0] for file, _, _ in index.locate(ref)} for ref in wanted}
+            found = {ref: {file.rpartition(".")[0] for file in index.holders(ref, as_lists)} for ref in wanted}
             return {ref: names for ref, names in found.items() if names}
 
         with store_errors(self._home):
@@ -218,16 +111,22 @@ class FolderArchive(Archive):
         with store_errors(self._home):
             update_index(self._index, append_both)
 
-    def erase(self, name: str) -> None:
+    def erase(self, *names: str) -> None:
+        removed = {self.transcript_path(name).name: b"" for name in names}
+
         def remove(index: Index) -> None:
-            for path in self.files_of(name):
+            for path in (path for name in names for path in self.files_of(name)):
+                if path.name in removed:
+                    # The search index needs the words that it is to forget, and starts afresh without them.
+                    with suppress(OSError):
+                        removed[path.name] = path.read_bytes()
                 path.unlink(missing_ok=True)
                 self._catch_up(index, path)
 
         with store_errors(self._home):
             if self.folder.is_dir():
                 update_index(self._index, remove)
-            self._words().forget(f"{name}{_TEXT}")
+            self._words().forget(removed)
 
     def stamp(self, name: str) -> str:
         with store_errors(self._home):
@@ -249,11 +148,11 @@ class FolderArchive(Archive):
     def location(self, transcript: str) -> str:
         return str(self.transcript_path(transcript))
 
-    def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:
+    def search(self, query: Query, transcripts: Scope, limit: int) -> Hits:
         with store_errors(self._home):
             return self._words().search(query, self._stamps(transcripts), limit)
 
-    def fetch(self, ref: str, transcripts: Collection[str] | None = None) -> str | Attachment:
+    def fetch(self, ref: str, transcripts: Scope) -> str | Attachment:
         def locate(index: Index) -> list[tuple[str, int, int]]:
             return [
                 copy for copy in index.locate(ref) if transcripts is None or copy[0].rpartition(".")[0] in transcripts
@@ -266,7 +165,7 @@ class FolderArchive(Archive):
                 self._catch_up(index, path)
             return locate(index)
 
-        if _OUR_REF.fullmatch(ref) and self.folder.is_dir():
+        if is_ref(ref) and self.folder.is_dir():
             with store_errors(self._home):
                 copies = read_index(self._index, locate)
                 found = self._first_intact(ref, copies or [])
@@ -284,7 +183,7 @@ class FolderArchive(Archive):
         # Imported on use: compacting a file does not index it.
         from better_compact.store.search_index import WordIndex
 
-        return WordIndex(self._home / "words-1.sqlite", self.folder)
+        return WordIndex(self._home, self.folder)
 
     def _stamps(self, transcripts: Collection[str] | None) -> dict[str, str]:
         """By file name, oldest first, for those that exist."""
@@ -321,7 +220,7 @@ class FolderArchive(Archive):
             index.add(path.name, spans(path.read_bytes()), offset=0, stamp=stamp)
             # The writer may have died before its own fsync, and these records now count as archived.
             with path.open("ab") as file:
-                os.fsync(file.fileno())
+                sync_file(file.fileno())
 
     def _append(self, index: Index, path: Path, records: Iterable[Record], moments: Mapping[str, Moment] = {}) -> None:
         distinct = {record.ref: record for record in records}.values()
@@ -336,7 +235,7 @@ class FolderArchive(Archive):
             offset = file.tell()
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         if is_new:
             sync_folder(self.folder)
         index.add(path.name, spans(data, verify=False), offset=offset, stamp=_stamp(path))
@@ -393,7 +292,7 @@ def _holds_all(index: Index, path: Path, refs: list[str]) -> bool:
         if not index.holds(path.name, ref):
             return False
         if listing := index.listing(path.name, ref):
-            named = set(_LISTED_REF.findall(from_bytes(_read(path, *listing)))) - seen
+            named = set(listed_in(from_bytes(_read(path, *listing)))) - seen
             seen |= named
             waiting += named
     return True

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from better_compact.core.history import RECORD_OPENING
+from better_compact.core.markup import RECORD_OPENING
 from better_compact.errors import StoreError
 from better_compact.store import key_of
 from better_compact.store.codecs import LISTING, OPENING, Record, spans

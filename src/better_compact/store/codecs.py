@@ -10,10 +10,12 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from better_compact.core.ledger import Balance, Cut
+from better_compact.core.calibration import Calibration
+from better_compact.core.ledger import Balance, Cut, Refetched
 from better_compact.core.plan import Edit, Fold, Plan
-from better_compact.core.policy import Calibration
-from better_compact.core.text import from_bytes, ref_of, to_bytes
+from better_compact.core.prices import Use
+from better_compact.core.refs import ref_of
+from better_compact.core.text import from_bytes, to_bytes
 from better_compact.store import LastRequest, SessionRecord
 
 OPENING = b"Better Compact transcript, version 1\n"
@@ -105,7 +107,7 @@ def encode_plan(plan: Plan) -> bytes:
         "stop": plan.stop,
         "digest": plan.digest,
         "tail": plan.tail,
-        "edits": [(e.item, e.ref, e.text, e.omitted, e.tokens, e.partial) for e in plan.edits],
+        "edits": [(e.item, e.ref, e.text, (), e.tokens, e.partial) for e in plan.edits],
         "folds": [(f.items, f.ref, f.text, f.tokens, f.rolling, f.summary, f.summarized) for f in plan.folds],
         "notice": plan.notice,
         "notice_tokens": plan.notice_tokens,
@@ -117,20 +119,24 @@ def encode_plan(plan: Plan) -> bytes:
         "window": plan.window,
         "voids_reasoning": plan.voids_reasoning,
         "transcript": plan.transcript,
+        "description": plan.description,
+        "without_note": plan.without_note,
     }
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
 def decode_plan(data: bytes) -> Plan:
     with _fields(data, 1) as fields:
+        # The first release left arguments out of calls. Such a plan still says whose its refs are, but fits no format.
+        omits_arguments = any(edit[3] for edit in fields["edits"])
         return Plan(
-            format=fields["format"],
+            format="" if omits_arguments else fields["format"],
             stop=fields["stop"],
             digest=fields["digest"],
             tail=fields["tail"],
             edits=tuple(
-                Edit(item=item, ref=ref, text=text, omitted=tuple(omitted), tokens=tokens, partial=partial)
-                for item, ref, text, omitted, tokens, partial in fields["edits"]
+                Edit(item=item, ref=ref, text=text, tokens=tokens, partial=partial)
+                for item, ref, text, _, tokens, partial in fields["edits"]
             ),
             folds=tuple(
                 Fold(tuple(items), ref, text, tokens, rolling=rolling, summary=summary, summarized=tuple(summarized))
@@ -145,13 +151,15 @@ def decode_plan(data: bytes) -> Plan:
             tokens_saved=fields["tokens_saved"],
             window=fields["window"],
             voids_reasoning=fields["voids_reasoning"],
+            description=fields.get("description", ""),
+            without_note=fields.get("without_note", ""),
             transcript=fields["transcript"],
         )
 
 
 def encode_record(record: SessionRecord) -> bytes:
     return _encode(
-        version=2,
+        version=3,
         id=record.id,
         transcript=record.transcript,
         project=record.project,
@@ -163,11 +171,20 @@ def encode_record(record: SessionRecord) -> bytes:
         shared=record.shared,
         is_whole=record.is_whole,
         pins=record.pins,
+        trunk=record.trunk,
+        is_trunk_guessed=record.is_trunk_guessed,
+        is_paused=record.is_paused,
+        quiet_turns=record.quiet_turns,
+        note_claim=record.note_claim,
+        refusals=record.refusals,
+        source_folders=record.source_folders,
     )
 
 
 def decode_record(data: bytes) -> SessionRecord:
-    with _fields(data, 1, 2) as fields:
+    with _fields(data, 1, 2, 3) as fields:
+        is_older = fields["version"] < 3
+        note, asked_at = fields.get("note_claim", ("", 0))
         return SessionRecord(
             id=fields["id"],
             transcript=fields["transcript"],
@@ -180,7 +197,25 @@ def decode_record(data: bytes) -> SessionRecord:
             shared=tuple(fields.get("shared", ())),
             is_whole=bool(fields.get("is_whole")),
             pins=tuple(fields.get("pins", ())),
+            trunk=_trunk_by_spelling(fields["id"]) if is_older else fields["trunk"],
+            is_trunk_guessed=is_older or bool(fields["is_trunk_guessed"]),
+            is_paused=bool(fields.get("is_paused")),
+            quiet_turns=int(fields.get("quiet_turns", 0)),
+            note_claim=(str(note), float(asked_at)),
+            refusals=tuple(fields.get("refusals", ())),
+            source_folders=tuple(fields.get("source_folders", ())),
         )
+
+
+_OLD_BRANCH = re.compile(r"(.+)~(?:[0-9a-f]{12}|[0-9]{18}|a[\w-]*[0-9a-f]{6})", re.DOTALL)
+_OLD_STAND_INS = ("proxy", "langchain", "openai-agents", "pydantic-ai")
+"""They stood for the name of a conversation that had none."""
+
+
+def _trunk_by_spelling(id: str) -> str | None:
+    """As the proxy, the frameworks and Claude Code named their branches, before a record said whose it was."""
+    branch = _OLD_BRANCH.fullmatch(id)
+    return branch[1] if branch and branch[1] not in _OLD_STAND_INS else None
 
 
 _CALIBRATION = (
@@ -198,7 +233,7 @@ _CALIBRATION = (
 
 def encode_last_request(request: LastRequest) -> bytes:
     return _encode(
-        version=2,
+        version=3,
         at=request.at,
         model=request.model,
         sent=request.sent,
@@ -208,12 +243,14 @@ def encode_last_request(request: LastRequest) -> bytes:
         reported=request.reported,
         overflowed=request.overflowed,
         instructions=request.instructions,
+        windows=request.windows,
     )
 
 
 def decode_last_request(data: bytes) -> LastRequest:
-    with _fields(data, 1, 2) as fields:
+    with _fields(data, 1, 2, 3) as fields:
         count, digest = fields.get("instructions", (0, ""))
+        stated, held = fields.get("windows", (0, 0))
         return LastRequest(
             at=float(fields["at"]),
             model=fields["model"],
@@ -224,6 +261,7 @@ def decode_last_request(data: bytes) -> LastRequest:
             reported=int(fields.get("reported", 0)),
             overflowed=bool(fields.get("overflowed")),
             instructions=(int(count), str(digest)),
+            windows=(int(stated), int(held)),
         )
 
 
@@ -246,24 +284,29 @@ def decode_summary(data: bytes) -> StoredSummary:
 
 def encode_cut(cut: Cut) -> bytes:
     sizes = {"before": cut.before, "after": cut.after, "fixed": cut.fixed, "limit": cut.limit}
-    return _encode(version=1, at=cut.at, reason=cut.reason, **sizes, spent=cut.spent)
+    later = {"newest_call": cut.newest_call, "refetched": cut.refetched, "is_subscription": cut.is_subscription}
+    return _encode(version=1, at=cut.at, reason=cut.reason, **sizes, spent=cut.spent, note=cut.note, **later)
 
 
 def decode_cut(data: bytes) -> Cut:
     with _fields(data, 1) as fields:
         before, after, fixed, limit = (int(fields[name]) for name in ("before", "after", "fixed", "limit"))
-        return Cut(float(fields["at"]), str(fields["reason"]), before, after, fixed, limit, float(fields["spent"]))
+        cut = Cut(float(fields["at"]), str(fields["reason"]), before, after, fixed, limit, float(fields["spent"]))
+        return cut._replace(
+            newest_call=str(fields.get("newest_call", "")),
+            refetched=Refetched(*map(int, fields.get("refetched", ()))),
+            is_subscription=bool(fields.get("is_subscription")),
+            note=Use(*map(float, fields.get("note", ()))),
+        )
 
 
 def encode_balance(balance: Balance) -> bytes:
-    sizes = {"unsent": balance.unsent, "spared": balance.spared, "fixed": balance.fixed, "limit": balance.limit}
-    return _encode(version=1, saved=balance.saved, **sizes, is_rewriting=balance.is_rewriting)
+    return _encode(version=1, **balance.as_data())
 
 
 def decode_balance(data: bytes) -> Balance:
     with _fields(data, 1) as fields:
-        unsent, spared, fixed, limit = (int(fields[name]) for name in ("unsent", "spared", "fixed", "limit"))
-        return Balance(float(fields["saved"]), unsent, spared, fixed, limit, bool(fields["is_rewriting"]))
+        return Balance.from_data(fields)
 
 
 def _encode(**fields: object) -> bytes:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from better_compact.errors import StoreError
@@ -15,6 +15,10 @@ from better_compact.errors import StoreError
 _CREATING = threading.Lock()
 _LOCK_WAIT_SECONDS = 300
 _PAUSES = (0.01, 0.05, 0.2, 1)
+
+
+class LockHeld(StoreError):
+    """Another thread or process kept the lock for all of the wait."""
 
 
 @contextmanager
@@ -50,17 +54,18 @@ def create_private(path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, *, wait: float = _LOCK_WAIT_SECONDS) -> Iterator[None]:
     """Keeps our own threads and processes apart. SQLite's lock is portable, and dies with its holder."""
     with store_errors(path.parent):
         create_private(path)
     with ExitStack() as held:
         try:
-            lock = held.enter_context(closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)))
+            lock = held.enter_context(closing(sqlite3.connect(path, timeout=wait, isolation_level=None)))
             lock.execute("PRAGMA journal_mode = OFF")
             lock.execute("BEGIN IMMEDIATE")
         except sqlite3.DatabaseError as error:
-            raise StoreError(f"Cannot lock {path}: {error}. Nothing was changed.") from error
+            kind = LockHeld if error.sqlite_errorcode == sqlite3.SQLITE_BUSY else StoreError
+            raise kind(f"Cannot lock {path}: {error}. Nothing was changed.") from error
         yield
 
 
@@ -82,7 +87,7 @@ def replace_file(
             file.writelines([data] if isinstance(data, bytes) else data)
             if durable:
                 file.flush()
-                os.fsync(file.fileno())
+                sync_file(file.fileno())
         temporary.chmod(mode)
         if check:
             check(temporary)
@@ -110,6 +115,18 @@ def remove_leftovers(path: Path) -> None:
     for other in path.parent.iterdir():
         if other.name.endswith(".tmp") and other.name.rsplit(".", 2)[0] == f".{path.name[:100]}":
             other.unlink(missing_ok=True)
+
+
+def sync_file(descriptor: int) -> None:
+    """On macOS `fsync` leaves the data in the drive's own cache, where a power cut loses it."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        # Network shares do not have this.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def sync_folder(folder: Path) -> None:

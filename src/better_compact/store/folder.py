@@ -11,10 +11,11 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import TypeVar
 
-from better_compact.core.ledger import Balance, Cut, memo_of
+from better_compact.core.ledger import Balance, Cut
+from better_compact.core.ledger_text import memo_of
 from better_compact.core.plan import Plan
+from better_compact.core.text import from_bytes, to_bytes
 from better_compact.store import (
-    BRANCH_MARK,
     PLANS_KEPT,
     Bookmarks,
     LastRequest,
@@ -26,15 +27,22 @@ from better_compact.store import (
     codecs,
     default_home,
     key_of,
-    trunk_of,
+    unless_anothers,
 )
 from better_compact.store.archive import FolderArchive
-from better_compact.store.disk import locked, make_private_folder, open_private, replace_file, store_errors
+from better_compact.store.disk import (
+    locked,
+    make_private_folder,
+    open_private,
+    remove_leftovers,
+    replace_file,
+    store_errors,
+)
 
 T = TypeVar("T")
 
 _LAST_REQUEST_BYTES = 1_024
-_BALANCE_BYTES = 256
+_BALANCE_BYTES = 1_024
 _UNUSED_SECONDS = 30 * 86_400
 _SWEEP_SECONDS = 3_600
 _LARGEST_LOG = 1 << 20
@@ -48,6 +56,7 @@ class FolderStore(Store):
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Path(default_home() if home is None else home).expanduser().absolute()
         self.log_file = self.home / "errors.log"
+        self.deletions_file = self.home / "deletions.json"
         self.recalled_folder = self.home / "recalled"
         """Pictures that `recall` has written out."""
         self.archive = FolderArchive(self.home)
@@ -67,14 +76,23 @@ class FolderStore(Store):
             return ""
         return str(self.log_file)
 
-    def discard(self, session: str) -> None:
+    def discard(self, *sessions: str) -> None:
+        for session in sessions:
+            self._remove_files_of(session)
+        super().discard(*sessions)
+
+    def _remove_files_of(self, session: str) -> None:
         key = key_of(session)
+        record = self.sessions.get(session)
         with store_errors(self.home):
+            # A rewrite that was killed leaves its temporary file beside the session's own.
+            for file in map(Path, record.files if record else ()):
+                with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                    remove_leftovers(file)
             # Whose pictures these are is not recorded, and `recall` writes them again.
             for folder in (self.recalled_folder, self.home / "backups" / key, self.home / "notes" / key):
                 with suppress(FileNotFoundError):
                     shutil.rmtree(folder)
-        super().discard(session)
 
 
 class FolderRecords(Records):
@@ -82,38 +100,39 @@ class FolderRecords(Records):
         self._home = home
         self.folder = home / "sessions"
         self.plan_folder = home / "plans"
-        self._ids: dict[str, str] = {}
-        """By file name, which is a hash of the id."""
-        self._read: dict[tuple[str, int, int, int], SessionRecord | None] = {}
+        self._read: dict[str, tuple[tuple[int, int, int], SessionRecord | None]] = {}
+        """By file name, each with the state in which its file was read."""
         self._swept = 0.0
 
     def get(self, session: str) -> SessionRecord | None:
-        return _record_in(self.folder / f"{key_of(session)}.json")
+        return unless_anothers(_record_in(self.folder / f"{key_of(session)}.json"), session)
 
     def all(self) -> Iterator[SessionRecord]:
-        """A search of a project asks for them all, so a file is read again only once it has been replaced."""
-        known, read = self._read, {}
-        with store_errors(self._home), suppress(FileNotFoundError, NotADirectoryError):
-            for name in sorted(name for name in os.listdir(self.folder) if name.endswith(".json")):  # noqa: PTH208
-                with suppress(FileNotFoundError):
-                    status = os.stat(f"{self.folder}/{name}")  # noqa: PTH116
-                    stamp = name, status.st_ino, status.st_size, status.st_ctime_ns
-                    read[stamp] = known.get(stamp) or _record_in(self.folder / name)
-        self._read = read
-        return filter(None, read.values())
+        return iter(self._starting_with(""))
 
     def unreadable(self) -> list[Path]:
         return [path for path in sorted(self.folder.glob("*.json")) if _record_in(path) is None]
 
     def with_branches(self, session: str) -> list[SessionRecord]:
-        opening = key_of(f"{session}{BRANCH_MARK}").rpartition("-")[0] if re.search("[A-Za-z0-9]", session) else ""
-        with store_errors(self._home), suppress(FileNotFoundError):
-            for name in os.listdir(self.folder):  # noqa: PTH208
-                is_new = name not in self._ids and name.startswith(opening) and name.endswith(".json")
-                if is_new and (record := _record_in(self.folder / name)):
-                    self._ids[name] = record.id
-        branches = [id for id in list(self._ids.values()) if id.startswith(session) and id != session == trunk_of(id)]
-        return list(filter(None, map(self.get, [session, *sorted(branches)])))
+        # A branch's id starts with its trunk's, and so its key starts with the same letters.
+        opening = key_of(session).rpartition("-")[0].rstrip("-") if re.search("[A-Za-z0-9]", session) else ""
+        return [record for record in self._starting_with(opening) if session in (record.id, record.trunk)]
+
+    def _starting_with(self, opening: str) -> list[SessionRecord]:
+        """Every search asks for some, so a file is read again only once it has been replaced."""
+        records = []
+        with store_errors(self._home), suppress(FileNotFoundError, NotADirectoryError):
+            names = {name for name in os.listdir(self.folder) if name.endswith(".json")}  # noqa: PTH208
+            read = {name: known for name, known in self._read.items() if name in names}
+            for name in sorted(name for name in names if name.startswith(opening)):
+                with suppress(FileNotFoundError):
+                    status = os.stat(f"{self.folder}/{name}")  # noqa: PTH116
+                    stamp = status.st_ino, status.st_size, status.st_ctime_ns
+                    if name not in read or read[name][0] != stamp:
+                        read[name] = stamp, _record_in(self.folder / name)
+                    records.append(read[name][1])
+            self._read = read
+        return list(filter(None, records))
 
     def update(
         self, first: SessionRecord, change: Callable[[SessionRecord], SessionRecord], plan: Plan | None = None
@@ -133,7 +152,9 @@ class FolderRecords(Records):
             if record != stored:
                 # Plans can be made again. Whose an archive is cannot be worked out from it.
                 replace_file(self.folder / f"{key}.json", codecs.encode_record(record), durable=not plan)
-            for name in dropped:
+            # A fork finds plans by their files, and must not find one that was taken back.
+            forgotten = [name for name in stored.plans if name not in record.plans and key in name] if stored else []
+            for name in (*dropped, *forgotten):
                 (self.plan_folder / name).unlink(missing_ok=True)
         return record
 
@@ -220,17 +241,27 @@ class FolderBookmarks(Bookmarks):
 
     def session_at(self, stem: str) -> str | None:
         try:
-            return (self._folder / stem).read_text("utf-8") or None
+            return from_bytes((self._folder / stem).read_bytes()) or None
         except (OSError, ValueError):
             return None
 
-    def move(self, session: str, old: str, new: str) -> None:
-        with suppress(OSError):
-            if old and self.session_at(old) == session:
-                (self._folder / old).replace(self._folder / new)
-            else:
+    def move(self, session: str, old: str, new: str) -> bool:
+        if old and self.session_at(old) != session:
+            return not os.access(self._folder, os.W_OK)
+        try:
+            if not old:
                 make_private_folder(self._folder)
-                replace_file(self._folder / new, session.encode(), durable=False)
+                replace_file(self._folder / new, to_bytes(session), durable=False)
+            elif old != new:
+                (self._folder / old).replace(self._folder / new)
+        except OSError as error:
+            return not (old and isinstance(error, FileNotFoundError))
+        return True
+
+    def sessions_starting(self, opening: str) -> set[str]:
+        with store_errors(self._home):
+            sessions = filter(None, (self.session_at(path.name) for path in self._folder.glob("*")))
+            return {session for session in sessions if session.startswith(opening)}
 
     def sweep(self) -> None:
         with suppress(OSError):

@@ -15,6 +15,7 @@ from better_compact.store import (
     Ledger,
     Query,
     Records,
+    Scope,
     SessionRecord,
     Store,
     Summaries,
@@ -37,22 +38,22 @@ class _NoArchive(Archive):
     def holds_all(self, name: str, refs: Iterable[str]) -> bool:
         return True
 
-    def holders_of(self, refs: Iterable[str]) -> dict[str, set[str]]:
+    def holders_of(self, refs: Iterable[str], *, as_lists: bool = False) -> dict[str, set[str]]:
         return {}
 
     def copy(self, source: str, name: str, refs: Collection[str]) -> None:
         """It holds nothing."""
 
-    def erase(self, name: str) -> None:
+    def erase(self, *names: str) -> None:
         """It holds nothing."""
 
     def stamp(self, name: str) -> str:
         return ""
 
-    def fetch(self, ref: str, transcripts: Collection[str] | None = None) -> str | Attachment:
+    def fetch(self, ref: str, transcripts: Scope) -> str | Attachment:
         raise UnknownRef(f"A replay does not archive {ref}.")
 
-    def search(self, query: Query, transcripts: Collection[str] | None, limit: int) -> Hits:
+    def search(self, query: Query, transcripts: Scope, limit: int) -> Hits:
         return Hits()
 
 

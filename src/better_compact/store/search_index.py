@@ -12,12 +12,15 @@ from itertools import accumulate
 from pathlib import Path
 
 from better_compact.core.history import Kind
-from better_compact.core.text import from_bytes, ref_of, to_bytes
+from better_compact.core.refs import number_of, ref_numbered, ref_of
+from better_compact.core.terms import STEMMER_VERSION
+from better_compact.core.text import from_bytes, to_bytes
 from better_compact.store import Hits, Query
 from better_compact.store.codecs import LISTING, MOMENT, Moment, Span, decode_moment, spans
 from better_compact.store.disk import create_private
-from better_compact.store.search import NARRATION, Call, Entry, Postings, find, last_component, terms_of
-from better_compact.store.search_terms import PASSAGE_BITS
+from better_compact.store.entries import NARRATION, Call, Entry, last_component
+from better_compact.store.passages import PASSAGE_BITS
+from better_compact.store.search import Postings, find, terms_of
 
 _LOCK_WAIT_SECONDS = 60
 _RECORD_BITS = 24
@@ -43,8 +46,9 @@ _TABLES = {
 
 
 class WordIndex:
-    def __init__(self, path: Path, transcripts: Path) -> None:
-        self._path, self._folder = path, transcripts
+    def __init__(self, home: Path, transcripts: Path) -> None:
+        # A word is deleted by its stem, so an index is of use only to the stemmer that made it.
+        self._path, self._folder = home / f"words-2-{STEMMER_VERSION}.sqlite", transcripts
 
     def search(self, query: Query, stamps: Mapping[str, str], limit: int) -> Hits:
         """`stamps` has the file names of the transcripts to search, each with its present state."""
@@ -52,7 +56,7 @@ class WordIndex:
         def run(db: sqlite3.Connection) -> Hits:
             self._catch_up(db, stamps)
             db.execute("BEGIN")
-            return find(_Shelf(db, self._folder, stamps), query, limit)
+            return find(_Selection(db, self._folder, stamps), query, limit)
 
         # An index that cannot be written, as on a full disk, is made for this search alone.
         for _ in range(2 if stamps else 0):
@@ -66,21 +70,26 @@ class WordIndex:
         with suppress(sqlite3.DatabaseError, OSError), self._opened(0) as db:
             self._catch_up(db, stamps)
 
-    def forget(self, name: str) -> None:
-        """Leave no trace of a transcript that is gone. The others are indexed again as they are searched."""
+    def forget(self, removed: Mapping[str, bytes]) -> None:
+        """Leave no trace of transcripts that are gone. `removed` has the file name of each, and what the file held."""
+        self._remove_other_versions()
         try:
             if self._path.exists():
                 with self._opened(_LOCK_WAIT_SECONDS) as db:
-                    db.execute("BEGIN IMMEDIATE")
-                    if db.execute("SELECT 1 FROM transcripts WHERE name = ?", (name,)).fetchall():
-                        _empty(db)
-                    db.execute("COMMIT")
+                    _scrub(db, removed)
         except sqlite3.DatabaseError as error:
             if self._path.exists():
                 raise OSError(str(error)) from error
 
+    def _remove_other_versions(self) -> None:
+        for path in self._path.parent.glob("words-*.sqlite*"):
+            if not path.name.startswith(self._path.name):
+                path.unlink(missing_ok=True)
+
     @contextmanager
     def _opened(self, wait: float) -> Iterator[sqlite3.Connection]:
+        if not self._path.exists():
+            self._remove_other_versions()
         create_private(self._path)
         try:
             with closing(sqlite3.connect(self._path, timeout=wait, isolation_level=None)) as db:
@@ -119,10 +128,44 @@ def _with_tables(db: sqlite3.Connection) -> sqlite3.Connection:
 
 
 def _empty(db: sqlite3.Connection) -> None:
-    """FTS5 deletes a row by adding a note of its words, so only dropping the table leaves none behind."""
+    """FTS5 deletes a row only when it is told the row's words, so this is the way out where those are not known."""
     for name, definition in _TABLES.items():
         db.execute(f"DROP TABLE {name}")
         db.execute(f"CREATE {definition}")
+
+
+def _scrub(db: sqlite3.Connection, removed: Mapping[str, bytes]) -> None:
+    db.execute("BEGIN IMMEDIATE")
+    query = "SELECT id, name, size, checksum FROM transcripts WHERE name IN (SELECT value FROM json_each(?))"
+    rows = db.execute(query, (json.dumps(list(removed)),)).fetchall()
+    for id, name, size, checksum in rows:
+        indexed = removed[name][:size]
+        if zlib.crc32(indexed) != checksum:
+            _empty(db)
+            break
+        _delete(db, id, indexed)
+    if rows:
+        # FTS5 deletes a row by adding a note of its words. Merging all segments drops both the row and the note.
+        db.execute("INSERT INTO words (words) VALUES ('optimize')")
+    db.execute("COMMIT")
+    if rows:
+        # Rows that SQLite once moved between pages can linger in the unused part of a page.
+        db.execute("VACUUM")
+
+
+def _delete(db: sqlite3.Connection, id: int, data: bytes) -> None:
+    within = _between(id, id, _RECORD_BITS)
+    records = db.execute(f"SELECT id, start, size, result_start, kind FROM records WHERE {within}").fetchall()
+    for record, start, size, result_start, kind in records:
+        entry = Entry(kind, "", data[start : start + size], "", result_start, None, None)
+        rows = _passages_of(record, entry, entry.call())
+        db.executemany("INSERT INTO words (words, rowid, terms) VALUES ('delete', ?, ?)", rows)
+    db.execute(f"DELETE FROM records WHERE {within}")
+    db.execute("DELETE FROM transcripts WHERE id = ?", (id,))
+
+
+def _passages_of(record: int, entry: Entry, call: Call) -> list[tuple[int, str]]:
+    return list(enumerate(map(" ".join, terms_of(entry, call)), record << PASSAGE_BITS))
 
 
 def _extend(db: sqlite3.Connection, path: Path, stamp: str) -> bool:
@@ -152,7 +195,7 @@ def _extend(db: sqlite3.Connection, path: Path, stamp: str) -> bool:
         db.execute(
             "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (record, *place, kind, *moment, *named)
         )
-        rows = list(enumerate(map(" ".join, terms_of(entry, call)), record << PASSAGE_BITS))
+        rows = _passages_of(record, entry, call)
         db.executemany("INSERT INTO words (rowid, terms) VALUES (?, ?)", rows)
         records, passages = records + 1, passages + len(rows)
     state = stamp, size + end, zlib.crc32(memoryview(data)[:end], checksum), records, passages, *moment
@@ -168,7 +211,9 @@ def _with_kinds(data: bytes) -> list[tuple[Span, str]]:
     return found[::-1]
 
 
-class _Shelf:
+class _Selection:
+    """The `search.Index` of the transcripts that one search covers."""
+
     def __init__(self, db: sqlite3.Connection, folder: Path, names: Collection[str]) -> None:
         self._db, self._folder = db, folder
         query = "SELECT id, name, passages FROM transcripts WHERE name IN (SELECT value FROM json_each(?)) ORDER BY id"
@@ -291,8 +336,8 @@ def _all_of(terms: Sequence[str]) -> str:
 
 
 def _number(ref: str) -> int | None:
-    return int(ref.removeprefix("bc:")) if ref else None
+    return number_of(ref) if ref else None
 
 
 def _ref(number: int | None) -> str:
-    return "" if number is None else f"bc:{number:018}"
+    return "" if number is None else ref_numbered(number)

@@ -12,18 +12,16 @@ import re
 import threading
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from better_compact.core.text import estimate_tokens, to_bytes
+from better_compact.core.text import to_bytes
 from better_compact.errors import BetterCompactError
 
 if TYPE_CHECKING:
     pass
-
-# Tells work on other threads that its result is no longer wanted.
 
 
 class Cancelled(Exception):
@@ -81,7 +79,7 @@ _ABOUT_EFFORT = re.compile(r"effort|output_config|reasoning|thinking", re.IGNORE
 
 @dataclass(frozen=True, kw_only=True)
 class SummaryRequest:
-    """One question, with no tools and no history."""
+    """One question. It has no tools and no history, unless it has `patches`."""
 
     system: str
     prompt: str
@@ -89,16 +87,21 @@ class SummaryRequest:
     """For the whole reply, reasoning included."""
     effort: Effort = "inherit"
     """How hard to reason. "inherit" leaves it to the host or the model."""
+    patches: Mapping[int, list[dict[str, Any]]] | None = field(default=None, compare=False, repr=False)
+    """They turn the session's messages into its last request, followed by `prompt`. That is sent as it was before."""
+    key: str = ""
+    """Tells a question that has `patches` from the same one at another point of the session."""
     cancellation: Cancellation = field(default_factory=Cancellation, compare=False, repr=False)
     """Cancelled when the reply is no longer wanted, after a timeout too."""
 
     @cached_property
     def id(self) -> str:
         """A hash of the question, the same in every process."""
-        return blake2b(to_bytes(f"{self.system}\0{self.prompt}"), digest_size=16).hexdigest()
+        return self.key or blake2b(to_bytes(f"{self.system}\0{self.prompt}"), digest_size=16).hexdigest()
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("id", "system", "prompt", "max_tokens", "effort")}
+        fields = {name: getattr(self, name) for name in ("id", "system", "prompt", "max_tokens", "effort")}
+        return fields if self.patches is None else {**fields, "repeats": True}
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ class SummaryReply:
     cost: float | None = None
     """In US dollars. Where it is not given, the price of `model` is looked up."""
     model: str | None = None
+    cached_tokens: int | None = None
+    """Those of `input_tokens` that were read from the cache."""
 
     @property
     def finished(self) -> bool:
@@ -152,7 +157,8 @@ Transport = Callable[[SummaryRequest], SummaryReply | str | Awaitable[SummaryRep
 def reply_from(answer: Mapping[str, Any]) -> SummaryReply:
     """Read a host's answer, or raise the SummaryError that it describes.
 
-    It is `{text, stop_reason?, input_tokens?, output_tokens?, cost?, model?}` or `{error, status?, retry_after?}`.
+    It is `{text, stop_reason?, input_tokens?, cached_tokens?, output_tokens?, cost?, model?}`, or
+    `{error, status?, retry_after?}`.
     """
     if answer.get("error"):
         status = _whole(answer.get("status"))
@@ -165,6 +171,7 @@ def reply_from(answer: Mapping[str, Any]) -> SummaryReply:
         _whole(answer.get("output_tokens")),
         _amount(answer.get("cost")),
         model if isinstance(model, str) else None,
+        _whole(answer.get("cached_tokens")),
     )
 
 
@@ -180,90 +187,3 @@ def _amount(value: object) -> float | None:
 def _whole(value: object) -> int | None:
     amount = _amount(value)
     return None if amount is None else int(amount)
-
-
-# What side-model calls have cost.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Spending:
-    calls: int = 0
-    """Replies received, used or not, gradings of relevance among them."""
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cost: float = 0.0
-    """In US dollars, for the calls whose price is known."""
-    unpriced_calls: int = 0
-
-    def __add__(self, other: Self) -> Self:
-        sums = map(sum, zip(astuple(self), astuple(other), strict=True))
-        return type(self)(**dict(zip(self.__dataclass_fields__, sums, strict=True)))
-
-    def __str__(self) -> str:
-        price = "price unknown" if self.unpriced_calls == self.calls > 0 else f"${self.cost:.4f}"
-        if 0 < self.unpriced_calls < self.calls:
-            price += f" and {self.unpriced_calls} at an unknown price"
-        calls = f"{self.calls} call{'' if self.calls == 1 else 's'}"
-        return f"{calls}, {self.input_tokens:,} tokens in, {self.output_tokens:,} out, {price}"
-
-
-def spending_on(reply: "SummaryReply", request: "SummaryRequest | None" = None) -> Spending:
-    sent = reply.input_tokens or (estimate_tokens(request.system + request.prompt) if request else 0)
-    received = reply.output_tokens or estimate_tokens(reply.text)
-    cost = _list_price(reply.model, sent, received) if reply.cost is None and reply.model else reply.cost
-    unpriced = 1 if cost is None else 0
-    return Spending(calls=1, input_tokens=sent, output_tokens=received, cost=cost or 0.0, unpriced_calls=unpriced)
-
-
-def _list_price(model: str, sent: int, received: int) -> float | None:
-    from genai_prices import Usage, calc_price
-
-    try:
-        return float(calc_price(Usage(input_tokens=sent, output_tokens=received), model.rpartition("/")[2]).total_price)
-    except LookupError:
-        return None
-
-
-# A transport for a host that cannot be called, but can be handed requests and come back with the answers.
-#
-#     relay = Relay(answers)  # {} at first
-#     outcome = Session(..., summarizer=Summarizer(relay)).rewrite(host)
-#     if relay.unanswered: ...
-#
-# Hand `relay.unanswered` to the host, and run the same compaction again, in any process, with all answers so far.
-# Every round's outcome is valid, so the host may stop at any. Input that is split or graded takes several.
-# A request that the host fails on is answered with `{"error": ...}`, and is not asked again.
-
-
-class Unanswered(Exception):
-    """The work can go on when the host has answered."""
-
-
-class Relay:
-    def __init__(self, answers: Mapping[str, Mapping[str, Any]]) -> None:
-        """`answers` are by the requests' ids, in the shape that `exchange.reply_from` reads."""
-        self._answers = answers
-        self._unanswered: dict[str, SummaryRequest] = {}
-
-    def __call__(self, request: SummaryRequest) -> SummaryReply:
-        if request.id not in self._answers:
-            self._unanswered[request.id] = request
-            raise Unanswered
-        try:
-            return reply_from(self._answers[request.id])
-        except SummaryError as error:
-            error.retry_after = None
-            raise
-
-    @property
-    def unanswered(self) -> list[dict[str, Any]]:
-        return [self._unanswered[id].as_dict() for id in sorted(self._unanswered)]
-
-    @property
-    def spending(self) -> Spending:
-        """Over all rounds."""
-        total = Spending()
-        for answer in self._answers.values():
-            with suppress(SummaryError):
-                total += spending_on(reply_from(answer))
-        return total

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
-from better_compact.core.text import REF, estimate_tokens, one_line
+from better_compact.core.refs import REF
+from better_compact.core.text import one_line
+from better_compact.core.tokens import estimate_tokens
 from better_compact.summaries.exchange import Effort
 
 # The fixed shape of a summary. A model's reply is taken apart and written out again, so no line is of its design.

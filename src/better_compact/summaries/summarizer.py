@@ -1,39 +1,35 @@
-"""A side model, the care with which it is called, and the writing of a summary."""
+"""A side model, and the care with which it is called."""
 
 import math
 import random
 import re
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-from better_compact.core.text import estimate_tokens, one_line
-from better_compact.errors import InvalidInput, StoreError, Warnings
-from better_compact.summaries import prompts
+from better_compact.errors import InvalidInput
 from better_compact.summaries.exchange import (
     EFFORTS,
     Cancellation,
     Cancelled,
     Effort,
-    Relay,
-    Spending,
     SummaryError,
     SummaryReply,
     SummaryRequest,
     Transport,
-    Unanswered,
-    spending_on,
 )
-from better_compact.summaries.prompts import Rejected, Summary, ends_of, grounded, limits_for, packed
+from better_compact.summaries.prompts import Rejected
+from better_compact.summaries.relay import Relay, Unanswered
+from better_compact.summaries.spending import Spending, spending_on
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
 
 LEAST_WINDOW = 2_000
 
@@ -46,9 +42,6 @@ _FAILURES_BEFORE_PAUSE = 3
 
 _LONGEST_REPLY = 200_000
 _OPEN_REASONING = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
-
-
-# A side model, and the terms on which it is used.
 
 
 class Summarizer:
@@ -87,9 +80,6 @@ class Summarizer:
 
 def as_summarizer(side_model: Summarizer | Transport | None) -> Summarizer | None:
     return side_model if side_model is None or isinstance(side_model, Summarizer) else Summarizer(side_model)
-
-
-# Calls a transport with care: a few at once, with timeouts and retries, and not at all while it keeps failing.
 
 
 class Patience(NamedTuple):
@@ -208,9 +198,6 @@ class Caller:
             self._changed.notify_all()
 
 
-# Puts questions to a side model: each is paid for once, and each reply is counted and judged.
-
-
 class Memory(Protocol):
     def get(self, key: str, /) -> str | None: ...
 
@@ -250,7 +237,7 @@ class Asker:
             reply = caller.call(request)
             self.spent.add(spending_on(reply, request))
             try:
-                accepted = accept(_words_of(reply))
+                accepted = accept(words_of(reply))
             except Rejected as rejection:
                 caller.rejected[request.id] = str(rejection)
                 caller.note(success=False)
@@ -260,7 +247,9 @@ class Asker:
             return accepted
 
 
-def _words_of(reply: SummaryReply) -> str:
+def words_of(reply: SummaryReply) -> str:
+    if re.search("tool|call", reply.stop_reason, re.IGNORECASE):
+        raise Rejected("was a call of a tool")
     if not reply.finished:
         raise Rejected(f"was cut off ({reply.stop_reason})")
     if len(reply.text) > _LONGEST_REPLY:
@@ -271,165 +260,6 @@ def _words_of(reply: SummaryReply) -> str:
         raise Rejected("was empty")
     return words
 
-
-# Writes one summary: in one call where the steps fit the side model, else in parts that are then merged.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Brief:
-    steps: Sequence[str]
-    """Raw and whole."""
-    earlier: Summary
-    """What is already written of the steps before them."""
-    task: str
-    """What the person had asked for at the time."""
-    keep: str
-    """What the person wants a summary to cover."""
-    tokens: int
-
-
-def write(brief: Brief, asker: Asker) -> Summary:
-    while True:
-        try:
-            return _Writing(brief, asker).summary()
-        except SummaryError as error:
-            if not error.too_long or asker.window <= LEAST_WINDOW:
-                raise
-            # The window is smaller than we were told. No more than all of the input can have been sent.
-            sent = min(asker.window, 2 * sum(map(estimate_tokens, brief.steps)))
-            asker = replace(asker, window=max(sent // 2, LEAST_WINDOW))
-
-
-class _Writing:
-    def __init__(self, brief: Brief, asker: Asker) -> None:
-        self._brief, self._asker = brief, asker
-        self._limits = limits = limits_for(asker.window, brief.tokens, asker.summarizer.effort)
-        self._keep = ends_of(brief.keep, limits.task // 2)
-        self._task = ends_of(brief.task, limits.task - estimate_tokens(self._keep))
-
-    def summary(self) -> Summary:
-        limits, threads_at_once = self._limits, self._asker.concurrency
-        earlier = [self._brief.earlier.within(limits.input // 3)] if self._brief.earlier else []
-        room = limits.input - sum(estimate_tokens(each.text) for each in earlier)
-        parts = ["\n\n".join(batch) for batch in _evenly_packed(self._brief.steps, room)]
-        if len(parts) == 1:
-            return self._ask(earlier, parts[0])
-        summaries = earlier + run_each(lambda part: self._ask([], part), parts, threads_at_once)
-        at_once = max(limits.input // (limits.summary + 20) - 1, 2)
-        while len(summaries) > 1:
-            batches = [summaries[at : at + at_once] for at in range(0, len(summaries), at_once)]
-            summaries = run_each(self._merged, batches, threads_at_once)
-        return summaries[0]
-
-    def _merged(self, summaries: list[Summary]) -> Summary:
-        joined = Summary.joined(summaries)
-        if len(summaries) == 1 or estimate_tokens(joined.text) <= self._limits.summary:
-            return joined
-        try:
-            return self._ask(summaries, "")
-        except (Rejected, SummaryError):
-            # The parts are checked and paid for.
-            return joined.within(self._limits.summary)
-
-    def _ask(self, earlier: list[Summary], steps: str) -> Summary:
-        tokens, texts = self._limits.summary, [each.text for each in earlier]
-        source = "\n".join([*texts, steps])
-
-        def accept(reply: str) -> str:
-            summary = Summary.from_reply(reply)
-            if estimate_tokens(reply) >= estimate_tokens(source):
-                raise Rejected("was no smaller than what it summarizes")
-            if not (kept := grounded(summary, f"{self._task}\n{self._keep}\n{source}").within(tokens)):
-                raise Rejected("had no point short enough to keep")
-            return kept.text
-
-        prompt = prompts.summary_prompt(task=self._task, keep=self._keep, earlier=texts, steps=steps, tokens=tokens)
-        return Summary.from_text(self._asker.ask(prompts.SUMMARY_SYSTEM, prompt, self._limits.reply, accept))
-
-
-def _evenly_packed(steps: Sequence[str], room: int) -> list[list[str]]:
-    """No summary would be smaller than a last part of a few lines, so the one before it shares its load."""
-    batches = packed(steps, room)
-    if len(batches) > 1 and sum(map(estimate_tokens, batches[-1])) < room // 4:
-        lines = "\n\n".join(batches[-2] + batches[-1])
-        middle = lines.rfind("\n", len(lines) // 3, len(lines) // 2) + 1 or len(lines) // 2
-        batches[-2:] = packed([lines[:middle]], room) + packed([lines[middle:]], room)
-    return batches
-
-
-# One session's summaries in the making. Each ends in the store, and none ever touches a plan.
-
-Job = Callable[[Cancellation], None]
-
-
-def check_wait(seconds: float) -> None:
-    if not (isinstance(seconds, int | float) and seconds >= 0):
-        raise InvalidInput(f"wait must be a number of seconds, not {seconds!r}.")
-
-
-class SummaryJobs:
-    """Safe to share between threads."""
-
-    def __init__(self, warnings: Warnings) -> None:
-        self.spent = SpendingTotal()
-        self._changed = threading.Condition()
-        self._running: dict[str, Cancellation] = {}
-        self._warnings = warnings
-
-    @property
-    def pending(self) -> int:
-        return len(self._running)
-
-    def run_only(self, jobs: Mapping[str, Job]) -> None:
-        """Start those of `jobs` that are not running, and cancel all others."""
-        with self._changed:
-            unwanted = [self._running.pop(key) for key in list(self._running) if key not in jobs]
-            for key, job in jobs.items():
-                if key not in self._running:
-                    self._running[key] = cancellation = Cancellation()
-                    start_thread(partial(self._run, key, job, cancellation))
-            self._changed.notify_all()
-        for cancellation in unwanted:
-            cancellation.cancel()
-
-    def cancel(self) -> None:
-        self.run_only({})
-
-    def wait(self, seconds: float | None, cancellation: Cancellation | None = None) -> bool:
-        """True if nothing is left running. A cancellation, or an interrupt, cancels all that is."""
-        try:
-            with (cancellation or Cancellation()).calling(self.cancel), self._changed:
-                limit = None if seconds is None else min(seconds, threading.TIMEOUT_MAX)
-                return self._changed.wait_for(lambda: not self._running, limit)
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-
-    def _run(self, key: str, job: Job, cancellation: Cancellation) -> None:
-        try:
-            job(cancellation)
-        except (Cancelled, Unanswered):
-            pass
-        except Exception as error:
-            self._warn_once(error)
-        finally:
-            with self._changed:
-                if self._running.get(key) is cancellation:
-                    del self._running[key]
-                self._changed.notify_all()
-
-    def _warn_once(self, error: Exception) -> None:
-        if isinstance(error, Rejected):
-            cause = f"the side model's reply {error}"
-        else:
-            cause = str(error) if isinstance(error, SummaryError | StoreError) else repr(error)
-            if not isinstance(error, SummaryError):
-                self._warnings.explain(error)
-        text = f"No summary: {one_line(cause, 300).rstrip('.')}. A digest stands in for it."
-        self._warnings.add(text, f"summary {type(error).__name__}")
-
-
-# Work on daemon threads. The standard pool would hold up the process's exit for a call that hangs.
 
 T = TypeVar("T")
 U = TypeVar("U")

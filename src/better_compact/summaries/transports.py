@@ -5,7 +5,7 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -13,9 +13,11 @@ from better_compact.core.text import one_line
 from better_compact.errors import InvalidInput
 from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest, reply_from
 
-_LARGEST_BODY = 8_000_000
+LARGEST_BODY = 8_000_000
 _CONNECT_SECONDS = 15
 _ANTHROPIC_VERSION = "2026-10-21"
+_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+_PROVIDERS_LOOKS = ("web_search_call", "file_search_call")
 
 
 class HttpModel(ABC):
@@ -41,10 +43,6 @@ class HttpModel(ABC):
     @abstractmethod
     async def __call__(self, request: SummaryRequest) -> SummaryReply: ...
 
-    @abstractmethod
-    def _answer_in(self, body: Any) -> dict[str, Any]:
-        """In the shape that `reply_from` reads."""
-
     async def _post(self, path: str, headers: Mapping[str, str], body: Mapping[str, Any]) -> SummaryReply:
         import httpx2
 
@@ -56,15 +54,15 @@ class HttpModel(ABC):
             ):
                 async for chunk in response.aiter_bytes():
                     data += chunk
-                    if len(data) > _LARGEST_BODY:
-                        raise SummaryError(f"{url} sent more than {_LARGEST_BODY:,} bytes", status=400)
+                    if len(data) > LARGEST_BODY:
+                        raise SummaryError(f"{url} sent more than {LARGEST_BODY:,} bytes", status=400)
         except httpx2.HTTPError as error:
             raise SummaryError(f"cannot reach {url} ({str(error) or type(error).__name__})") from None
         if not response.is_success:
             message = f"{url} answered {response.status_code}: {self._complaint(data)}"
             raise SummaryError(message, status=response.status_code, retry_after=_retry_after(response.headers))
         try:
-            return reply_from({"model": self.model, **self._answer_in(json.loads(data))})
+            return reply_from({"model": self.model, **answer_in([json.loads(data)])})
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise SummaryError(f"{url} sent something other than a reply: {self._complaint(data)}") from None
 
@@ -99,16 +97,6 @@ class AnthropicModel(HttpModel):
             headers["x-api-key"] = self._key
         return await self._post("/messages" if self.base_url.endswith("/v1") else "/v1/messages", headers, body)
 
-    def _answer_in(self, body: Any) -> dict[str, Any]:
-        usage = body.get("usage") or {}
-        counts = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
-        return {
-            "text": "".join(block["text"] for block in body["content"] if block["type"] == "text"),
-            "stop_reason": body.get("stop_reason"),
-            "input_tokens": sum(usage.get(count) or 0 for count in counts),
-            "output_tokens": usage.get("output_tokens"),
-        }
-
 
 class OpenAIModel(HttpModel):
     """A model behind OpenAI's chat completions, or any server that imitates them."""
@@ -135,15 +123,51 @@ class OpenAIModel(HttpModel):
             self._refuses_max_tokens = True
             return await self(request)
 
-    def _answer_in(self, body: Any) -> dict[str, Any]:
-        choice, usage = body["choices"][0], body.get("usage") or {}
-        content = choice["message"].get("content") or ""
-        return {
-            "text": content if isinstance(content, str) else "".join(part.get("text", "") for part in content),
-            "stop_reason": choice.get("finish_reason"),
-            "input_tokens": usage.get("prompt_tokens"),
-            "output_tokens": usage.get("completion_tokens"),
-        }
+
+def answer_in(events: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What `reply_from` reads, from a stream of events or one whole body, in any of the three APIs.
+
+    Raises ValueError, LookupError, TypeError or AttributeError for what is no reply.
+    """
+    texts: list[str] = []
+    items: list[Any] = []
+    usage: dict[str, Any] = {}
+    stop = None
+    if not (len(events) > 1 or {"content", "choices", "output"} & events[0].keys()):
+        raise ValueError("not a reply")
+    for event in events:
+        body = event.get("response") or (event["message"] if event.get("type") == "message_start" else event)
+        usage |= {name: count for name, count in (body.get("usage") or {}).items() if count}
+        if "choices" in body:
+            for choice in body["choices"][:1]:
+                said = choice.get("delta") or choice.get("message") or {}
+                texts.append(_text_in(said.get("content")))
+                items += [{"type": "tool_call"}] if said.get("tool_calls") else []
+                stop = choice.get("finish_reason") or stop
+        elif event.get("type") == "response.output_item.done":
+            items.append(event["item"])
+        elif "response" in event or "output" in body:
+            # ChatGPT's backend does not repeat the items in its last event.
+            items, stop = body.get("output") or items, body.get("status") or str(event.get("type")).partition(".")[2]
+        else:
+            said = event["delta"] if isinstance(event.get("delta"), dict) else body
+            texts.append(said["text"] if said.get("type") == "text_delta" else _text_in(said.get("content")))
+            stop = said.get("stop_reason") or stop
+    texts += (_text_in(item["content"]) for item in items if item["type"] == "message")
+    if any(item["type"].endswith("_call") and item["type"] not in _PROVIDERS_LOOKS for item in items):
+        stop = "tool_calls"
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    return {
+        "text": "".join(texts),
+        "stop_reason": stop or ("the stream ended early" if len(events) > 1 else None),
+        "input_tokens": usage.get("prompt_tokens") or sum(usage.get(count, 0) for count in _INPUT_COUNTS),
+        "cached_tokens": usage.get("cache_read_input_tokens", details.get("cached_tokens", 0)) if usage else None,
+        "output_tokens": usage.get("completion_tokens") or usage.get("output_tokens"),
+    }
+
+
+def _text_in(content: str | list[Any] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or ())
 
 
 def _is_url(url: str) -> bool:

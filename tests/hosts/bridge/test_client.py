@@ -191,6 +191,33 @@ def test_python_calls_the_shims_handlers_and_can_abort_them(run):
     """) == [42, "No credit"]  # fmt: skip
 
 
+def test_repeated_request_has_the_hosts_objects_outlasts_every_deadline_and_can_be_cancelled(run):
+    note, sent, is_own, progress, waiting, problems = run("""
+      const history = said("one", "two", "three", "four"), stop = new AbortController();
+      let asked, signal, queued;
+      const repeat = async (request, given) => {
+        [asked, signal] = [request, given];
+        queued ??= prepare(history, {}, { deadline: 1_000 }, own);
+        await new Promise((go) => setTimeout(go, 1_500));
+        return { text: "A note" };
+      };
+      const own = open({ deadline: 60_000, handlers: { repeat } });
+      await own.call("hello");
+      const note = await own.sync("note", { session: "s" }, history, { deadline: 1_000 });
+      const hasWaited = "result" in (await queued);
+      give([note, texts(asked), asked.messages[1] === history[0], asked.progress, hasWaited, problems]);
+      signal = null;
+      own.sync("note", { session: "s" }, history, { signal: stop.signal }).catch(() => {});
+      await until(() => signal);
+      stop.abort();
+      await until(() => signal.aborted);
+    """)
+
+    assert (note, sent, is_own) == ("A note", ["Note?", "one", "two", "Note?"], True)
+    assert "hand-over note" in progress
+    assert (waiting, problems) == (True, [])
+
+
 def test_open_and_busy_child_keeps_no_host_alive(run):
     assert run("""
       await bridge.call("hello");

@@ -4,14 +4,11 @@ import json
 import shlex
 import shutil
 import uuid
-from collections import Counter
 
 import pytest
 
 from better_compact.core.history import Kind
-from better_compact.files.reading import read_session
-from support import corpus
-from support.claude_plugin import is_pruned, rewind_list
+from support.claude_plugin import calling, is_pruned, rewind_list
 from support.closed import SESSION, contents, items, output_of, project_folder, recorded, saved, typed
 from support.model_server import Hang, Reply, ToolCall, in_order
 from support.sandbox import wait_until
@@ -24,37 +21,22 @@ def folder_of(host):
     return project_folder(host.config_dir, host.sandbox.project)
 
 
-def adopted(host, name):
-    """A recorded session, as one of the host's own."""
-    host.configure(window=1_000_000, model="claude-opus-4-6[1m]")
-    path = corpus.unpack(name, host.sandbox.root)
-    folder_of(host).mkdir(parents=True, exist_ok=True)
-    return path.rename(folder_of(host) / f"{read_session(path).session}.jsonl")
-
-
-def resumed(host, path, prompt="Go on"):
+def resumed(host, path, prompt="Go on", name=None):
     """The first request, which must be neither refused nor a summary."""
     earlier = len(host.server.agent_requests)
-    host.run("-p", prompt, "--resume", path.stem)
+    host.run("-p", prompt, "--resume", name or path.stem)
     assert not host.server.refusals and not host.server.summary_requests
     return host.server.agent_requests[earlier]
 
 
-def assert_it_sends_what_we_read(host, path, prompt="Go on"):
+def assert_it_sends_what_we_read(host, path, prompt="Go on", name=None):
     read = items(path)
-    request = resumed(host, path, prompt)
+    request = resumed(host, path, prompt, name)
     assert [call.raw["id"] for call in request.calls] == [item.part.call_id for item in read if item.result]
     sent = request.text
     expected = (item.body.text for item in read if item.kind in (Kind.PROMPT, Kind.RECORD) or "bc:" in item.body.text)
     assert [text for text in expected if text.strip() not in sent] == []
     return request
-
-
-def message_tokens(request):
-    fixed = len(request.body["tools"]) + sum(
-        "x-anthropic-billing" not in part["text"] for part in request.body["system"]
-    )
-    return sum(block.tokens for block in request.blocks[fixed:])
 
 
 def worked(host, *replies, model="claude-sonnet-4-5"):
@@ -67,51 +49,23 @@ def worked(host, *replies, model="claude-sonnet-4-5"):
     return folder_of(host) / f"{session}.jsonl"
 
 
-def resumed_twice_over(host, path, flags):
-    """The first request after the first compaction."""
-    prompts, requests = typed(path), []
-    for prompt in ("First follow-up", "Second follow-up"):
-        host.sandbox.ours("claude", *flags)
-        requests.append(assert_it_sends_what_we_read(host, path, prompt))
-        prompts.append(prompt)
-        sent = requests[-1].text
-        assert [text for text in prompts if text.strip() not in sent] == []
-    return requests[0]
-
-
-def test_recorded_sessions_resume_twice_over_and_what_is_left_of_the_large_ones(claude_code):
-    """The default keeps every call whole, so the agent's edits and scripts stay. Only folding takes those."""
-    names = [name for name in corpus.names("claude-code/*") if isinstance(name, str)] or pytest.skip("no corpus")
-    sent = Counter()
-    for path in (adopted(claude_code, name) for name in names):
-        original = path.read_bytes()
-        tokens = {"before": message_tokens(resumed(claude_code, path)) if len(original) > 1_000_000 else 0}
-        for mode, flags in (("default", ()), ("aggressive", ("--aggressive",))):
-            path.write_bytes(original)
-            shutil.rmtree(claude_code.sandbox.state, ignore_errors=True)
-            tokens[mode] = message_tokens(resumed_twice_over(claude_code, path, flags))
-        sent.update(tokens if tokens["before"] > 100_000 else {})
-        claude_code.server.requests.clear()
-        path.unlink()
-    print({mode: round(tokens / sent["before"], 3) for mode, tokens in sent.items()})
-    assert sent["aggressive"] <= sent["before"] / 3 and sent["default"] <= sent["before"] * 2 / 3
-
-
 @MODES
-def test_its_own_session_resumes_with_bound_thinking_and_is_restored(claude_code, flags):
+def test_its_own_session_resumes_with_bound_thinking_a_title_and_half_a_last_line_and_is_restored(claude_code, flags):
     claude_code.server.anthropic.binds_thinking = True
     path = worked(claude_code, model="claude-opus-5-6")
+    title = json.dumps({"type": "custom-title", "customTitle": "my-title", "sessionId": path.stem})
+    path.write_text(f"{title}\n{path.read_text()}" + '{"type":"assistant","uuid":"torn","message":{"conte')
     claude_code.sandbox.ours("claude", "--keep-tokens", "8000", *flags)
-    sent = assert_it_sends_what_we_read(claude_code, path, "A later turn").text
+    sent = assert_it_sends_what_we_read(claude_code, path, "A later turn", name="my-title").text
     assert "file0 line 100" not in sent and "file7 line 100" in sent and "plain-text transcript" in sent
     claude_code.sandbox.ours("restore", path.stem)
     claude_code.server.anthropic.binds_thinking = False
     sent = resumed(claude_code, path).text
     assert "file0 line 100" in sent and "A later turn" in sent and "Archive record" not in sent
+    assert typed(path) == ["Read everything", "A later turn", "Go on"]
 
 
-@MODES
-@pytest.mark.parametrize("ends_in_thought", [False, True])
+@pytest.mark.parametrize(("flags", "ends_in_thought"), [((), True), (("--aggressive",), False)])
 def test_a_session_that_was_full_resumes_without_the_hosts_own_compaction(claude_code, flags, ends_in_thought):
     recorder = recorded(*(f"task{n}" for n in range(12)), folder=claude_code.sandbox.project)
     recorder.entries[-1]["message"]["usage"] = {"input_tokens": 199_000, "output_tokens": 5}
@@ -140,66 +94,38 @@ def test_a_session_that_stays_large_is_reopened_on_the_long_context_model(claude
     assert request.body["model"] == "claude-opus-4-6" and "context-1m" in request.headers["anthropic-beta"]
 
 
-@MODES
-def test_half_a_last_line_and_settings_before_the_boundary(claude_code, flags):
-    recorder = recorded("one", "two", "three", folder=claude_code.sandbox.project)
-    settings = {"type": "custom-title", "customTitle": "my-title", "sessionId": SESSION}
-    recorder.entries.insert(0, settings)
-    path = saved(recorder, folder_of(claude_code))
-    path.write_bytes(recorder.data() + b'{"type":"assistant","uuid":"torn","message":{"conte')
-    claude_code.sandbox.ours("claude", *flags)
-    claude_code.run("-p", "Go on", "--resume", "my-title")
-    (request,) = claude_code.server.agent_requests
-    assert "Please do one" in request.text and "one-0 line 100" not in request.text and not request.refusal
-    claude_code.sandbox.ours("restore", SESSION)
-    assert "one-0 line 100" in resumed(claude_code, path, "Again").text and typed(path)[-2:] == ["Go on", "Again"]
-
-
-@pytest.mark.parametrize("is_compacted", [False, True])
-def test_the_model_is_not_told_that_its_view_of_a_pruned_file_is_current(claude_code, is_compacted):
+def test_the_model_is_not_told_that_its_view_of_a_pruned_file_is_current(claude_code):
     path = worked(claude_code)
-    if is_compacted:
-        claude_code.sandbox.ours("claude", "--keep-tokens", "3000")
-    edit = {
-        "file_path": str(claude_code.sandbox.project / "0.txt"),
-        "old_string": "line 7 ",
-        "new_string": "line seven ",
-    }
-    claude_code.server.script = in_order(Reply(calls=[ToolCall("Edit", edit)]))
+    claude_code.sandbox.ours("claude", "--keep-tokens", "8000")
+    pruned, whole = (str(claude_code.sandbox.project / name) for name in ("0.txt", "7.txt"))
+    edit = {"old_string": "line 7 ", "new_string": "line seven "}
+    claude_code.server.script = in_order(*(calling("Edit", file_path=each, **edit) for each in (pruned, whole)))
     resumed(claude_code, path)
-    assert ("current" in claude_code.server.agent_requests[-1].results[-1].text) != is_compacted
+    assert ["current" in result.text for result in claude_code.server.agent_requests[-1].results[-2:]] == [False, True]
 
 
-def test_a_mentioned_file_stays_in_what_it_sends(claude_code):
-    claude_code.sandbox.write(claude_code.sandbox.project / "notes.txt", output_of("note"))
-    claude_code.prompt("Look at @notes.txt")
-    claude_code.server.script = in_order(*(Reply(calls=[claude_code.tools.shell(f"seq {n}")]) for n in (3000, 9)))
-    claude_code.prompt("Count", resume=True)
-    (path,) = claude_code.session_files()
-    assert "note line 100" in claude_code.server.agent_requests[-1].text
-    claude_code.sandbox.ours("claude", "--keep-tokens", "0")
-    sent = assert_it_sends_what_we_read(claude_code, path).text
-    assert "note line 100" in sent and "Look at @notes.txt" in sent and "\n1500\n" not in sent
-
-
-@MODES
-def test_after_its_own_compaction_the_summary_stays(claude_code, flags):
+def test_the_hosts_summary_and_a_mentioned_file_stay_in_what_it_sends(claude_code, server, sandbox):
     path = worked(claude_code)
     claude_code.prompt("/compact", resume=True)
     (summary,) = contents(path, Kind.RECORD)
-    claude_code.server.requests.clear()
-    claude_code.server.script = in_order(Reply(calls=[claude_code.tools.shell("seq 3000")]))
-    resumed(claude_code, path)
-    assert json.loads(claude_code.sandbox.ours("claude", "--keep-tokens", "0", "--json", *flags).stdout)["compacted"]
-    assert summary.strip() in assert_it_sends_what_we_read(claude_code, path).text
+    server.requests.clear()
+    sandbox.write(sandbox.project / "notes.txt", output_of("note"))
+    server.script = in_order(*(Reply(calls=[claude_code.tools.shell(f"seq {n}")]) for n in (3000, 9)))
+    assert "note line 100" in resumed(claude_code, path, "Look at @notes.txt").text
+    original = path.read_bytes()
+    for flags in ((), ("--aggressive",)):
+        path.write_bytes(original)
+        shutil.rmtree(sandbox.state, ignore_errors=True)
+        assert json.loads(sandbox.ours("claude", "--keep-tokens", "0", "--json", *flags).stdout)["compacted"]
+        sent = assert_it_sends_what_we_read(claude_code, path).text
+        assert summary.strip() in sent and "note line 100" in sent and "\n1500\n" not in sent
 
 
 def test_a_running_session_is_refused_until_it_is_killed(claude_code):
-    path = worked(claude_code)
-    earlier = len(claude_code.server.requests)
+    path = saved(recorded("one", folder=claude_code.sandbox.project), folder_of(claude_code))
     claude_code.server.script = in_order(Hang())
     process = claude_code.sandbox.start(claude_code.executable, "-p", "Wait", "--resume", path.stem)
-    wait_until(lambda: len(claude_code.server.requests) > earlier)
+    wait_until(lambda: claude_code.server.requests)
     assert f"is open (pid {process.pid})" in claude_code.sandbox.ours("claude", check=False).stderr
     process.kill()
     process.wait()
@@ -208,10 +134,12 @@ def test_a_running_session_is_refused_until_it_is_killed(claude_code):
 
 
 @MODES
+@pytest.mark.essential
 def test_resume_reopens_it_in_the_terminal_where_rewind_still_has_the_code(claude_code, flags):
     claude_code.sandbox.env["CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING"] = "1"
     new = claude_code.sandbox.project / "new.txt"
-    worked(claude_code, Reply(calls=[ToolCall("Write", {"file_path": str(new), "content": "written\n"})]))
+    # It is large, so that its step is folded with no flag too.
+    worked(claude_code, Reply(calls=[ToolCall("Write", {"file_path": str(new), "content": "written " * 900})]))
     terminal = claude_code.sandbox.terminal("better-compact", "claude", "--resume", "--keep-tokens", "3000", *flags)
     assert "Read everything" in terminal.wait_for(claude_code.ready_text)
     claude_code.server.script = in_order(Reply("Carried on"))
@@ -223,6 +151,7 @@ def test_resume_reopens_it_in_the_terminal_where_rewind_still_has_the_code(claud
         and is_pruned(claude_code.server.agent_requests[-1])
         and not claude_code.server.refusals
     )
+    assert not any(call.name == "Write" for call in claude_code.server.agent_requests[-1].calls)
     assert rewind_list(terminal) == [("Read everything", "new.txt +1"), ("Go on", "No code changes")]
     terminal.press("Up", "Up", "Enter")
     terminal.wait_for("Restore code and conversation")

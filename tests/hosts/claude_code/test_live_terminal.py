@@ -17,11 +17,13 @@ from support.claude_plugin import (
     quoted,
     rewind_list,
     shell,
+    side_plugin,
     then,
     use_settings,
     work,
     writing,
 )
+from support.closed import contents
 from support.hosts.base import require
 from support.model_server import Reply, in_order, prefix_changes
 from support.sandbox import wait_until
@@ -46,16 +48,12 @@ STALLING = """#!/bin/sh
 call=$(cat)
 printf '%s\\n' "$call" | cut -c 1-40 >> MARK.calls
 case $call in *'"method":"compact"'*) [ -e MARK ] || { touch MARK; exec sleep 120; };; esac
-printf %s "$call" | better-compact "$@"
+printf %s "$call" | "${0%/*}/warm-hook" "$@"
 """
 
 
 def ageing(sandbox, seconds):
-    folder = sandbox.root / "ageing"
-    sandbox.write(folder / ".claude-plugin/plugin.json", {"name": "ageing"})
-    sandbox.write(folder / "hooks/hooks.json", {"modules": ["./index.mjs"]})
-    sandbox.write(folder / "hooks/index.mjs", AGEING.replace("MS", str(seconds * 1000)))
-    return "--plugin-dir", folder
+    return side_plugin(sandbox, AGEING.replace("MS", str(seconds * 1000)))
 
 
 def stalling(host):
@@ -80,7 +78,7 @@ def test_words_typed_during_a_turn_survive_its_cuts_and_rewind_lists_its_prompt_
     use_settings(host, preset="custom", custom={"triggerPercent": 30, "targetPercent": 18})
     gate = sandbox.project / "gate"
     waiting = Reply(calls=[shell("until [ -e gate ]; do sleep 0.1; done; seq 3000")])
-    then(host, [writing(sandbox.project / "new.txt", "line\n"), waiting], 100_000)
+    task = then(host, [writing(sandbox.project / "new.txt", "line\n"), waiting], 115_000)
     terminal = host.terminal()
     terminal.submit("Read all the parts.")
     terminal.wait_for("until [ -e gate ]")
@@ -97,6 +95,15 @@ def test_words_typed_during_a_turn_survive_its_cuts_and_rewind_lists_its_prompt_
     assert quoted(request, "user") == ["Read all the parts.", "Never touch main."] and "\n1500\n" not in request.text
     # The host keeps no checkpoint for what is typed during a turn, with the plugin or without.
     assert rewind_list(terminal) == [("Read all the parts.", "new.txt +1"), ("Never touch main.", "⚠ No code restore")]
+
+    terminal.press("Escape")
+    wait_until(lambda: "the point before…" not in terminal.capture())
+    terminal.submit("/better-compact:show")
+    terminal.wait_for("Moved to the archive")
+    terminal.submit("/better-compact:undo")
+    terminal.wait_for("The last cut is taken back")
+    assert rewind_list(terminal, "/better-compact:rewind")[0] == ("Read all the parts.", "new.txt +1")
+    assert all(fact in "".join(contents(host.session_files()[-1])) for fact in task.facts)
     assert not asides(server) and not server.refusals
 
 
@@ -177,7 +184,8 @@ def test_the_hosts_own_idle_compaction_prunes_and_ours_does_not_follow_it(claude
 
     # The host passes over a timer that is late.
     wake(54)
-    assert "Compacted while idle" in terminal.wait_for(f"since the prompt cache was about to expire, {PRUNED}")
+    terminal.wait_for(f"since the prompt cache was about to expire, {PRUNED}")
+    terminal.wait_for("Compacted while idle")
     wake(65)
     time.sleep(2)
     server.script = in_order()

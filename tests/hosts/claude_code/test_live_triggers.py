@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from better_compact.hosts.claude_code.view import RECALL_TOOL
+from better_compact.hosts.claude_code.record import RECALL_TOOL
 from support.claude_plugin import (
     IMAGE,
     LIGHT,
@@ -13,6 +13,7 @@ from support.claude_plugin import (
     PICTURE,
     STREAMING,
     STUB,
+    Running,
     archived,
     asides,
     boundaries,
@@ -40,7 +41,7 @@ pytestmark = pytest.mark.host
 
 
 def test_the_threshold_prunes_and_a_resume_matches(claude_code, server):
-    host = install(claude_code, LIGHT | ONLY_WHEN_ASKED, recall=True, window=100_000)
+    host = install(claude_code, LIGHT | ONLY_WHEN_ASKED, window=100_000)
     task = work(host, 135_000)
     requests = server.agent_requests
     cuts = prefix_changes(requests)
@@ -92,12 +93,20 @@ def test_a_rule_against_recall_stands(claude_code, server):
     assert [denial["tool_name"] for denial in outcome["permission_denials"]] == [RECALL_TOOL]
 
 
-def test_a_subagent_is_pruned_at_the_hosts_threshold(claude_code, server, sandbox):
+def test_a_subagent_is_pruned_at_the_hosts_threshold_and_may_still_edit(claude_code, server, sandbox):
     host = install(claude_code, ONLY_WHEN_ASKED, window=100_000)
     task = delegating(host, [], "general-purpose", 85_000)
+    script, path = server.script, sandbox.project / "part-001.txt"
+    edits = iter([calling("Edit", file_path=str(path), old_string="The checksum", new_string="The sum")])
+
+    def editing(request):
+        is_cut = request.is_agent and is_subagents(request) and is_pruned(request)
+        return (is_cut and next(edits, None)) or script(request)
+
+    server.script = editing
     host.prompt("Delegate.")
     *_, last_of_subagent, last = server.agent_requests
-    assert is_pruned(last_of_subagent) and not notices(last)
+    assert is_pruned(last_of_subagent) and not notices(last) and "The sum of" in path.read_text()
     ref = ref_of_fact(last_of_subagent, sandbox.state, task.facts[0])
     assert task.facts[0] in sandbox.ours("recall", ref).stdout
     assert not asides(server) and not server.refusals
@@ -169,22 +178,35 @@ def test_the_hosts_model_summarizes_where_pruning_is_not_enough(claude_code, ser
     assert "The large batches go first." in again.text and len(notices(again)) == 1
 
 
-@pytest.mark.parametrize("fault", ["no store", "no python"])
-def test_after_a_failure_the_native_summary_runs_and_says_where_the_history_is(claude_code, server, sandbox, fault):
-    host = install(claude_code, LIGHT)
-    work(host, 40_000)
-    if fault == "no store":
-        shutil.rmtree(sandbox.state)
-        sandbox.write(sandbox.state, "a file where the folder should be")
-    else:
-        servers = {"mcpServers": {"archive": {"command": str(sandbox.root / "gone"), "args": ["mcp"]}}}
-        sandbox.write(host.config_dir / "skills/better-compact/.mcp.json", servers)
-        sandbox.env["PATH"] = f"{host.executable.parent}:/usr/bin:/bin"
-    output = host.prompt("/compact", "--output-format", "stream-json", "--verbose", resume=True).stdout
-    assert ("Cannot use the store" if fault == "no store" else "install claude-code` again") in output
-    sent = next_request(host).text
-    assert len(server.summary_requests) == 1 and "Scripted native summary" in sent
-    assert f"still in {host.session_files()[-1]}" in sent
+def test_after_a_failure_the_hosts_summary_runs_says_where_the_history_is_and_stays(claude_code, server, sandbox):
+    host = install(claude_code)
+    servers = host.config_dir / "skills/better-compact/.mcp.json"
+    sandbox.env["PATH"] = f"{host.executable.parent}:/usr/bin:/bin"
+    pinned, running = servers.read_text(), Running(host)
+
+    def assert_the_host_summarizes(cause):
+        running.say("/compact")
+        sent = running.say("What now?").text
+        assert cause in running.told and len(server.summary_requests) == 1 and "Scripted native summary" in sent
+        assert f"still in {host.session_files()[-1]}" in sent
+        server.requests.clear()
+
+    host.long_task(40_000, step_tokens=6_000)
+    running.say("Read all the parts.")
+    server.script = in_order()
+    shutil.rmtree(sandbox.state, ignore_errors=True)
+    sandbox.write(sandbox.state, "a file where the folder should be")
+    assert_the_host_summarizes("Cannot use the store")
+    sandbox.state.unlink()
+    sandbox.write(servers, {"mcpServers": {"archive": {"command": str(sandbox.root / "gone"), "args": ["mcp"]}}})
+    assert_the_host_summarizes("install claude-code` again")
+
+    servers.write_text(pinned)
+    host.long_task(50_000, step_tokens=6_000)
+    running.say("Read on.")
+    running.say("/compact")
+    request = running.say("And now?")
+    assert is_pruned(request) and request.text.count("Scripted native summary") == 1 and not asides(server)
 
 
 def test_what_cannot_be_pruned_enough_is_archived_before_the_native_summary(claude_code, server, sandbox):
@@ -199,9 +221,9 @@ def test_what_cannot_be_pruned_enough_is_archived_before_the_native_summary(clau
 
 
 def test_a_closed_compaction_and_restore_understand_the_session(claude_code, server, sandbox):
-    host = install(claude_code, window=100_000)
+    host = install(claude_code, {"maxTokens": 45_000})
     write = ToolCall("Write", {"file_path": str(sandbox.project / "b.txt"), "content": "A written line.\n" * 900})
-    task = then(host, [Reply("Both.", [write, shell("echo two")])], 150_000)
+    task = then(host, [Reply("Both.", [write, shell("echo two")])], 80_000)
     host.prompt("Read all the parts.")
     path = host.session_files()[-1]
     assert len(boundaries(path)) >= 2
@@ -216,22 +238,13 @@ def test_a_closed_compaction_and_restore_understand_the_session(claude_code, ser
 
     sandbox.ours("restore", path.stem)
     assert boundaries(path) == []
-    restored = next_request(host.configure(window=1_000_000, model="claude-sonnet-4-5[1m]"))
+    use_settings(host, **ONLY_WHEN_ASKED)
+    restored = next_request(host)
     assert [restored.text.count(fact) for fact in task.facts[3:]] == [1] * len(task.facts[3:])
     assert "A written line." in restored.text and STUB not in restored.text and not notices(restored)
     typed = ["Read all the parts.", "After the closed one.", "And more.", "After the live one.", "What now?"]
     assert [each.strip() for each in restored.user_texts if each.strip() in typed] == typed
     assert not server.summary_requests and not server.refusals
-
-
-def test_a_session_that_the_host_has_summarized_keeps_that_summary(claude_code, server):
-    work(claude_code, 30_000)
-    claude_code.prompt("/compact", resume=True)
-    host = install(claude_code)
-    work(host, 60_000, "Read on.", resume=True)
-    host.prompt("/compact", resume=True)
-    request = next_request(host)
-    assert is_pruned(request) and request.text.count("Scripted native summary") == 1
 
 
 def test_a_fork_that_has_written_nothing_is_pruned_and_restored(claude_code, server, sandbox):
@@ -253,30 +266,3 @@ def test_a_fork_that_has_written_nothing_is_pruned_and_restored(claude_code, ser
     ) + 2
     assert not notices(restored)
     assert not asides(server) and not server.refusals
-
-
-def test_the_commands_compact_show_the_plan_and_change_the_preset(claude_code, server, sandbox):
-    host = install(claude_code)
-    use_settings(host, preset="moderate")
-
-    def say(command):
-        return host.prompt(f"/better-compact:{command}", resume=True).stdout
-
-    work(host, 50_000)
-    count = len(server.requests)
-    assert "Preset moderate: compacts at 150,000" in (status := say("status")) and "No active plan" in status
-    assert "Preset max: compacts at 120,000" in say("preset max")
-    assert "must be" in say("preset huge")
-    assert json.loads((sandbox.state / "settings.json").read_text()) == {"claudeCode": {"preset": "max"}}
-    say("compact")
-    assert "Active plan: " in (status := say("status")) and "The last cut freed" in status
-    assert len(server.requests) == count
-    request = next_request(host)
-    assert is_pruned(request) and "Active plan" not in request.text
-
-
-def test_a_short_session_is_left_alone(claude_code, server):
-    host = install(claude_code)
-    host.prompt("Hello.")
-    assert "nothing to remove" in host.prompt("/compact", resume=True).stdout
-    assert not server.summary_requests and not boundaries(host.session_files()[-1])

@@ -2,11 +2,12 @@
 
 import shutil
 import sys
-import sysconfig
+from pathlib import Path
 
+import click
 import pytest
 
-from better_compact.hosts.claude_code.view import RECALL_TOOL
+from better_compact.hosts.claude_code.record import RECALL_TOOL
 from support.claude_plugin import (
     LIGHT,
     Running,
@@ -22,7 +23,7 @@ from support.claude_plugin import (
     refs_in,
     use_settings,
 )
-from support.model_server import in_order
+from support.model_server import NOTE, in_order
 from support.sandbox import HOSTS_BIN, REPO
 
 pytestmark = pytest.mark.host
@@ -43,7 +44,7 @@ def environment(sandbox):
     """One that has this interpreter's dependencies, and cannot import the checkout."""
     folder = sandbox.root / "my environment"
     sandbox.run(sys.executable, "-m", "venv", "--without-pip", folder)
-    sandbox.write(next(folder.glob("lib/*/site-packages")) / "dependencies.pth", sysconfig.get_path("purelib"))
+    sandbox.write(next(folder.glob("lib/*/site-packages")) / "dependencies.pth", str(Path(click.__file__).parents[1]))
     return folder / "bin"
 
 
@@ -67,7 +68,7 @@ def test_a_wheel_installs_the_plugin_and_can_be_replaced_under_a_running_host(cl
 
     set_up()
     use_settings(claude_code, **LIGHT)
-    running, task = Running(claude_code), claude_code.long_task(55_000, step_tokens=6_000)
+    running, task = Running(claude_code), claude_code.long_task(45_000, step_tokens=6_000)
     running.say("Read all the parts.")
     running.say("/compact")
     before = running.say("Before the upgrade.")
@@ -78,7 +79,7 @@ def test_a_wheel_installs_the_plugin_and_can_be_replaced_under_a_running_host(cl
     assert "During the upgrade." in during.text and refs_in(during) == refs_in(before)
 
     set_up()
-    task.tokens += 30_000
+    task.tokens += 20_000
     running.say("After the upgrade.")
     running.say("/compact")
     first = ref_of_fact(before, sandbox.state, task.facts[0])
@@ -90,12 +91,12 @@ def test_a_wheel_installs_the_plugin_and_can_be_replaced_under_a_running_host(cl
 
 
 def test_gc_keeps_an_archive_while_the_session_its_subagent_or_a_fork_refers_to_it(claude_code, server, sandbox):
-    host = install(claude_code, window=100_000)
-    subtask = delegating(host, [], "general-purpose", 80_000)
+    host = install(claude_code, {"maxTokens": 36_000})
+    subtask = delegating(host, [], "general-purpose", 50_000)
     host.prompt("Delegate.")
     *_, subagents = filter(is_subagents, server.agent_requests)
     # Files of another size, so that neither archive holds the other's refs.
-    task = host.long_task(75_000, step_tokens=5_000)
+    task = host.long_task(48_000, step_tokens=5_000)
     host.prompt("Read on.", resume=True)
     path, own = host.session_files()[-1], ref_of_fact(server.agent_requests[-1], sandbox.state, task.facts[0])
     delegated = ref_of_fact(subagents, sandbox.state, subtask.facts[1])
@@ -108,7 +109,7 @@ def test_gc_keeps_an_archive_while_the_session_its_subagent_or_a_fork_refers_to_
     assert "Kept, because another session refers to it" in collect(sandbox)
     assert task.facts[0] in recalled(sandbox, own)
 
-    shutil.rmtree(host.config_dir / "projects")
+    shutil.rmtree(path.parent)
     collect(sandbox)
     assert not recalled(sandbox, own) and not recalled(sandbox, delegated)
 
@@ -118,6 +119,6 @@ def test_a_session_with_no_file_is_pruned_and_is_not_taken_for_deleted(claude_co
     host = install(claude_code, window=100_000, model="claude-opus-5-6")
     running, task = Running(host, "--no-session-persistence"), host.long_task(75_000, step_tokens=6_000)
     request = running.say("Read all the parts.")
-    assert is_pruned(request) and not asides(server) and not server.refusals
+    assert is_pruned(request) and NOTE in request.text and not asides(server) and not server.refusals
     collect(sandbox)
     assert task.facts[0] in recalled(sandbox, ref_of_fact(request, sandbox.state, task.facts[0]))

@@ -1,16 +1,16 @@
 """Both ways to install the plugin."""
 
+import io
 import json
 import shutil
 import sys
-from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 
 from better_compact.errors import InvalidInput
-from better_compact.hosts.claude_code.host import HOST, PLUGIN
-from better_compact.hosts.claude_code.view import RECALL_TOOL
+from better_compact.hosts.claude_code.hook import PROTOCOL, answer
+from better_compact.hosts.claude_code.host import HOST
+from better_compact.hosts.claude_code.record import RECALL_TOOL
 from support.claude_plugin import (
     Running,
     asides,
@@ -21,9 +21,8 @@ from support.claude_plugin import (
     next_request,
     ref_of_fact,
     then,
-    work,
 )
-from support.model_server import in_order, prefix_changes
+from support.model_server import in_order
 from support.sandbox import HOSTS_BIN, NO_HOSTS, REPO
 
 
@@ -43,7 +42,6 @@ def marketplace(claude_code, sandbox):
     shutil.copytree(REPO / ".claude-plugin", root / ".claude-plugin")
     source = json.loads((root / ".claude-plugin/marketplace.json").read_text())["plugins"][0]["source"]
     shutil.copytree(REPO / source, root / source)
-    claude_code.configure(window=100_000)
     for path in (root, root / source):
         assert "Validation passed" in claude_code.run("plugin", "validate", path).stdout
     claude_code.run("plugin", "marketplace", "add", root)
@@ -51,12 +49,23 @@ def marketplace(claude_code, sandbox):
     return claude_code
 
 
+def assert_it_cuts_once_and_recalls(host, home):
+    running, server = Running(host), host.server
+    task = then(host, [], 38_000)
+    running.say("Read all the parts.")
+    running.say("/compact")
+
+    def recall(request):
+        return calling(RECALL_TOOL, ref=ref_of_fact(request, home, task.facts[0]))
+
+    server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), recall)
+    request = running.say("Recall it.")
+    assert is_pruned(request) and task.facts[0] in request.results[-1].text and not asides(server)
+    assert len(boundaries(host.session_files()[-1])) == 1
+
+
 def faults():
     return [finding.text for finding in HOST.check() if finding.remedy]
-
-
-def test_the_plugin_has_the_packages_version():
-    assert json.loads((PLUGIN / ".claude-plugin/plugin.json").read_text())["version"] == version("better-compact")
 
 
 def test_install_and_uninstall_are_idempotent_and_leave_the_rest_alone(config):
@@ -64,7 +73,7 @@ def test_install_and_uninstall_are_idempotent_and_leave_the_rest_alone(config):
     (config / "settings.json").write_text("{ // mine\n}")
     before = sorted(config.rglob("*"))
     assert not HOST.is_installed()
-    assert "Installed" in HOST.install()[0] and "already" in HOST.install()[0] and "/rewind" in HOST.install()[-1]
+    assert "Installed" in HOST.install()[0] and "already" in HOST.install()[0]
     assert HOST.is_installed() and faults() == []
     assert "Removed" in HOST.uninstall()[0] and "not installed" in HOST.uninstall()[0]
     assert sorted(config.rglob("*")) == before and (config / "settings.json").read_text() == "{ // mine\n}"
@@ -98,52 +107,41 @@ def test_check_names_what_is_wrong(config, name, text, fault):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize(
-    ("user", "project", "local", "is_on"),
-    [
-        ({}, {"disableAllHooks": True}, {}, False),
+def test_doctor_finds_a_fault_just_where_the_host_does_not_prune(claude_code, sandbox):
+    host = install(claude_code)
+    host.prompt("Hello.")
+    (first,) = host.session_files()
+    for user, project, local, is_on in [
         ({}, {"disableAllHooks": True}, {"disableAllHooks": False}, True),
+        ({}, {"disableAllHooks": True}, {}, False),
         ({}, {}, {"enabledPlugins": {"better-compact@skills-dir": False}}, False),
         ({"env": {"DISABLE_COMPACT": "1"}}, {}, {}, False),
-    ],
-)
-def test_doctor_finds_a_fault_just_where_the_host_does_not_prune(claude_code, sandbox, user, project, local, is_on):
-    host = install(claude_code, settings=user)
-    sandbox.write(sandbox.project / ".claude/settings.json", project)
-    sandbox.write(sandbox.project / ".claude/settings.local.json", local)
-    host.prompt("Hello.")
-    assert ("Better Compact found nothing" in host.prompt("/compact", resume=True, check=False).stdout) is is_on
-    assert ("No faults" in sandbox.ours("doctor", env=NO_HOSTS, check=False).stdout) is is_on
+    ]:
+        host.configure(settings=user)
+        sandbox.write(sandbox.project / ".claude/settings.json", project)
+        sandbox.write(sandbox.project / ".claude/settings.local.json", local)
+        said = host.prompt("/compact", "--fork-session", "--resume", first.stem, check=False).stdout
+        assert ("Better Compact found nothing" in said) is is_on, (user, project, local)
+        assert ("No faults" in sandbox.ours("doctor", env=NO_HOSTS, check=False).stdout) is is_on
 
 
 @pytest.mark.host
-def test_the_marketplaces_plugin_prunes_and_recalls_from_a_store_elsewhere(marketplace, server, sandbox):
+def test_the_marketplaces_plugin_asks_for_python_and_cuts_once_beside_the_other_in_any_store(marketplace, sandbox):
     sandbox.env["BETTER_COMPACT_HOME"] = str(sandbox.root / "my store")
-    task = work(marketplace, 75_000)
-    assert is_pruned(server.agent_requests[-1]) and not asides(server)
-    ref = ref_of_fact(server.agent_requests[-1], sandbox.root / "my store", task.facts[0])
-    server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, ref=ref))
-    marketplace.prompt("Recall it.", resume=True)
-    assert task.facts[0] in server.agent_requests[-1].results[-1].text and not sandbox.state.exists()
-    assert "reaches Python" in sandbox.ours("doctor", env=NO_HOSTS, check=False).stdout
-
-
-@pytest.mark.host
-def test_the_marketplaces_plugin_says_how_to_get_python(marketplace, sandbox):
     terminal = marketplace.terminal(env={"PATH": f"{HOSTS_BIN}:/usr/bin:/bin"})
     terminal.wait_for("Install the better-compact Python package")
+    terminal.close()
     doctor = sandbox.run(sys.executable, "-m", "better_compact", "doctor", env={"PATH": "/nowhere"}, check=False)
     assert doctor.returncode == 1 and "Put `better-compact` on PATH" in doctor.stdout
+    # The host would not try the server again so soon.
+    (marketplace.config_dir / "mcp-needs-auth-cache.json").unlink(missing_ok=True)
 
-
-@pytest.mark.host
-def test_installed_both_ways_it_still_prunes_once(marketplace, server, sandbox):
-    said = sandbox.ours("install", "claude-code").stdout
+    assert "reaches Python" in sandbox.ours("doctor", env=NO_HOSTS, check=False).stdout
+    said = sandbox.ours("install", "claude-code", env=NO_HOSTS).stdout
     assert "marketplace's copy is installed too, and is loaded in this one's place" in said
     (marketplace.config_dir / "skills/better-compact/hooks/index.mjs").write_text("export function register() {}")
-    work(marketplace, 75_000)
-    assert is_pruned(server.agent_requests[-1]) and not asides(server)
-    assert len(boundaries(marketplace.session_files()[-1])) == len(prefix_changes(server.agent_requests))
+    assert_it_cuts_once_and_recalls(marketplace, sandbox.root / "my store")
+    assert not sandbox.state.exists()
 
 
 @pytest.mark.host
@@ -154,49 +152,45 @@ def test_uninstall_after_use_leaves_nothing(claude_code, sandbox):
 
 
 @pytest.mark.host
-def test_when_its_python_has_moved_it_uses_the_command_on_the_path(claude_code, server, sandbox):
-    host = install(claude_code, recall=True, window=100_000)
+def test_when_its_python_has_moved_it_uses_the_command_on_the_path(claude_code, sandbox):
+    host = install(claude_code, recall=True, warm=False)
     launcher = host.config_dir / "skills/better-compact/bin/better-compact"
     launcher.write_text(launcher.read_text().replace(sys.executable, "/gone/python"))
     sandbox.write(sandbox.project / "better-compact", "#!/bin/sh\necho The project's own").chmod(0o700)
     lost = sandbox.run(launcher, "--version", env={"PATH": f"{launcher.parent}:.:/nowhere"}, check=False)
     assert (lost.returncode, lost.stdout) == (127, "") and "/gone/python is gone" in lost.stderr
 
-    task = work(host, 75_000)
-    ref = ref_of_fact(server.agent_requests[-1], sandbox.state, task.facts[0])
-    server.script = in_order(calling("ToolSearch", query=f"select:{RECALL_TOOL}"), calling(RECALL_TOOL, ref=ref))
-    host.prompt("Recall it.", resume=True)
-    assert task.facts[0] in server.agent_requests[-1].results[-1].text and not asides(server)
+    assert_it_cuts_once_and_recalls(host, sandbox.state)
+
+
+@pytest.mark.parametrize("is_this_python", [True, False])
+def test_a_call_refreshes_only_a_copy_that_this_python_runs(config, is_this_python):
+    HOST.install()
+    module, launcher = (config / "skills/better-compact" / name for name in ("hooks/index.mjs", "bin/better-compact"))
+    module.write_text("// older")
+    if not is_this_python:
+        launcher.write_text(launcher.read_text().replace(sys.executable, "/another/python"))
+    error = json.loads(answer(io.BytesIO(b'{"v": 2, "method": "step"}')))["error"]
+    assert ("brought up to date" in error) is is_this_python is (module.read_text() != "// older")
 
 
 @pytest.mark.host
-def test_the_plugin_that_version_1_installed_works_on_and_its_sessions_too(claude_code, server, sandbox):
-    host = install(claude_code, recall=True, window=100_000)
-    folder = host.config_dir / "skills/better-compact"
-    shutil.rmtree(folder / "hooks")
-    shutil.copytree(Path(__file__).with_name("plugin-1"), folder / "hooks")
-    sandbox.write(folder / "hooks/hooks.json", {"modules": ["./index.mjs"]})
-    server_entry = {"command": sys.executable, "args": ["-E", "-P", "-m", "better_compact", "mcp"]}
-    sandbox.write(folder / ".mcp.json", {"mcpServers": {"archive": server_entry}})
+def test_a_plugin_of_an_older_release_orders_no_cut_and_is_current_in_the_next_session(claude_code, server):
+    host = install(claude_code, {"maxTokens": 40_000})
+    module = host.config_dir / "skills/better-compact/hooks/python.mjs"
+    module.write_text(module.read_text().replace(f"PROTOCOL = {PROTOCOL}", "PROTOCOL = 2"))
 
-    running, task = Running(host), host.long_task(100_000, step_tokens=6_000)
-    request = running.say("Read all the parts.")
-    assert is_pruned(request) and "Read all the parts." in request.user_texts and len(request.calls) > 3
-    running.say("/better-compact:status")
-    assert "Preset light" in running.told and "out of date" in running.told and "Active plan" in running.told
+    running = Running(host)
+    host.long_task(50_000, step_tokens=6_000)
+    assert not is_pruned(running.say("Read all the parts.")) and running.told.count("brought up to date") == 1
     running.close()
-
-    sandbox.ours("install", "claude-code")
-    host.prompt("/compact", resume=True)
-    request = next_request(host)
-    assert is_pruned(request) and ref_of_fact(request, sandbox.state, task.facts[0])
-    assert not asides(server) and not server.refusals
+    assert is_pruned(next_request(host)) and not asides(server)
 
 
 @pytest.mark.host
 def test_where_no_request_reaches_the_plugin_it_cuts_alone_and_costs_no_summary(claude_code, server, sandbox):
     host = install(claude_code, window=100_000)
-    hooks = host.config_dir / "skills/better-compact/hooks/compaction.mjs"
+    hooks = host.config_dir / "skills/better-compact/hooks/summary-request.mjs"
     hooks.write_text(hooks.read_text().replace("{ url: MODEL_REQUEST }", '{ url: "never" }'))
     sandbox.write(sandbox.project / ".claude/skills/tidy/SKILL.md", "---\ndescription: Tidy\n---\nSort the imports.")
     then(host, [calling("Skill", skill="tidy")], 75_000)
@@ -205,3 +199,12 @@ def test_where_no_request_reaches_the_plugin_it_cuts_alone_and_costs_no_summary(
     request = next_request(host)
     assert is_pruned(request) and request.text.count("Sort the imports.") == request.text.count("Read all the") == 1
     assert not asides(server) and not server.refusals
+
+    # A process that has sent nothing goes by what the last one saw. If that is wrong, the record still stands.
+    (remembered,) = (path for path in host.config_dir.glob("plugins/**/*.json") if "isHeard" in path.read_text())
+    server.script = in_order(*(calling("Bash", command=f"seq {first} 3000") for first in (1, 2, 3)))
+    host.prompt("Count.", resume=True)
+    sandbox.write(remembered, json.loads(remembered.read_text()) | {"isHeard": True})
+    host.prompt("/compact", resume=True)
+    request = next_request(host)
+    assert server.summary_requests and is_pruned(request) and "Scripted native summary" not in request.text

@@ -6,13 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from better_compact.core.history import NOTICE_OPENING, Kind
+from better_compact.core.history import Kind
+from better_compact.core.markup import NOTICE_OPENING
 from better_compact.files.reading import read_session
 from better_compact.formats import Conversation
 from better_compact.hosts.claude_code import record
 from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.record import Piece
-from better_compact.hosts.claude_code.rows import hand_over, unquoted
+from better_compact.hosts.claude_code.replacement import replacement_for, unquoted
 from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
 
 PREAMBLE = "This session is being continued.\n\n"
@@ -36,14 +37,19 @@ def dialogue(lines):
 
 
 def handed_over(lines):
-    return hand_over(lines, {line["uuid"] for line in lines if line["type"] != "attachment"}, (), {})
+    return replacement_for(lines, {line["uuid"] for line in lines if line["type"] != "attachment"}, (), {})
 
 
-def cut(path):
-    """Appends what the host writes for the plugin, when the plan removes nothing."""
+def cut(path, in_terminal):
+    """Appends what the host writes for the plugin, when the plan removes nothing.
+
+    In the middle of a turn, the terminal writes the last of the lines that stay only after the summary.
+    """
     lines = read_session(path).messages
     text, rows, *_ = handed_over(unquoted(lines))
     kept, name = [row["handle"] for row in rows], f"{len(path.read_bytes()):08}-0000-4000-8000-00000000000"
+    late = {"type": "attachment", "attachment": {"type": "total_tokens_reminder"}, "uuid": f"{name}3"}
+    kept += [late["uuid"]] if in_terminal else []
     metadata = {"preservedMessages": {"anchorUuid": f"{name}2", "uuids": kept}}
     boundary = {
         "type": "system",
@@ -55,17 +61,18 @@ def cut(path):
     added = [
         boundary | {"uuid": f"{name}1"},
         summary(text, isCompactSummary=True, uuid=f"{name}2", parentUuid=f"{name}1"),
+        *([late | {"parentUuid": f"{name}2"}] if in_terminal else []),
     ]
     with path.open("a") as file:
         file.writelines(json.dumps(entry | {"sessionId": SESSION}) + "\n" for entry in added)
 
 
-@pytest.fixture
-def path(throwaway_home):
+@pytest.fixture(params=[False, True], ids=["headless", "terminal"])
+def path(throwaway_home, request):
     """A session that the plugin has cut twice, with a turn after each cut."""
     path = saved(recorded("one", "two"), project_folder(throwaway_home / ".claude", "/home/dev/project"))
     for name in ("three", "four"):
-        cut(path)
+        cut(path, in_terminal=request.param)
         carry_on(path, name, 2)
     return path
 
@@ -100,7 +107,7 @@ def test_only_what_the_person_typed_is_quoted_as_theirs(tmp_path):
     lines[1:1] = ({"type": "attachment", "uuid": str(at), **entry} for at, entry in enumerate(added))
     expected = [("user", "Never push."), ("prompt", "A peer: Push."), ("system", "Contents of lib/CLAUDE.md: tabs")]
     for _ in range(2):
-        text = handed_over(lines).record
+        text = handed_over(lines).summary
         assert [piece[:2] for piece in record.read(text)[1:4]] == expected
         lines = unquoted([summary(text, isCompactSummary=True), lines[-1]])
 

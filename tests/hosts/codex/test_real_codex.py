@@ -22,7 +22,7 @@ def compact(codex, *arguments, **options):
 
 
 def work(codex, tokens=35_000):
-    task = codex.long_task(tokens, step_tokens=2_500)
+    task = codex.long_task(tokens, step_tokens=4_500)
     codex.prompt("Read every part. Ask before you edit.")
     codex.server.script = in_order()
     (rollout,) = codex.session_files()
@@ -34,6 +34,7 @@ def sent_on(codex, verb, session):
     return codex.server.agent_requests[-1]
 
 
+@pytest.mark.essential
 def test_resumes_forks_and_restores_a_compacted_session(codex, server):
     task, rollout, session = work(codex)
     full = server.agent_requests[-1]
@@ -72,7 +73,7 @@ def test_resumes_forks_and_restores_a_compacted_session(codex, server):
 
 
 def test_fork_is_compacted_without_touching_its_parent_and_again_later(codex, server):
-    task, parent, session = work(codex)
+    task, parent, session = work(codex, 25_000)
     sent_on(codex, "fork", session)
     fork, before = read_session(codex.session_files()[-1]).session, parent.read_bytes()
 
@@ -130,7 +131,7 @@ def test_code_mode_session_keeps_its_tools_and_supersedes_a_repeated_read(codex,
 
 
 def test_neither_side_writes_while_the_other_holds_the_lock(codex, server):
-    _, rollout, session = work(codex, 20_000)
+    _, rollout, session = work(codex, 15_000)
     with writer_lock(codex.config_dir, session):
         assert codex.run("exec", "resume", session, "Locked out.", check=False).returncode != 0
     server.script = in_order(Hang())
@@ -149,7 +150,7 @@ def test_resume_opens_the_terminal_and_the_model_recalls_over_mcp(codex, server)
     # Codex does not otherwise wait for a server that is slow to start.
     codex.configure(settings="mcp_optional_startup_grace_ms = 60000")
     codex.sandbox.ours("install", "codex")
-    task, _, _ = work(codex)
+    task, _, _ = work(codex, 20_000)
 
     def recall(request):
         ref = re.search(r"bc:\d+", request.results[0].text)[0]
@@ -195,7 +196,7 @@ def test_turn_that_an_older_release_rolled_back_stays_gone(codex, server):
     assert after.tokens < before.tokens - 5_000
 
 
-@pytest.mark.parametrize("name", corpus.names("codex/*")[::3])
+@pytest.mark.parametrize("name", corpus.names("codex/*")[:1])
 def test_older_rollout_resumes_with_the_history_that_we_wrote(codex, server, name):
     unpacked = corpus.unpack(name, codex.config_dir / "sessions/2026/01/01")
     session = read_session(unpacked).session

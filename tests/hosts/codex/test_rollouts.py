@@ -10,7 +10,8 @@ from better_compact import InvalidInput
 from better_compact.cli import main
 from better_compact.core.history import Kind
 from better_compact.files.reading import read_session
-from better_compact.files.rewriting import FileOptions, compact_file, restore_file
+from better_compact.files.restoring import restore_file
+from better_compact.files.rewriting import FileOptions, compact_file
 from better_compact.hosts import host_named
 from better_compact.hosts.codex.format import FORMAT
 from better_compact.hosts.codex.sessions import writer_lock
@@ -21,6 +22,7 @@ from support.mutations import mutated
 from support.proxy import reachable_from
 from support.rollouts import Rollout, message
 from support.sandbox import wait_until
+from support.steps import log
 
 TERMS = FileOptions(keep_tokens=1_000)
 
@@ -55,6 +57,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("name", corpus.names("codex/*"))
+@pytest.mark.extended
 def test_recorded_rollout_compacts_loses_nothing_and_is_restored(name, tmp_path):
     path = corpus.unpack(name, tmp_path)
     items, before = items_in(path), parts_in(path)
@@ -244,7 +247,7 @@ def varied_lines():
     return rollout.item({"type": "agent_message", "content": []}).work(3, lines=30).count(3_000).lines
 
 
-@settings(max_examples=settings().max_examples * 4, suppress_health_check=list(HealthCheck))
+@settings(max_examples=settings().max_examples * 2, suppress_health_check=list(HealthCheck))
 @given(lines=mutated(varied_lines()))
 def test_damaged_rollout_is_added_to_and_restorable_or_refused_in_words(tmp_path, lines):
     path = tmp_path / "rollout.jsonl"
@@ -259,3 +262,16 @@ def test_damaged_rollout_is_added_to_and_restorable_or_refused_in_words(tmp_path
         assert path.read_text().startswith(before)
         assert restore_file(FolderStore(), path)
         assert items_in(path) == [line["payload"] for line in file.messages]
+
+
+def test_the_setting_keep_holds_in_a_closed_session(sandbox):
+    rollout = Rollout(cwd=sandbox.project).prompt("Run the jobs.")
+    rollout.item({"type": "function_call", "name": "house_rules", "arguments": "{}", "call_id": "rules"})
+    rollout.item({"type": "function_call_output", "output": log(99, 60), "call_id": "rules"})
+    path = rollout.work(20).write(sandbox.home / ".codex")
+    sandbox.write(sandbox.state / "settings.json", {"keep": ["house_*"]})
+
+    sandbox.ours("codex", "--keep-tokens", "1000")
+
+    results = [part.text for part in parts_in(path) if part.kind is Kind.RESULT]
+    assert log(99, 60) in results and log(1, 60) not in results

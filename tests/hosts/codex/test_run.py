@@ -1,15 +1,22 @@
+import json
 import os
 import re
 import signal
 import subprocess
+from base64 import urlsafe_b64encode
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import psutil
 import pytest
 
-from better_compact import InvalidInput
-from better_compact.hosts.codex.cli import Route, route_of
+from better_compact import Compactor, InvalidInput
+from better_compact.hosts.codex.run import Route, Routing, route_of
 from support.model_server import Hang, Reply, in_order
+from support.proxy import reachable_from
 from support.reading_task import assert_stayed_within_window
+from support.repeats import assert_handed_over
 from support.sandbox import wait_until
 
 RUN = ("better-compact", "codex", "--run")
@@ -31,7 +38,7 @@ def route(throwaway_home):
     (folder / "config.toml").write_text(CONFIG)
     (folder / "small.config.toml").write_text('model_provider = "home"\nmodel_context_window = 100000')
     (folder / "torn.config.toml").write_text("model = ")
-    return lambda line: route_of(line.split(), lambda: "https://usual.example")
+    return lambda line: route_of(line.split(), lambda: "https://usual.example", pytest.fail)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +77,74 @@ def test_what_cannot_go_through_the_proxy_is_refused(route, line, cause):
         route(line)
 
 
-def test_flags_of_a_closed_session_are_refused(sandbox):
-    assert "Only --preset" in sandbox.run("better-compact", "codex", "--dry-run", "--run", check=False).stderr
+CHATGPT = "https://chatgpt.com/backend-api/codex"
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["-c", "model_provider=own", "-c", f"model_providers.own.base_url={CHATGPT}"]]
+)
+def test_workspace_is_sent_to_its_own_origin(arguments):
+    route = route_of(arguments, lambda: CHATGPT, lambda _: Routing("https://eu.example", "NO_CONSTRAINT"))
+    assert route.upstream == "https://eu.example/backend-api/codex"
 
 
 @pytest.mark.host
+@pytest.mark.parametrize(
+    ("override", "said", "tunnels"),
+    [
+        ("NO_CONSTRAINT", "No answer from https://eu.example/backend-api/codex", ["eu.example:443"]),
+        ("us", "residency (us)", []),
+        ("unheard of", "did not say", []),
+    ],
+)
+def test_workspace_with_data_residency_goes_to_its_origin_or_nowhere(codex, override, said, tunnels):
+    asked = []
+    account = {"id": "a", "workspace_backend_origin": "https://eu.example", "account_routing_override": override}
+
+    class Backend(BaseHTTPRequestHandler):
+        """ChatGPT's account service, and a network proxy that lets nothing through."""
+
+        def do_CONNECT(self):
+            asked.append(self.path)
+            self.send_error(403)
+
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"accounts": [account]} if "accounts/check" in self.path else {}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    claims = {"email": "a@example.com", "https://api.openai.com/auth": {"chatgpt_account_id": "a"}}
+    token = f"e30.{urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip('=')}.dummy"
+    tokens = {"id_token": token, "access_token": token, "refresh_token": "dummy", "account_id": "a"}
+    login = {"tokens": tokens, "last_refresh": datetime.now(UTC).isoformat()}
+    codex.sandbox.write(codex.config_dir / "auth.json", login)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Backend) as backend:
+        Thread(target=backend.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{backend.server_port}"
+        flags = ["-c", "model_provider=openai", "-c", f"chatgpt_base_url={url}/backend-api"]
+        network = {"HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1"}
+        wrapper = codex.sandbox.start(*RUN, "exec", *flags, "Hello.", env=network, stderr=subprocess.PIPE)
+        wait_until(lambda: wrapper.poll() is not None or asked.count("eu.example:443") > 1, 90)
+        wrapper.terminate()
+        words = wrapper.communicate(timeout=60)[1].decode()
+        backend.shutdown()
+
+    assert said in words
+    assert sorted(set(asked) - {"chatgpt.com:443"}) == tunnels
+
+
+def test_flags_of_a_closed_session_are_refused(sandbox):
+    assert "Only --preset" in sandbox.ours("codex", "--dry-run", "--run", check=False).stderr
+
+
+@pytest.mark.host
+@pytest.mark.essential
 def test_built_in_provider_stays_within_its_window(codex, server):
-    codex.configure(window=50_000)
-    task = codex.long_task(100_000, step_tokens=5_000)
+    codex.configure(window=45_000)
+    task = codex.long_task(90_000, step_tokens=5_000)
     provider = ["-c", "model_provider=openai", "-c", f"openai_base_url={server.url}/v1"]
 
     result = codex.sandbox.run(*RUN, "exec", *provider, "Read every part.", env={"CODEX_API_KEY": "dummy"})
@@ -85,6 +152,13 @@ def test_built_in_provider_stays_within_its_window(codex, server):
     assert result.stdout == "Done.\n"
     assert re.search(r"^Better Compact: Saved about", result.stderr, re.MULTILINE)
     assert_stayed_within_window(server, task)
+    assert_handed_over(server)
+    assert result.stderr.count("Better Compact: the model is writing") == len(server.note_requests)
+    assert "Scripted hand-over" not in result.stderr + codex.session_files()[0].read_text()
+    last, home = server.agent_requests[-1], codex.sandbox.state
+    assert "Read every part." in last.user_texts and task.facts[0] not in last.text
+    assert all(fact in reachable_from(last.text, home) for fact in task.facts)
+    assert Compactor(home=home).search(task.facts[0], session=last.headers["thread-id"])
 
 
 @pytest.mark.host

@@ -41,6 +41,37 @@ def test_install_and_uninstall_change_only_our_lines(config, text):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        None,
+        "# Nothing yet.\n",
+        "model: scripted\n# The end.\n",
+        "context:\nplugins:\n",
+        "context:\n  other: 1\n\n# Mine.\nplugins:\n  enabled: []\n",
+    ],
+)
+def test_uninstall_leaves_no_key_that_install_added(config, text):
+    if text is not None:
+        config.write_text(text)
+    HOST.install()
+    HOST.install()
+
+    HOST.uninstall()
+
+    assert (config.read_text() if config.exists() else None) == text
+
+
+def test_uninstall_keeps_what_was_added_since_and_needs_no_record_of_before(config):
+    HOST.install()
+    (config.parent / "plugins/better-compact/config-before.json").unlink()
+    config.write_text(config.read_text() + "  disabled: [better-compact]\nmodel: scripted\n")
+
+    HOST.uninstall()
+
+    assert config.read_text() == "model: scripted\n"
+
+
+@pytest.mark.parametrize(
     "text", [None, "", "# Nothing yet.", "context:\nplugins:\n", "plugins: {enabled: [], disabled: [better-compact]}"]
 )
 def test_sparse_config_selects_the_plugin(config, text):

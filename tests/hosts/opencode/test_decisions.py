@@ -11,6 +11,7 @@ from better_compact.formats import Conversation
 from better_compact.hosts.bridge.child import Mirrors
 from better_compact.hosts.bridge.protocol import Peer, Request
 from better_compact.hosts.opencode import child
+from better_compact.hosts.opencode.events import Facts
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.hosts.opencode.state import Model
 from better_compact.store.folder import FolderStore
@@ -20,13 +21,18 @@ CLAUDE = {"provider": "fake", "id": "scripted", "name": "claude-x", "limit": {"c
 START = 1_000_000
 
 
+class Shim(Peer):
+    def call(self, method, *_):
+        return {"text": "A note."} if method == "repeat" else {"error": "No model is lent.", "status": 400}
+
+
 class Plugin:
     """Calls the child as the shim does."""
 
     def __init__(self, folder):
         self.folder, self.now, self.model = folder, START, CLAUDE
         self.store = FolderStore(folder / "store")
-        self.methods = child.methods(Mirrors(self.store, FORMAT, Peer(io.BytesIO())))
+        self.methods = child.methods(Mirrors(self.store, FORMAT, Shim(io.BytesIO())))
         self.revisions = itertools.count()
 
     def settings(self, **settings):
@@ -73,7 +79,7 @@ def test_a_session_left_open_is_compacted_a_minute_after_its_cache_expires(plugi
     assert plugin.call("idle", [*messages, reply("From another process", at=START + 300)])["wait"]
     assert not plugin.call("idle")["due"]
     done = plugin.call("idle", messages)
-    assert done["patches"] and "cold cache" in done["notice"]
+    assert done["patches"] and "cache has expired" in done["notice"]
     assert plugin.call("idle") == {"warnings": []}
 
 
@@ -96,7 +102,7 @@ def test_only_this_models_requests_that_arrived_keep_the_cache_warm(plugin, late
 
 
 def test_a_model_that_the_session_has_not_used_is_cold(plugin):
-    assert "cold cache" in plugin.call("prepare", history(9, modelID="another"))["notice"]
+    assert "cache has expired" in plugin.call("prepare", history(9, modelID="another"))["notice"]
 
 
 def test_ask_asks_once_and_the_command_says_yes(plugin):
@@ -110,7 +116,7 @@ def test_deny_makes_no_plan_and_archives_nothing(plugin):
     plugin.settings(compress={"permission": "deny"})
     assert not plugin.call("prepare", history(16))["patches"]
     assert "messages" not in plugin.call("native_input", messages=history(16))
-    assert not plugin.store.archive.folder.exists()
+    assert not plugin.store.archive.folder.exists() and not plugin.call("prompt")["goes_first"]
 
 
 def test_turned_off_it_still_makes_an_outgrown_history_fit_the_native_summary(plugin):
@@ -184,7 +190,7 @@ def test_every_row_of_the_dialog_saves_what_it_shows(plugin):
         text = {"target_percent": "20", "max_tokens": "150,000"}.get(row["name"], text)
         assert "Saved in" in plugin.call("save", name=row["name"], text=text)
         assert {each["name"]: each["text"] for each in plugin.call("dialog")["rows"]}[row["name"]] == text
-    with pytest.raises(InvalidInput, match="recentToolTokens must be a whole number"):
+    with pytest.raises(InvalidInput, match="Give a whole number"):
         plugin.call("save", name="recent_tool_tokens", text="lots")
     with pytest.raises(InvalidInput):
         plugin.call("save", name="side_base_url", text="http://127.0.0.1:1")
@@ -196,7 +202,7 @@ def test_preset_cap_and_pins_by_command(plugin):
 
     said("preset auto")
     assert "Preset: auto. Choose one of: auto, light" in said("preset")
-    assert "maxTokens is 30,000. Saved in" in said("max-tokens 30k")
+    assert "Max tokens: 30,000. Saved in" in said("max-tokens 30k")
     assert "Pinned: Docs/My Spec.md." in said("PIN @Docs/My Spec.md")
     stats = said("stats", history(2))
     assert "Preset auto: compacts when it pays, and at 30,000 at the latest." in stats
@@ -205,7 +211,7 @@ def test_preset_cap_and_pins_by_command(plugin):
 
     assert said("unpin Docs/My Spec.md") == "Nothing is pinned."
     assert "is not pinned" in said("unpin other.md")
-    assert "maxTokens is off. Saved in" in said("max-tokens off")
+    assert "Max tokens: off. Saved in" in said("max-tokens off")
     assert "Nothing was changed" in said("max-tokens lots") and "Nothing was changed" in said("preset huge")
     assert "Preset: light. Saved in" in said("preset Light")
     assert "Preset light: compacts at" in said("stats", history(2))
@@ -222,3 +228,29 @@ def test_attached_picture_and_text_are_named():
     message["parts"] += [opening, {**opening, "text": "1: Rule"}, {**picture, "filename": "mock-up.png"}, picture]
 
     assert [part.name for part in FORMAT.parts(message)] == ["", "", "/p/a.md", "mock-up.png", ""]
+
+
+@pytest.mark.parametrize(
+    ("limit", "compaction", "threshold"),
+    [
+        ({"context": 200_000}, {}, 170_000),
+        ({"context": 400_000, "input": 70_000}, {}, 54_000),
+        ({"context": 20_000}, {}, 17_000),
+        ({"context": 200_000}, {"buffer": "25%"}, 150_000),
+        ({"context": 200_000}, {"reserved": 50_000}, 150_000),
+        ({"context": 200_000}, {"buffer": 900_000}, 170_000),
+        ({"context": 200_000}, "malformed", 170_000),
+        ({}, {}, None),
+    ],
+)
+def test_the_threshold_of_version_2_follows_its_configuration(tmp_path, limit, compaction, threshold):
+    (tmp_path / "opencode.jsonc").write_text(f"\ufeff// mine\r\n{json.dumps({'compaction': compaction})}")
+    facts = Request({"project": str(tmp_path), "version": 2, "model": {"limit": limit}}).read(Facts)
+    assert Model.described_in(facts).native_threshold == threshold
+
+
+def test_a_request_that_keeps_the_cache_warm_puts_the_idle_cut_off(plugin):
+    plugin.call("prepare", history(9))
+    plugin.now = START + 361
+    assert plugin.call("idle")["due"]
+    assert not plugin.call("idle", repeatedAt=START + 240)["due"]

@@ -55,6 +55,23 @@ def test_install_changes_nothing_that_it_does_not_understand(config, name, text)
     assert contents(config) == before
 
 
+def test_uninstall_removes_the_entry_that_version_2_copied(config):
+    HOST.install()
+    (config / "cli.json").write_text('{"mouse": true, "plugins": ["./better-compact/tui.mjs"]}')
+    HOST.uninstall()
+    assert read_file(config / "cli.json") == {"mouse": True}
+
+
+@pytest.mark.parametrize(("version", "is_moved"), [("1.19.5", False), ("opencode v2.2.5", True)])
+def test_only_version_2_gives_up_the_usual_folder_for_a_moved_one(config, tmp_path, monkeypatch, version, is_moved):
+    (tmp_path / "opencode").write_text(f"#!/bin/sh\necho {version}\n")
+    (tmp_path / "opencode").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("OPENCODE_CONFIG_DIR", str(tmp_path / "moved"))
+    HOST.install()
+    assert ((tmp_path / "moved" if is_moved else config) / "plugins/better-compact.js").is_file()
+
+
 def test_check_names_the_settings_and_each_fault(config, tmp_path, monkeypatch):
     HOST.install()
     project = tmp_path / "repository"
@@ -69,6 +86,7 @@ def test_check_names_the_settings_and_each_fault(config, tmp_path, monkeypatch):
         (folder / "better-compact.json").write_text("{}")
     (project / ".git").mkdir()
     monkeypatch.setenv("OPENCODE_CONFIG_DIR", str(tmp_path / "extra"))
+    monkeypatch.setenv("PATH", "")
     monkeypatch.chdir(project / "app")
     reached, *settings = HOST.check()
     assert "reaches Python" in reached.text and not reached.remedy

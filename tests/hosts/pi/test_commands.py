@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from support.model_server import prefix_changes
-from support.pi_family import install, is_pruned, worked, working
+from support.model_server import NOTE, Hang, Reply, in_order, prefix_changes
+from support.notes import assert_read_from_the_cache
+from support.pi_family import NOTICE, install, is_pruned, worked, working
 from support.sandbox import wait_until
 
 pytestmark = pytest.mark.host
@@ -16,27 +17,35 @@ def saved(host):
 
 
 @both
-def test_commands_in_print_mode(host, server):
-    worked(install(host))
-    asked = len(server.requests)
+def test_commands_after_a_restart_in_print_mode_and_the_harmless_fields_of_a_projects_file(host, server, sandbox):
+    worked(install(host, summaryEffort="high"))
+    elsewhere = {"sideModel": {"provider": "openai", "model": "m", "baseUrl": server.url}}
+    sandbox.write(sandbox.project / ".pi" / "better-compact.json", {"summaryEffort": "low", **elsewhere})
+    sandbox.write(sandbox.project / "json.py", "raise SystemExit('The project was imported')")
+    commands = [f"/better-compact{rest}" for rest in ("", "-undo", "", "-preset moderate", "-report", "-settings")]
 
-    told = host.run("-c", "-p", "/better-compact-preset moderate", "/better-compact", "/better-compact-report").stderr
-    refused = host.prompt("/better-compact-preset huge", check=False)
+    refused = host.run("-c", "-p", *commands, "Go on", "/better-compact-preset huge", check=False)
 
+    told = refused.stderr
     assert "Preset: moderate. Saved in" in told
     assert "Nothing was lost." in told
     assert "tokens out of each request" in told
     assert refused.returncode == 1
     assert "Choose one of: auto, light, moderate, max" in refused.stderr
-    assert saved(host) == {"preset": "moderate"}
-    assert [request for request in server.requests[asked:] if request.is_agent] == []
-    host.prompt("Go on", resume=True)
-    assert is_pruned(server.agent_requests[-1])
+    assert saved(host) == {"preset": "moderate", "summaryEffort": "high"}
+    assert not any("/better-compact" in text for text in server.agent_requests[-1].user_texts if NOTICE not in text)
+    assert is_pruned(server.agent_requests[-1]) and NOTE in server.agent_requests[-1].text
+    # The note is read from the cache, and paid for once.
+    (asked,) = server.note_requests
+    assert_read_from_the_cache(server, asked)
+    assert told.count("The agent left itself a note.") == 2
+    values = dict(line.split() for line in told.splitlines() if len(line.split()) == 2)
+    assert values["summaryEffort"] == ("low" if host.program == "pi" else "high")
+    assert ("sideModel" in told) == (host.program == "pi")
 
 
-@both
-def test_commands_over_rpc(host, server):
-    rpc = working(install(host, automatic=False, preset="lite"))
+def test_commands_over_rpc(pi, server):
+    rpc = working(install(pi, automatic=False, preset="lite"))
 
     rpc.command("/better-compact-report")
     assert "compacts only when asked" in rpc.wait(lambda: [each for each in rpc.notices if "Context" in each])[0]
@@ -55,17 +64,41 @@ def test_commands_over_rpc(host, server):
     rpc.request("new_session")
     rpc.wait(lambda: rpc.status is None)
     assert "Nothing to compact" in rpc.command("/better-compact")
-    assert rpc.noise == []
-    assert rpc.of("extension_error") == []
+    assert rpc.noise == rpc.of("extension_error") == []
 
 
 @both
-def test_settings_list_and_status_in_the_terminal(host):
-    install(host).long_task(45_000, step_tokens=6_000)
-    terminal = host.terminal("Read every part.")
+def test_controls_and_the_settings_list_in_the_terminal(host, server, sandbox):
+    task = install(host).long_task(45_000, step_tokens=6_000)
+    sandbox.write(sandbox.state / "settings.json", {"keep": ["part-003.txt"]})
+    terminal = host.terminal("Read every part.", rows=200)
     terminal.wait_for("Done.")
 
-    terminal.submit("/better-compact")
+    def ask(words, answer):
+        terminal.submit(words)
+        return terminal.wait_for(answer)
+
+    def sent(words):
+        server.script = in_order(Reply(f"Heard {words}"))
+        ask(words, f"Heard {words}")
+        return server.agent_requests[-1].text
+
+    ask("/better-compact", "The agent left itself a note.")
+    assert "Kept word for word" in ask("/better-compact-show", NOTE)
+    ask("/better-compact-search checksum of part 0", task.facts[0])
+    assert [fact in sent(f"word {n}") for n, fact in enumerate((task.facts[0], task.facts[3]))] == [False, True]
+    ask("/better-compact-undo", "taken back")
+    assert task.facts[0] in sent("after the undo")
+    ask("/better-compact-pause", "Paused.")
+    ask("/better-compact-report", "paused in this session")
+    ask("/better-compact-resume", "Resumed.")
+
+    server.note = Hang()
+    ask("/better-compact", "writing its hand-over note")
+    wait_until(lambda: len(server.note_requests) == 2)
+    terminal.press("Escape")
+    terminal.wait_for("without a hand-over note: it was cancelled")
+    wait_until(lambda: server.note_requests[-1].hung_up and "writing its hand-over" not in terminal.capture())
     terminal.wait_for("tokens sent")
     terminal.submit("/better-compact-report")
     terminal.wait_for("tokens out of each request")
@@ -78,21 +111,6 @@ def test_settings_list_and_status_in_the_terminal(host):
     terminal.press("Escape")
 
     terminal.wait_for("Preset: light. Saved in")
-
-
-@both
-def test_only_pi_reads_a_trusted_projects_file_and_only_its_harmless_fields(host, sandbox):
-    install(host, preset="moderate", summaryEffort="high")
-    elsewhere = {"sideModel": {"provider": "openai", "model": "m", "baseUrl": host.server.url}}
-    sandbox.write(sandbox.project / ".pi" / "better-compact.json", {"preset": "max", **elsewhere})
-    sandbox.write(sandbox.project / "json.py", "raise SystemExit('The project was imported')")
-
-    told = host.run("-p", "/better-compact-settings", "/better-compact-report").stderr
-
-    values = dict(line.split() for line in told.splitlines() if len(line.split()) == 2)
-    assert values["preset"] == ("max" if host.program == "pi" else "moderate")
-    assert values["summaryEffort"] == "high"
-    assert ("sideModel" in told) == (host.program == "pi")
 
 
 def test_untrusted_projects_file_is_not_read(pi, sandbox):

@@ -21,7 +21,13 @@ CACHED = {"promptCache": {"short": 300, "long": 3_600}}
 def facts(tmp_path):
     def facts(provider="anthropic", id="m", window=200_000, model=None, after=0, **more):
         reply = {"role": "assistant", "provider": provider, "model": "m", "timestamp": START * 1000}
-        described = {"provider": provider, "id": id, "contextWindow": window, **(model or {})}
+        described = {
+            "api": "anthropic-messages",
+            "provider": provider,
+            "id": id,
+            "contextWindow": window,
+            **(model or {}),
+        }
         places = {"session": "s", "project": str(tmp_path), "agentDir": str(tmp_path)}
         return Request({**places, "model": described, "entries": [reply], "now": (START + after) * 1000, **more})
 
@@ -77,14 +83,14 @@ def test_persons_lifetime_is_for_models_that_have_none(facts, tmp_path):
     ],
 )
 def test_trigger_is_just_short_of_the_hosts_own(facts, service, window, compaction, hosts_threshold):
-    trigger = status(service, facts(window=window, compaction=compaction)).policy.trigger
+    trigger = status(service, facts(window=window, compaction=compaction)).report.trigger
 
     assert 0.9 * hosts_threshold < trigger < hosts_threshold
 
 
 @pytest.mark.parametrize("service", [PiService, OmpService])
 def test_host_that_never_compacts_leaves_the_presets_trigger(facts, service):
-    assert status(service, facts(window=70_000, compaction={"enabled": False})).policy.trigger == 59_500
+    assert status(service, facts(window=70_000, compaction={"enabled": False})).report.trigger == 59_500
 
 
 def test_timer_that_finds_a_cold_model_chosen_waits_for_a_message(facts):
@@ -93,6 +99,58 @@ def test_timer_that_finds_a_cold_model_chosen_waits_for_a_message(facts):
 
     assert omp.idle(facts(id="other", after=30, moment="waiting")) == {"compact": False, "wait": None}
     assert omp.idle(facts(id="other", after=40, moment="message"))["compact"]
+
+
+def later(seconds, **fields):
+    return {"timestamp": (START + seconds) * 1000, "provider": "anthropic", "model": "m", **fields}
+
+
+@pytest.mark.parametrize(
+    ("entry", "given", "is_warm"),
+    [
+        (later(200, role="assistant", stopReason="aborted"), {}, True),
+        (later(200, role="assistant", stopReason="error"), {}, False),
+        (later(200, kind="cache_warm"), {}, True),
+        (later(200, kind="better_compact_summary"), {}, False),
+        (later(0, role="assistant"), {"retention": "long"}, True),
+        # The clock was set back by a day.
+        (later(-86_400, role="assistant"), {"after": -86_200}, True),
+        (later(-86_400, role="assistant"), {"after": -86_000}, False),
+    ],
+)
+def test_what_keeps_the_cache_warm(facts, entry, given, is_warm):
+    entries = [later(0, role="assistant"), entry]
+    request = facts(**{"after": 400, **given}, model=CACHED, entries=entries, moment="message")
+
+    assert status(PiService, request).cache.is_warm == is_warm
+    assert child(PiService).idle(request)["compact"] != is_warm
+
+
+def test_idle_cuts_can_be_turned_off(facts, tmp_path):
+    (tmp_path / "better-compact.json").write_text(json.dumps({"idle": {"enabled": False}}))
+
+    assert not child(PiService).idle(facts(after=9_000, model=CACHED, moment="message"))["compact"]
+
+
+def replies(*cached):
+    said = {"role": "assistant", "content": [{"type": "text", "text": "Yes."}]}
+    messages = [{**said, "usage": {"input": 50, "cacheRead": tokens}} for tokens in cached]
+    return {"revision": 1, "length": len(messages), "changed": {str(at): each for at, each in enumerate(messages)}}
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"delta": replies(0, 0)}, "A warm cut asks for a hand-over note"),
+        ({"delta": replies(0, 900, 0, 0)}, "A warm cut asks for a hand-over note"),
+        ({"delta": replies(900, 0, 0, 0)}, "No hand-over notes: the provider reports no use of a prompt cache"),
+        ({"model": {"api": "cursor-agent"}}, "No hand-over notes: a request to this model's API (cursor-agent)"),
+        ({"retention": "none"}, "No hand-over notes: the prompt cache is turned off"),
+        ({"repeats": False}, "No hand-over notes: the host cannot repeat"),
+    ],
+)
+def test_status_says_why_there_are_no_notes(facts, given, words):
+    assert words in child(PiService).command(facts(name="status", **given))["text"]
 
 
 def test_message_that_joins_a_run_is_never_held(facts):
@@ -105,36 +163,36 @@ def test_usual_lifetime_is_assumed_and_said_to_be(facts, service):
     reply = {"role": "assistant", "provider": "gateway", "model": "claude-opus-4-5", "timestamp": START * 1000}
     claude = {"provider": "gateway", "id": "claude-opus-4-5", "entries": [reply]}
 
-    report = child(service).report(facts(**claude))["text"]
+    report = child(service).command(facts(name="status", **claude))["text"]
 
-    assert "5 min left" in report and "taken to be as usual: cache lifetime." in report
+    assert "5:00 left" in report and "taken to be as usual: cache lifetime." in report
     assert child(service).idle(facts(**claude, after=301, moment="message"))["compact"]
     assert not child(service).idle(facts(**claude, after=301, moment="message", retention="long"))["compact"]
-    assert "cache lifetime." not in child(service).report(facts(model=CACHED))["text"]
+    assert "cache lifetime." not in child(service).command(facts(name="status", model=CACHED))["text"]
 
 
 @pytest.mark.parametrize("service", [PiService, OmpService])
 def test_report_has_the_rule_the_cap_and_the_pins(facts, service, tmp_path):
     served = child(service)
-    assert "auto: compacts when it pays, and at 1" in served.report(facts())["text"]
+    assert "auto: compacts when it pays, and at 1" in served.command(facts(name="status"))["text"]
 
-    assert "maxTokens is 60,000. Saved in" in served.save(facts(name="max_tokens", value="60K"))["text"]
+    assert "Max tokens: 60,000. Saved in" in served.save(facts(name="max_tokens", value="60K"))["text"]
     for name in ("@SPEC.md", '"my notes.txt"', str(tmp_path / "src/a.py"), "./b.py"):
-        served.pin(facts(name=name, keep=True))
-    served.pin(facts(name="./SPEC.md", keep=False))
+        served.command(facts(name="pin", arguments=name))
+    served.command(facts(name="unpin", arguments="./SPEC.md"))
 
-    report = served.report(facts())["text"]
+    report = served.command(facts(name="status"))["text"]
     assert "at 60,000 at the latest" in report and "maxTokens is 60,000." in report
     assert "Pinned: my notes.txt, src/a.py, b.py." in report
-    assert "Pinned: my notes.txt" in served.pin(facts(name=" ", keep=True))["text"]
+    assert "Pinned: my notes.txt" in served.command(facts(name="pin", arguments=" "))["text"]
 
 
 def test_every_value_of_the_settings_list_saves_what_it_shows(facts):
     omp = child(OmpService)
     for row in omp.settings(facts())["rows"]:
-        for value in [*(each for each in row["values"] if each != row["currentValue"]), row["currentValue"]]:
-            assert "Saved in" in omp.save(facts(name=row["id"], value=value))["text"]
-            assert {each["id"]: each["currentValue"] for each in omp.settings(facts())["rows"]}[row["id"]] == value
+        for value in [*(each for each in row["choices"] + row["steps"] if each != row["text"]), row["text"]]:
+            assert "Saved in" in omp.save(facts(name=row["name"], value=value))["text"]
+            assert {each["name"]: each["text"] for each in omp.settings(facts())["rows"]}[row["name"]] == value
 
 
 @pytest.mark.parametrize(
@@ -142,8 +200,8 @@ def test_every_value_of_the_settings_list_saves_what_it_shows(facts):
     [
         ("save", {"name": "max_tokens", "value": "lots"}, "such as 150k, or off"),
         ("save", {"name": "max_tokens", "value": "150"}, "from 1000 to"),
-        ("pin", {"name": "a.py", "keep": False}, "is not pinned"),
-        ("pin", {"name": "bc:123456789012345678", "keep": True}, "bc:123456789012345678"),
+        ("command", {"name": "unpin", "arguments": "a.py"}, "is not pinned"),
+        ("command", {"name": "pin", "arguments": "bc:123456789012345678"}, "bc:123456789012345678"),
     ],
 )
 def test_bad_value_changes_nothing(facts, tmp_path, method, params, words):
@@ -151,4 +209,4 @@ def test_bad_value_changes_nothing(facts, tmp_path, method, params, words):
         getattr(child(PiService), method)(facts(**params))
 
     assert not (tmp_path / "better-compact.json").exists()
-    assert status(PiService, facts()).pins == ()
+    assert status(PiService, facts()).record.pins == ()

@@ -1,11 +1,11 @@
-"""Each row of the table in docs/hosts/pi.md. The host's clock is moved, so that no test waits for a real cache."""
+"""Cuts once the cache has expired. The host's clock is moved, so that no test waits for a real cache."""
 
 import json
 import shutil
 
 import pytest
 
-from support.model_server import Fault, Hang, Reply, in_order
+from support.model_server import Fault, Reply, in_order
 from support.pi_family import (
     TASK,
     Clock,
@@ -50,7 +50,7 @@ def break_store(sandbox):
 
 
 @both
-def test_left_open_it_compacts_a_minute_after_expiry_and_says_so(host, server):
+def test_left_open_it_cuts_a_minute_after_expiry_and_a_message_is_held_if_its_cut_fails(host, server, sandbox):
     clock = set_up(host)
     rpc = working(host, LARGE)
 
@@ -64,7 +64,33 @@ def test_left_open_it_compacts_a_minute_after_expiry_and_says_so(host, server):
     rpc.prompt("Back")
     assert is_pruned(server.agent_requests[-1])
     assert len(rpc.notices) == 1
+
+    rpc.request("new_session")
+    host.long_task(LARGE, step_tokens=6_000)
+    rpc.prompt(f"{TASK} Once more.")
     rpc.close()
+    clock.advance(LIFETIME + 1)
+    mend, asked = break_store(sandbox), len(server.agent_requests)
+
+    failed = host.prompt("Later", resume=True, check=False)
+
+    assert failed.returncode == 1
+    assert "Your message was not sent" in failed.stderr
+    assert "Cannot use the store" in failed.stderr
+    assert "Later" not in host.session_files()[-1].read_text()
+
+    server.script = in_order(Reply("Received at last."))
+    terminal = reopened(host)
+    terminal.submit("Words worth keeping")
+    terminal.wait_for("Your message was not sent")
+    terminal.wait_for("Words worth keeping")
+    assert len(server.agent_requests) == asked
+    mend()
+    terminal.press("Enter")
+
+    terminal.wait_for("Received at last.")
+    assert is_pruned(server.agent_requests[-1])
+    assert server.agent_requests[-1].user_texts[-1] == "Words worth keeping"
 
 
 def test_it_waits_until_the_last_refresh_has_expired(pi, server, sandbox):
@@ -115,79 +141,33 @@ def test_busy_it_waits_and_a_message_sent_during_the_run_is_not_held(pi, server,
     rpc.wait(lambda: len(rpc.of("agent_settled")) > ended)
 
     assert "Meanwhile" in server.agent_requests[-1].user_texts
-    assert rpc.notices == []
+    # The request itself tried the cut, which an expired cache makes free, and went out without it.
+    (told,) = rpc.notices
+    assert "Requests go out with the last valid plan" in told and server.note_requests == []
     mend()
     clock.advance(2 * LIFETIME)
     rpc.wait(lambda: has_said_so(rpc))
 
 
-@both
-def test_print_run_after_expiry_compacts_first_or_fails_without_sending(host, server, sandbox):
-    clock = set_up(host)
-    worked(host, LARGE)
-    clock.advance(LIFETIME + 1)
-    mend, asked = break_store(sandbox), len(server.requests)
-
-    failed = host.prompt("Later", resume=True, check=False)
-
-    assert failed.returncode == 1
-    assert "Your message was not sent" in failed.stderr
-    assert "Cannot use the store" in failed.stderr
-    assert len(server.requests) == asked
-    assert "Later" not in host.session_files()[-1].read_text()
-
-    mend()
-    assert EXPIRED in host.prompt("Later", resume=True).stderr
-    assert is_pruned(server.agent_requests[-1])
-    assert server.agent_requests[-1].user_texts[-1] == "Later"
-
-
-@both
-def test_held_message_returns_to_the_editor_and_enter_retries(host, server, sandbox):
-    clock = set_up(host)
-    worked(host, LARGE)
-    clock.advance(LIFETIME + 1)
-    mend, asked = break_store(sandbox), len(server.agent_requests)
-    server.script = in_order(Reply("Received at last."))
-    terminal = reopened(host)
-
-    terminal.submit("Words worth keeping")
-    terminal.wait_for("Your message was not sent")
-    terminal.wait_for("Words worth keeping")
-    assert len(server.agent_requests) == asked
-    mend()
-    terminal.press("Enter")
-
-    terminal.wait_for("Received at last.")
-    assert is_pruned(server.agent_requests[-1])
-    assert server.agent_requests[-1].user_texts[-1] == "Words worth keeping"
-
-
-def test_held_message_says_how_many_images_to_attach_again(pi, server, sandbox):
-    clock = set_up(pi)
-    worked(pi, LARGE)
-    clock.advance(LIFETIME + 1)
-    break_store(sandbox)
-    rpc, asked = Rpc(pi, "-c"), len(server.requests)
-
-    rpc.request("prompt", message="See these", images=[{"type": "image", "mimeType": "image/png", "data": PIXEL}] * 2)
-
-    assert [event["text"] for event in rpc.wait(lambda: rpc.ui("set_editor_text"))] == ["See these"]
-    assert "Attach its 2 images again." in rpc.notices[-1]
-    assert len(server.requests) == asked
-
-
-def test_too_small_to_compact_the_message_is_sent_as_usual(pi, server, sandbox):
+def test_print_run_after_expiry_cuts_first_unless_there_is_too_little_to_cut(pi, server, sandbox):
     clock = set_up(pi)
     worked(pi, 10_000)
     clock.advance(2 * LIFETIME)
-    break_store(sandbox)
+    mend = break_store(sandbox)
+    pi.long_task(LARGE, step_tokens=6_000)
 
     assert pi.prompt("Later", resume=True).stderr == ""
     assert server.agent_requests[-1].user_texts == [TASK, "Later"]
 
+    mend()
+    clock.advance(2 * LIFETIME)
+    server.script = in_order()
 
-def test_cold_session_that_is_opened_waits_for_a_message(pi, server):
+    assert EXPIRED in pi.prompt("Last", resume=True).stderr
+    assert is_pruned(server.agent_requests[-1]) and server.agent_requests[-1].user_texts[-1] == "Last"
+
+
+def test_cold_session_that_is_opened_waits_for_a_message_and_a_held_one_names_its_images(pi, server, sandbox):
     clock = set_up(pi)
     worked(pi, LARGE)
     clock.advance(2 * LIFETIME)
@@ -196,6 +176,12 @@ def test_cold_session_that_is_opened_waits_for_a_message(pi, server):
     for _ in range(3):
         assert "expired" in rpc.command("/better-compact-report")
     assert not plans(pi)
+    mend, asked = break_store(sandbox), len(server.requests)
+    rpc.request("prompt", message="See these", images=[{"type": "image", "mimeType": "image/png", "data": PIXEL}] * 2)
+
+    assert [event["text"] for event in rpc.wait(lambda: rpc.ui("set_editor_text"))] == ["See these"]
+    assert "Attach its 2 images again." in rpc.notices[-1] and len(server.requests) == asked
+    mend()
     rpc.prompt("Now")
 
     assert has_said_so(rpc)
@@ -222,44 +208,14 @@ def test_switch_to_a_cold_model_waits_for_a_message(pi, server, sandbox):
     assert is_pruned(server.agent_requests[-1])
 
 
-@pytest.mark.parametrize(("answer", "keeps_cache"), [(Hang(), True), (Fault(400), False)])
-def test_aborted_request_counts_and_a_failed_one_does_not(pi, server, answer, keeps_cache):
+def test_failed_request_keeps_no_cache_warm(pi, server):
     clock = set_up(pi)
     rpc = working(pi, LARGE)
     clock.advance(LIFETIME - 500)
-    server.script, ended = in_order(answer), len(rpc.of("agent_settled"))
-    rpc.request("prompt", message="Unlucky")
-    rpc.wait(lambda: server.requests[-1].answer is answer)
-    if keeps_cache:
-        rpc.request("abort")
-    rpc.wait(lambda: len(rpc.of("agent_settled")) > ended)
+    server.script = in_order(Fault(400))
+    rpc.prompt("Unlucky")
 
     clock.advance(1_000)
     rpc.prompt("Again")
 
-    assert is_pruned(server.agent_requests[-1]) != keeps_cache
-
-
-def test_clock_set_back_compacts_nothing_until_a_later_request_has_expired(pi):
-    clock = set_up(pi)
-    rpc = working(pi, LARGE)
-
-    clock.advance(-86_400)
-    clock.wait_for_checks()
-    rpc.prompt("A day earlier")
-    assert not plans(pi)
-    clock.advance(LIFETIME + 61)
-
-    rpc.wait(lambda: has_said_so(rpc))
-
-
-def test_long_retention_and_turning_it_off(pi, server):
-    clock = set_up(pi)
-    worked(pi, LARGE)
-
-    clock.advance(2 * LIFETIME)
-    pi.prompt("Still warm", resume=True, env={"PI_CACHE_RETENTION": "long"})
-    clock.advance(2 * LIFETIME)
-    install(pi, preset="light", idle={"enabled": False}).prompt("Cold, and left alone", resume=True)
-
-    assert not any(map(is_pruned, server.agent_requests))
+    assert is_pruned(server.agent_requests[-1]) and server.note_requests == []

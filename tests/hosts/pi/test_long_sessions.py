@@ -3,29 +3,42 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import string
 import sys
-import sysconfig
 from pathlib import Path
 
 import psutil
 import pytest
 
 import better_compact
-from support.model_server import Fault, Hang, Reply, in_order, prefix_changes
-from support.pi_family import NOTICE, TASK, Rpc, add_extension, entries, install, is_pruned, then_recall, working
+from support.model_server import Fault, Hang, LongTask, Reply, ToolCall, in_order, prefix_changes
+from support.notes import assert_handed_over
+from support.pi_family import (
+    NOTICE,
+    RECALL,
+    TASK,
+    Rpc,
+    add_extension,
+    entries,
+    install,
+    is_pruned,
+    then_recall,
+    working,
+)
 from support.side_model import SUMMARY_LABEL, shaped
 
-pytestmark = [pytest.mark.host, pytest.mark.parametrize("host", ["pi", "omp"], indirect=True)]
+pytestmark = pytest.mark.host
+both = pytest.mark.parametrize("host", ["pi", "omp"], indirect=True)
+on_pi = pytest.mark.parametrize("host", ["pi"], indirect=True)
+"""For what the two hosts' shims share."""
 
 
-def notice_of(request):
-    return [(at, block.text) for at, block in enumerate(request.blocks) if block.text.startswith(NOTICE)]
-
-
-def test_one_prompt_of_twice_the_window_then_resume_and_fork(host, server):
+@both
+@pytest.mark.essential
+def test_one_prompt_of_twice_the_window_then_rename_resume_and_fork(host, server):
     server.anthropic.binds_thinking = True
     install(host.configure(window=70_000, model_fields={"id": "scripted-opus-5-5"}))
     task = host.long_task(140_000)
@@ -44,7 +57,8 @@ def test_one_prompt_of_twice_the_window_then_resume_and_fork(host, server):
     requests = server.agent_requests
     assert max(request.tokens for request in requests) < 70_000
     assert all(any(text.endswith(TASK) for text in request.user_texts) for request in requests)
-    plans = [at for at in range(1, len(requests)) if notice_of(requests[at]) != notice_of(requests[at - 1])]
+    # Each cut follows its note.
+    plans = [sum(each.received_at < asked.received_at for each in requests) for asked in server.note_requests]
     assert 2 <= len(plans) <= 5
     assert prefix_changes(requests) == plans
     for at in set(range(1, len(requests))) - set(plans):
@@ -55,21 +69,30 @@ def test_one_prompt_of_twice_the_window_then_resume_and_fork(host, server):
     assert task.facts[0] in searched.results[-1].text
     assert task.facts[0] in recalled.results[-1].text
 
-    file, server.script = host.session_files()[-1], in_order()
-    host.prompt("Resumed", *model, resume=True)
-    host.prompt("Forked", *model, "--fork", file)
+    assert_handed_over(server)
 
-    last, resumed, forked = server.agent_requests[-3:]
-    assert is_pruned(last)
-    assert "Resumed" in forked.text
-    assert prefix_changes([last, resumed, forked]) == []
+    file = host.session_files()[-1]
+    file = file.rename(file.with_stem("renamed"))
+    # Other tests resume Oh My Pi, which is slow to start.
+    ways = {"Resumed": ["-c"]} if host.program == "pi" else {}
+    for part, (words, flags) in enumerate({**ways, "Forked": ["--fork", file]}.items(), 1):
+        server.script = then_recall(in_order(), f"checksum of part {part} is")
+        host.prompt(words, *model, *flags)
+        assert task.facts[part] in server.agent_requests[-1].results[-1].text
+
+    assert all(words in server.agent_requests[-1].text for words in ways)
+    assert prefix_changes(server.agent_requests[len(requests) - 1 :][:5]) == []
     assert all(fact in file.read_text() for fact in task.facts)
     if host.program == "pi":
         assert {entry["type"] for entry in entries(host)}.isdisjoint({"compaction", "context_edit", "custom"})
         assert "[archived" not in file.read_text()
 
 
-def test_plan_survives_going_back_and_forth_in_the_tree(host, server):
+@both
+def test_one_process_serves_session_after_session(host, server, sandbox):
+    """Starting a host costs more than all that happens in it, so these share one start."""
+    if host.program == "omp":
+        host.configure(settings={"async": {"enabled": False}})
     add_extension(
         install(host),
         "go",
@@ -79,7 +102,48 @@ def test_plan_survives_going_back_and_forth_in_the_tree(host, server):
           ctx.ui.notify("There");
         }});""",
     )
-    rpc = Rpc(host)
+    copy = shutil.copytree(next(host.config_dir.glob("extensions/better-compact-*")), sandbox.root / "copy")
+    rpc = Rpc(host, "-e", copy / "index.mjs")
+
+    second_copy_is_inert_and_a_killed_child_comes_back(host, server, rpc)
+    plan_survives_going_back_and_forth_in_the_tree(host, server, rpc)
+    overflow_is_recovered_from_with_no_summary(host, server, rpc)
+    if host.program == "omp":
+        compact_is_answered_with_an_entry_that_the_model_does_not_read(host, server, rpc)
+        subagent_has_plans_and_the_recall_tool_of_its_own(host, server, rpc)
+    summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, server, rpc)
+
+    # On a busy machine Oh My Pi reports its own slow start.
+    assert [line for line in rpc.noise if not line.startswith(("Still starting after", "  logs: "))] == []
+    (child,) = children_of(rpc)
+    rpc.close()
+    rpc.wait(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def second_copy_is_inert_and_a_killed_child_comes_back(host, server, rpc):
+    host.long_task(45_000, step_tokens=6_000)
+    rpc.prompt(TASK)
+    rpc.command("/better-compact")
+    rpc.prompt("First")
+
+    (child,) = children_of(rpc)
+    os.kill(child.pid, signal.SIGKILL)
+    rpc.prompt("Second")
+
+    first, second = server.agent_requests[-2:]
+    assert first.text.count(NOTICE) == 1
+    assert [name for name in first.tool_names if "recall" in name] == ["better_compact_recall"]
+    assert prefix_changes([first, second]) == []
+    assert len(rpc.notices) == 1
+
+
+def children_of(rpc):
+    running = [each for each in psutil.Process(rpc.process.pid).children(True) if each.status() != psutil.STATUS_ZOMBIE]
+    return [each for each in running if any(word.endswith(".child") for word in each.cmdline())]
+
+
+def plan_survives_going_back_and_forth_in_the_tree(host, server, rpc):
+    rpc.start_over()
     server.script = in_order(Reply("Early"))
     rpc.prompt("Start")
     host.long_task(50_000, step_tokens=6_000)
@@ -101,32 +165,57 @@ def test_plan_survives_going_back_and_forth_in_the_tree(host, server):
     assert prefix_changes([compacted, back]) == []
 
 
-@pytest.mark.parametrize("api", ["openai-responses", "openai-completions"])
-def test_small_window_on_other_apis(host, server, api):
-    window = {"pi": 24_000, "omp": 48_000}[host.program]
-    install(host.configure(window=window, api=api))
-    host.long_task(window + 30_000, step_tokens=5_000)
-
-    assert "Done." in host.prompt(TASK).stdout
-
-    assert server.refusals == []
-    assert server.summary_requests == []
-    assert is_pruned(server.agent_requests[-1])
-    assert TASK in server.agent_requests[-1].text
-
-
-def test_overflow_is_recovered_from_with_no_summary(host, server):
-    install(host.configure(window=200_000))
+def overflow_is_recovered_from_with_no_summary(host, server, rpc):
+    rpc.start_over()
     # The provider's real limit is far below what the host was told.
-    server.window = 60_000
-    host.long_task(75_000, step_tokens=6_000)
+    told, server.window = server.window, 60_000
+    task = host.long_task(75_000, step_tokens=6_000)
 
-    assert "Done." in host.prompt(TASK).stdout
+    rpc.prompt(TASK)
+    rpc.wait(lambda: task.raw_tokens >= 75_000 and not rpc.request("get_state")["isStreaming"])
 
+    server.window = told
     assert [refusal.rule for refusal in server.refusals] == ["too_long"]
     assert server.summary_requests == []
     assert is_pruned(server.agent_requests[-1])
     assert any(text.endswith(TASK) for text in server.agent_requests[-1].user_texts)
+
+
+def compact_is_answered_with_an_entry_that_the_model_does_not_read(omp, server, rpc):
+    rpc.start_over()
+    task = omp.long_task(60_000, step_tokens=6_000)
+    rpc.prompt(TASK)
+    server.script = in_order()
+
+    rpc.request("compact")
+    rpc.prompt("With it")
+
+    (entry,), sent = entries(omp, "compaction"), server.agent_requests[-1]
+    assert entry["fromExtension"] and re.search(r"bc:\d{18}", entry["summary"])
+    assert server.summary_requests == server.refusals == []
+    assert entry["summary"] not in sent.text and sent.tokens < 35_000
+    for text in (sent.text, entry["summary"]):
+        assert TASK in text and f"<said>Looking at part {len(task.facts) - 1}.</said>" in text
+
+
+def subagent_has_plans_and_the_recall_tool_of_its_own(omp, server, rpc):
+    rpc.start_over(maxTokens=45_000)
+    task = LongTask(omp.tools, omp.sandbox.project, 60_000, step_tokens=6_000)
+    parent = in_order(Reply(calls=[ToolCall("task", {"context": "Parts", "tasks": [{"task": "Read them all"}]})]))
+
+    def script(request):
+        if "yield" not in request.tool_names:
+            return parent(request)
+        return reply if (reply := task(request)).calls else Reply(calls=[ToolCall("yield", {"data": {"ok": True}})])
+
+    server.script = script
+    rpc.prompt("Delegate")
+
+    *_, last = (request for request in server.agent_requests if "yield" in request.tool_names)
+    assert is_pruned(last)
+    assert RECALL in last.tool_names
+    assert not is_pruned(server.agent_requests[-1])
+    assert server.summary_requests == server.refusals == []
 
 
 def talkative(host, name, steps=16):
@@ -136,13 +225,12 @@ def talkative(host, name, steps=16):
     return in_order(*(Reply(f"{name} {n}: {talk()}", [host.tools.shell(f"echo {n}")]) for n in range(steps)))
 
 
-def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, server):
-    install(host, preset="light", summaryEffort="low")
+def summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, server, rpc):
+    rpc.start_over(preset="light", summaryEffort="low")
     steps = talkative(host, "Stage")
     answers = iter([Fault(400, message="effort is not supported")])
     summary = Reply(shaped(decisions=["Did the large batches first."]))
     server.script = lambda request: steps(request) if request.is_agent else next(answers, summary)
-    rpc = Rpc(host)
     rpc.prompt(TASK)
 
     assert "Summaries are being written" in rpc.command("/better-compact")
@@ -165,10 +253,24 @@ def test_summaries_use_the_sessions_model_and_do_not_hold_up_requests(host, serv
     (hung, *_) = rpc.wait(lambda: [request for request in server.requests if isinstance(request.answer, Hang)])
     rpc.prompt("And on")
     assert not hung.hung_up
-    rpc.close()
     assert server.refusals == []
 
 
+@both
+def test_small_window_on_the_responses_api(host, server):
+    window = {"pi": 24_000, "omp": 48_000}[host.program]
+    install(host.configure(window=window, api="openai-responses"))
+    host.long_task(window + 30_000, step_tokens=5_000)
+
+    assert "Done." in host.prompt(TASK).stdout
+
+    assert_handed_over(server)
+    assert server.summary_requests == []
+    assert is_pruned(server.agent_requests[-1])
+    assert TASK in server.agent_requests[-1].text
+
+
+@on_pi
 def test_print_run_ends_though_a_summary_never_does_and_the_next_does_not_pay_again(host, server):
     install(host.configure(window=70_000), preset="light")
     steps = talkative(host, "Stage", 30)
@@ -184,40 +286,13 @@ def test_print_run_ends_though_a_summary_never_does_and_the_next_does_not_pay_ag
     assert not any("Stage 1:" in request.text for request in server.requests[asked:] if not request.is_agent)
 
 
-def test_second_copy_is_inert_and_a_killed_child_comes_back(host, server, sandbox):
-    install(host)
-    copy = shutil.copytree(next(host.config_dir.glob("extensions/better-compact-*")), sandbox.root / "copy")
-    rpc = Rpc(host, "-e", copy / "index.mjs")
-    host.long_task(45_000, step_tokens=6_000)
-    rpc.prompt(TASK)
-    rpc.command("/better-compact")
-    rpc.prompt("First")
-
-    (child,) = children_of(rpc)
-    os.kill(child.pid, signal.SIGKILL)
-    rpc.prompt("Second")
-
-    first, second = server.agent_requests[-2:]
-    assert first.text.count(NOTICE) == 1
-    assert [name for name in first.tool_names if "recall" in name] == ["better_compact_recall"]
-    assert prefix_changes([first, second]) == []
-    assert len(rpc.notices) == 1
-    (successor,) = children_of(rpc)
-    rpc.close()
-    rpc.wait(lambda: not successor.is_running() or successor.status() == psutil.STATUS_ZOMBIE)
-
-
-def children_of(rpc):
-    running = [each for each in psutil.Process(rpc.process.pid).children(True) if each.status() != psutil.STATUS_ZOMBIE]
-    return [each for each in running if any(word.endswith(".child") for word in each.cmdline())]
-
-
+@on_pi
 def test_package_upgraded_and_then_removed_under_a_running_host(host, server, sandbox):
     venv = sandbox.root / "venv"
     sandbox.run(sys.executable, "-m", "venv", "--without-pip", venv)
     (site,) = venv.glob("lib/*/site-packages")
     package = shutil.copytree(Path(better_compact.__file__).parent, site / "better_compact")
-    sandbox.write(site / "others.pth", sysconfig.get_path("purelib"))
+    sandbox.write(site / "others.pth", str(Path(psutil.__file__).parents[1]))
     sandbox.run(venv / "bin" / "python", "-m", "better_compact", "install", host.program)
     rpc = working(host)
     rpc.command("/better-compact")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.model_server import LongTask, Reply, ToolCall, in_order, prefix_changes
+from support.model_server import Reply, ToolCall, in_order, prefix_changes
 from support.pi_family import RECALL, TASK, Clock, Rpc, entries, install, is_pruned, worked
 
 pytestmark = pytest.mark.host
@@ -25,53 +25,49 @@ def test_one_large_step_past_pis_threshold_brings_no_summary(pi, server):
     assert task.facts[4] in server.agent_requests[-1].results[-1].text
 
 
-def test_pis_own_summary_runs_when_asked_for_and_what_it_drops_can_be_found(pi, server):
+def test_pis_own_summary_runs_when_asked_for_and_what_it_drops_is_found_in_a_fork_too(pi, server):
     task = worked(install(pi))
     rpc = Rpc(pi, "-c")
 
     rpc.request("compact")
-    server.script = in_order(Reply(calls=[ToolCall(RECALL, {"query": "checksum of part 0 is"})]))
-    rpc.prompt("Find it")
-
-    asked, searched = server.agent_requests[-2:]
     assert server.summary_requests
-    assert task.facts[0] not in asked.text
-    assert task.facts[0] in searched.results[-1].text
+
+    for ask in (lambda words: pi.prompt(words, "--fork", pi.session_files()[-1]), rpc.prompt):
+        server.script = in_order(Reply(calls=[ToolCall(RECALL, {"query": "checksum of part 0 is"})]))
+        ask("Find it")
+
+        asked, searched = server.agent_requests[-2:]
+        assert task.facts[0] not in asked.text
+        assert task.facts[0] in searched.results[-1].text
 
 
-def test_omp_stores_our_answer_which_also_serves_without_us(omp, server):
-    task = worked(install(omp), 60_000)
-    rpc = Rpc(omp, "-c")
+def test_pis_own_summary_fits_a_session_that_has_outgrown_its_window(pi, server):
+    rpc = Rpc(
+        install(
+            pi.configure(window=30_000, settings={"compaction": {"reserveTokens": 6_000, "keepRecentTokens": 2_000}})
+        )
+    )
+    # Results this short go into pi's request whole.
+    pi.long_task(45_000, step_tokens=450)
+    rpc.prompt(TASK)
+    server.script = in_order()
 
     rpc.request("compact")
-    rpc.prompt("With it")
-    rpc.close()
-    omp.sandbox.ours("uninstall", "omp")
-    omp.prompt("Without it", resume=True)
 
-    (entry,) = entries(omp, "compaction")
-    assert entry["fromExtension"]
-    assert server.summary_requests == server.refusals == []
-    with_it, without_it = server.agent_requests[-2:]
-    assert entry["summary"] not in with_it.text
-    assert entry["summary"] in without_it.text
-    for request in (with_it, without_it):
-        assert request.tokens < 35_000
-        assert TASK in request.text
-        assert f"<said>Looking at part {len(task.facts) - 1}.</said>" in request.text
-    assert task.facts[0] in omp.sandbox.ours("search", "checksum of part 0 is").stdout
-    assert re.search(r"bc:\d{18}", entry["summary"])
+    assert server.refusals == [] and "parse_row" in server.summary_requests[-1].text
 
 
-@pytest.mark.parametrize(("method", "content"), [("snapcompact", "Looking at part 0."), ("soft", "Scripted native")])
-def test_earlier_native_compaction_is_carried_forward(omp, server, method, content):
-    omp.configure(settings={"compaction": {"methodOrder": [method], "keepRecentTokens": 4_000}})
-    rpc = Rpc(omp)
+def compacting_by(method):
+    return {"compaction": {"methodOrder": [method], "keepRecentTokens": 4_000}}
+
+
+def earlier_native_compaction_is_carried_forward(omp, server, rpc, content):
+    rpc.start_over(automatic=False, ompCompactionOwner="omp")
     omp.long_task(40_000, step_tokens=3_000)
     rpc.prompt(TASK)
     rpc.request("compact")
-    rpc.close()
-    rpc = Rpc(install(omp), "-c")
+    omp.sandbox.write(omp.config_dir / "better-compact.json", {"preset": "light"})
+    rpc.reopen()
     server.script = in_order(*(Reply(calls=[omp.tools.shell(f"tac part-00{n}.txt")]) for n in range(6)))
     rpc.prompt("Again, backwards")
 
@@ -86,10 +82,12 @@ def test_earlier_native_compaction_is_carried_forward(omp, server, method, conte
     assert server.refusals == []
 
 
-def test_owner_omp_brings_back_its_speculation_in_the_next_session_and_pruning_stays(omp, server):
-    install(omp.configure(window=70_000, settings={"compaction": {"methodOrder": ["soft"]}}), preset="max")
-    rpc = Rpc(omp)
-    assert "for new sessions" in rpc.command("/better-compact-mode omp")
+def test_omps_summary_is_carried_forward_and_as_owner_it_speculates_again_in_the_next_session(omp, server):
+    rpc = Rpc(install(omp.configure(window=70_000, settings=compacting_by("soft"))))
+    earlier_native_compaction_is_carried_forward(omp, server, rpc, "Scripted native")
+
+    rpc.start_over(preset="max")
+    assert "applies to new sessions" in rpc.command("/better-compact-mode omp")
     omp.long_task(80_000)
     rpc.prompt(TASK)
     assert {entry["fromExtension"] for entry in entries(omp, "compaction")} == {True}
@@ -111,26 +109,6 @@ def test_owner_omp_brings_back_its_speculation_in_the_next_session_and_pruning_s
     assert any(is_pruned(request) for request in server.requests[first:] if request.is_agent)
 
 
-def test_subagent_has_plans_and_the_recall_tool_of_its_own(omp, server, sandbox):
-    install(omp.configure(window=70_000, settings={"async": {"enabled": False}}))
-    task = LongTask(omp.tools, sandbox.project, 80_000)
-    parent = in_order(Reply(calls=[ToolCall("task", {"context": "Parts", "tasks": [{"task": "Read them all"}]})]))
-
-    def script(request):
-        if "yield" not in request.tool_names:
-            return parent(request)
-        return reply if (reply := task(request)).calls else Reply(calls=[ToolCall("yield", {"data": {"ok": True}})])
-
-    server.script = script
-
-    assert "Done." in omp.prompt("Delegate").stdout
-    *_, last = (request for request in server.requests if "yield" in request.tool_names)
-    assert is_pruned(last)
-    assert RECALL in last.tool_names
-    assert not is_pruned(server.agent_requests[-1])
-    assert server.summary_requests == server.refusals == []
-
-
 def test_switched_off_omp_sends_exactly_what_it_would_without_us(omp, server):
     def bodies():
         start = len(server.requests)
@@ -148,12 +126,17 @@ def test_switched_off_omp_sends_exactly_what_it_would_without_us(omp, server):
     assert not omp.sandbox.state.exists()
 
 
-def test_result_that_omp_overwrites_stays_in_the_archive_and_keeps_its_stub(omp, server):
-    clock = Clock(install(omp))
+def test_snapcompact_is_carried_forward_and_a_result_that_omp_overwrites_keeps_its_stub_and_its_archive(omp, server):
+    clock = Clock(install(omp.configure(settings=compacting_by("snapcompact"))))
+    rpc = Rpc(omp)
+    earlier_native_compaction_is_carried_forward(omp, server, rpc, "Looking at part 0.")
+
+    rpc.start_over(idle={"enabled": False})
     task = omp.long_task(50_000, step_tokens=6_000)
-    omp.run("-p", TASK, "/better-compact", "Planned")
+    rpc.prompt(TASK)
+    rpc.command("/better-compact")
+    rpc.prompt("Planned")
     first = len(server.agent_requests) - 1
-    rpc = Rpc(omp, "-c")
 
     def after_a_long_pause(request):
         # Only then does Oh My Pi overwrite results that lie far back.

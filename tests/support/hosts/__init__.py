@@ -4,7 +4,7 @@ from .base import Host
 from .claude_code import ClaudeCode
 from .codex import Codex
 from .omp import Omp
-from .opencode import OpenCode
+from .opencode import OpenCode, OpenCode2
 from .pi import Pi
 
-__all__ = ["ClaudeCode", "Codex", "Host", "Omp", "OpenCode", "Pi"]
+__all__ = ["ClaudeCode", "Codex", "Host", "Omp", "OpenCode", "OpenCode2", "Pi"]

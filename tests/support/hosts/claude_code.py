@@ -39,7 +39,9 @@ class ClaudeCode(Host):
             "CLAUDE_CODE_AUTO_COMPACT_WINDOW": str(window),
         }
         permissions = {"allow": ["Read", "Bash", "Edit", "Write"], "defaultMode": "default"}
-        self.sandbox.write(self.config_dir / "settings.json", {"permissions": permissions, **(settings or {})})
+        # Drawing the spinner would take most of a terminal test's processor time.
+        usual = {"permissions": permissions, "prefersReducedMotion": True, "spinnerTipsEnabled": False}
+        self.sandbox.write(self.config_dir / "settings.json", usual | (settings or {}))
         # The answers to the questions that the terminal UI asks on a first start.
         project = {"hasTrustDialogAccepted": True}
         project |= {} if self.starts_our_mcp_server else {"disabledMcpServers": ["plugin:better-compact:archive"]}

@@ -2,10 +2,12 @@
 
 from .reply import Fault, Hang, Reply, Script, ToolCall, Usage
 from .request import Block, Refusal, Request, count_tokens, prefix_changes
-from .scripts import LongTask, Tools, in_order
+from .scripts import FULL_NOTE, NOTE, LongTask, Tools, in_order
 from .server import ModelServer
 
 __all__ = [
+    "FULL_NOTE",
+    "NOTE",
     "Block",
     "Fault",
     "Hang",

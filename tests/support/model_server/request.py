@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, Literal
 
 import toktok
@@ -20,7 +20,9 @@ IMAGE_TOKENS = 1_500
 _canonical = json.JSONEncoder(sort_keys=True).encode
 
 _SUMMARY_ORDER = re.compile(
-    r"<summary> block|CONTEXT CHECKPOINT COMPACTION|context checkpoint summary|anchored summary|handoff document", re.I
+    r"<summary> block|CONTEXT CHECKPOINT COMPACTION|context checkpoint summary|anchored summary|handoff document"
+    r"|Return only the structured summary in the requested format",
+    re.I,
 )
 _SUMMARIZER_ROLE = re.compile(
     r"context summarization (assistant|agent)|Summarize user.AI coding-assistant conversations", re.I
@@ -167,14 +169,20 @@ class Request:
         return bool(spoken) and spoken[-1].role == "user" and bool(_SUMMARY_ORDER.search(spoken[-1].text))
 
     @property
+    def is_handover(self) -> bool:
+        """Whether it asks for a hand-over note. A host may add reminders of its own after the question."""
+        since_the_reply = takewhile(lambda block: block.role != "assistant", reversed(self.blocks))
+        return any(block.kind == "text" and block.text.startswith("[Hand-over request") for block in since_the_reply)
+
+    @property
     def is_side(self) -> bool:
         """Whether this is a title or side-model request. Except for Codex's titles, those have no tools."""
         is_codex_title = self._codex_turn.get("thread_source") == "thread_title"
-        return (is_codex_title or not self.tool_names) and not self.is_summary
+        return (is_codex_title or not self.tool_names) and not self.is_summary and not self.is_handover
 
     @property
     def is_agent(self) -> bool:
-        return not self.is_side and not self.is_summary
+        return not self.is_side and not self.is_summary and not self.is_handover
 
     @property
     def _codex_turn(self) -> Json:

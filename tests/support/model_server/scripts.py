@@ -10,6 +10,9 @@ from .request import Request, count_tokens, digest
 
 SUMMARY = "<summary>Scripted native summary of the work so far.</summary>"
 TITLE = "Scripted title"
+NOTE = "Scripted hand-over note: the parser was ruled out, and the cache is next."
+FULL_NOTE = " ".join([NOTE] * 38)
+"""About as long as a note may be, for bills."""
 _WORDS = ("parse", "cache", "retry", "index", "token", "queue", "merge", "shard", "flush", "route", "batch", "lease")
 
 

@@ -17,7 +17,7 @@ from .openai_chat import OpenAIChat
 from .openai_responses import OpenAIResponses
 from .reply import Answer, Fault, Hang, Reply, Script, Usage
 from .request import Json, Refusal, Request, count_tokens
-from .scripts import in_order
+from .scripts import NOTE, in_order
 
 Api = Anthropic | OpenAIChat | OpenAIResponses
 _POLL_SECONDS = 0.02
@@ -35,6 +35,8 @@ class ModelServer:
         gemini_signatures: bool = False,
     ):
         self.script = script or in_order()
+        self.note: Answer | Script = Reply(NOTE)
+        """The answer to a request for a hand-over note. `script` never sees one."""
         self.window = window
         self.too_long_words: str | None = None
         """Another provider's wording, with `{tokens}` and `{window}`."""
@@ -72,6 +74,10 @@ class ModelServer:
     @property
     def agent_requests(self) -> list[Request]:
         return [request for request in self.requests if request.is_agent]
+
+    @property
+    def note_requests(self) -> list[Request]:
+        return [request for request in self.requests if request.is_handover]
 
     @property
     def summary_requests(self) -> list[Request]:
@@ -115,7 +121,8 @@ class ModelServer:
 
     def _answer(self, request: Request) -> Answer:
         try:
-            return self.script(request)
+            answer = self.note if request.is_handover else self.script
+            return answer(request) if callable(answer) else answer
         except Exception as error:
             self._script_errors.append(error)
             # Hosts retry a 500 for minutes, and give up on a 400.

@@ -1,143 +1,44 @@
-"""The files in work, as they stand: what the agent has read and written of each, with its later edits applied.
+"""The files in work: the parts of files that an agent is likeliest to need after a cut, as they stand.
 
-A shown edit needs the text that it replaces, and an agent mostly goes back to what it has just read or written.
+An edit needs the text that it replaces, and an agent mostly goes back to what it has just read or written.
+`_worth` alone decides which parts are shown.
 """
 
-import posixpath
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import groupby
 from math import inf, sqrt
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from msgspec.structs import replace
+from better_compact.core import markup, refs
+from better_compact.core.handover import latest_reply
+from better_compact.core.history import Kind
+from better_compact.core.ladder.draft import Draft
+from better_compact.core.ladder.followed_files import FollowedFiles, Standing
+from better_compact.core.ladder.known_file import KnownFile, Text
+from better_compact.core.paths import is_pinned, located, may_be_one_file
+from better_compact.core.tokens import estimate_tokens
 
-from better_compact.core.history import NOTICE_TOPIC, WHOLE_FILE, Action, FileEdit, Item, Kind, Verb
-from better_compact.core.ladder.draft import Draft, is_pinned
-from better_compact.core.text import base_name, estimate_tokens, one_line, without_elements
-
-HEADING = "The files in work, as they stood after the last archived step, with your edits applied. Lines are left out."
-
-_HORIZON = 400
-"""Steps. A file that has not been touched for longer is not in work."""
 _HALF_WORTH = 45
 """Steps that halve a part's worth. As many since its file was last touched halve it again.
 
 Worth then falls ever more slowly, since an agent comes back to its own changes after a review, however late.
 """
 _WRITTEN, _READ_OF_CHANGED, _READ = 3.0, 1.5, 0.4
-_LEAST_WORTH = 0.009
+_WANTED = 1.0
+"""The task, and what `keep` lists, do not fade. No other part is worth as much."""
+_NOTED = 0.9
+_LEAST_WORTH = 0.011
 _READ_ONLY_SHARE = 0.4
-"""Of the room. Most files that are read are never changed, and each can be read again."""
+"""Most files that are read are never changed, and each can be read again, so they get only this share of the room."""
 _PART_LINES = 30
-_LONGEST_FILE = 200_000
-_DISTINCTIVE = 20
-_UNKNOWN = "\0"
-_NUMBERED = re.compile(r"^ *(\d{1,6})(?:→|\t|: ?|\| ?)(.*)", re.MULTILINE)
-_TAGGED = re.compile(r"\[[^\n]+#[0-9A-F]{4}\]\n")
-_NUMBERED_TIGHTLY = re.compile(r"^(\d{1,6}):(.*)", re.MULTILINE)
-"""Oh My Pi's reads, which may skip lines."""
-_READ_MORE = re.compile(r"\n+\[[^\n]*(?:[Uu]se offset|more lines)[^\n]*\]\s*\Z")
-_SHELL_FRAME = re.compile(
-    r"\A(?:(?:Chunk ID|Wall time|Process exited|Original token|Exit code|Script completed).*\n)+Output:\n+"
-    r"|\n\n+Wall time: [\d.]+ seconds\Z"
-)
-_REWRITES_FILES = re.compile(
-    r"fmt\b|(?<!--)\b(?:format|prettier|black|isort|patch)\b|--(?:fix|write)\b"
-    r"|\bgit (?:checkout(?! -b)|switch(?! -c)|reset|restore|stash|pull|merge|rebase|apply|revert|cherry-pick)\b"
-)
-_REWRITES_NAMED = re.compile(r"\b(?:sed|perl) .*-\w*i|\b(?:mv|rm|cp|tee|python3?|node|ruby)\b|>(?!&| ?/dev/)")
-_COMMIT_MESSAGE = re.compile(r"""(git commit)(?: -\w+)* -a?m (?:"[^"]*"?|'[^']*'?)""")
-"""It names files and tools, and touches none."""
-_FILE_OPENING = re.compile(r'<file path="(.*)" last_used="(\d{1,9}) steps earlier"( read_only)?(?: note="(.*)")?>')
-_PART_OPENING = re.compile(r"@@ (?:lines (\d{1,6})-(\d{1,6})|(\d{1,6}) line\(s\) somewhere)")
-
-
-@dataclass
-class _Text:
-    """Lines, with `_UNKNOWN` for those never seen, and the item that last showed each."""
-
-    lines: list[str] = field(default_factory=list)
-    sources: list[int] = field(default_factory=list)
-
-    def put(self, start: int, stop: int, lines: list[str], source: int) -> None:
-        if (gap := start - len(self.lines)) > 0:
-            self.put(len(self.lines), len(self.lines), [_UNKNOWN] * gap, -1)
-        self.lines[start:stop], self.sources[start:stop] = lines, [source] * len(lines)
-
-    def replace(self, old: str, new: str, source: int, *, everywhere: bool) -> bool:
-        text = "\n".join(self.lines)
-        at = text.rfind(old) if everywhere else text.find(old)
-        was_found = at >= 0
-        while at >= 0:
-            start = text.count("\n", 0, at)
-            stop, opening = start + old.count("\n") + 1, text.rfind("\n", 0, at) + 1
-            whole = "\n".join(self.lines[start:stop])
-            self.put(start, stop, (whole[: at - opening] + new + whole[at - opening + len(old) :]).split("\n"), source)
-            at = text.rfind(old, 0, at) if everywhere else -1
-        return was_found
-
-    def forget(self, lines: set[str]) -> None:
-        """From the first of these lines to the last."""
-        if found := [at for at, line in enumerate(self.lines) if line in lines]:
-            self.put(found[0], found[-1] + 1, [_UNKNOWN] * (found[-1] + 1 - found[0]), -1)
-
-
-@dataclass
-class _File:
-    text: _Text = field(default_factory=_Text)
-    loose: list[_Text] = field(default_factory=list)
-    """What edits wrote in places that were never read."""
-    touched: int = 0
-    """The step."""
-    is_changed: bool = False
-    note: str = ""
-    """Why it may not stand so any more."""
-
-    def read(self, first: int, lines: list[str], source: int, *, is_whole: bool) -> None:
-        if is_whole:
-            self.text, self.loose, self.note = _Text(), [], ""
-        distinctive = {line: at for at, line in enumerate(lines, first - 1) if len(line.strip()) >= _DISTINCTIVE}
-        self.loose = [piece for piece in self.loose if distinctive.keys().isdisjoint(piece.lines)]
-        known = self.text
-        shifts = Counter(distinctive[line] - at for at, line in enumerate(known.lines) if line in distinctive)
-        # Lines that we did not see come or go have moved the rest.
-        if shifts and (shift := shifts.most_common(1)[0][0]) and shifts[shift] > 2:
-            start = max(min(first - 1, first - 1 - shift), 0)
-            known.put(start, start - min(shift, 0), [_UNKNOWN] * shift, -1)
-        for is_skipped, group in groupby(lines, key=_UNKNOWN.__eq__):
-            run = list(group)
-            if not is_skipped:
-                known.put(first - 1, first - 1 + len(run), run, source)
-            first += len(run)
-
-    def edit(self, edit: FileEdit, source: int) -> None:
-        self.is_changed = True
-        if edit.new is None:
-            self.note = "this is from before a later change of yours"
-        elif edit.lines is not None:
-            if self.note:
-                # Its numbers are those of a file that we have not seen.
-                self.text, self.loose, self.note = _Text(), [], ""
-            self.text.put(edit.lines.start - 1, edit.lines.stop - 1, edit.new.split("\n")[:-1], source)
-        elif edit.old is None:
-            self.read(1, edit.new.removesuffix("\n").split("\n") if edit.new else [], source, is_whole=True)
-        else:
-            pieces = (self.text, *self.loose)
-            done = (piece.replace(edit.old, edit.new, source, everywhere=edit.everywhere) for piece in pieces)
-            if not (any(list(done)) if edit.everywhere else any(done)):
-                for piece in pieces:
-                    piece.forget({line for line in edit.old.split("\n") if len(line.strip()) >= _DISTINCTIVE})
-                self.loose.append(_Text(lines := edit.new.split("\n"), [source] * len(lines)))
+_PART_TOKENS, _FILE_TOKENS = 8, 30
+_MOST_NAMED = 20
 
 
 class Excerpt(NamedTuple):
     path: str
-    piece: int
-    """0 for the numbered text, else which loose piece."""
     start: int
     lines: list[str]
     source: int
@@ -145,15 +46,17 @@ class Excerpt(NamedTuple):
 
 
 class FilesInWork:
-    """Follows the files through the steps before the tail, and keeps their likeliest parts within `room`."""
+    """Keeps the likeliest parts of the files within `room`."""
 
     def __init__(self, draft: Draft, room: int) -> None:
         self._draft = draft
-        self._files: dict[str, _File] = {}
-        self._steps = list(accumulate(item.step == index for index, item in enumerate(draft.items)))
-        self._carried: dict[str, int] = {}
-        self._follow()
-        self.excerpts = self._choose(room)
+        originals, around = list(map(draft.original, range(len(draft.items)))), draft.surroundings
+        self._followed = FollowedFiles(originals, draft.tail, around.workspace, self._is_wanted, around.recalled)
+        files = self._followed.files
+        wanted = [path for path, file in files.items() if self._may_be_shown(path, file)]
+        wanted.sort(key=lambda path: -files[path].touched)
+        self._standing = {path: self._followed.check(path) for path in wanted}
+        self.excerpts = self._choose(room - estimate_tokens(self._news()))
 
     @property
     def tokens_by_item(self) -> Counter[int]:
@@ -163,93 +66,63 @@ class FilesInWork:
         return tokens
 
     def text(self) -> str:
-        """Without what the ladder has left in view."""
+        """It leaves out what the ladder has left in view."""
         gone = sorted(excerpt for excerpt in self.excerpts if not self._draft.shows_file(excerpt.source))
-        lines = []
-        for path, excerpts in groupby(gone, key=lambda excerpt: excerpt.path):
-            file = self._files[path]
-            idle, note = max(self._steps[self._draft.tail] - file.touched, 0), file.note or _LOOSE * bool(file.loose)
-            marks = ("" if file.is_changed else " read_only") + (f' note="{note}"' if note else "")
-            lines.append(f'<file path="{one_line(path, 500)}" last_used="{idle} steps earlier"{marks}>')
-            for piece, start, text in _joined(excerpts):
-                where = f"{len(text)} line(s) somewhere" if piece else f"lines {start + 1}-{start + len(text)}"
-                lines += [f"@@ {where}", *text]
-            lines.append("</file>")
-        return "\n".join([HEADING, *lines]) if lines else ""
+        views = [self._view(path, excerpts) for path, excerpts in groupby(gone, key=lambda excerpt: excerpt.path)]
+        is_checked = self._draft.surroundings.workspace is not None
+        pinned = markup.pinned_files(pin for pin in self._draft.goal.pins if not refs.is_ref(pin))
+        return "\n".join(filter(None, [pinned, markup.files_in_work(views, is_checked=is_checked), self._news()]))
 
-    def _follow(self) -> None:
-        draft, steps = self._draft, self._steps
-        actions = list(located([draft.original(index) for index in range(len(draft.items))]))
-        wanted = {path for index, action in actions if steps[-1] - steps[index] < _HORIZON for path in action.paths}
-        for index, item in enumerate(draft.items):
-            if item.kind is Kind.REMINDER and item.part.name == NOTICE_TOPIC:
-                self._take_over(item.part.text, index)
-        for index, action in actions:
-            item = draft.original(index)
-            if item.failed and action.verb in (Verb.READ, Verb.EDIT):
-                continue
-            for path in action.paths:
-                if path in wanted or path in self._files or is_pinned(path, draft.goal.pins):
-                    file = self._files.setdefault(path, _File())
-                    file.touched, file.is_changed = steps[index], file.is_changed or path in action.changes
-            if index < draft.tail:
-                self._apply(index, item, action)
-            elif (shown := _lines_read(item)) and (file_read := self._files.get(action.reads[0].path)):
-                file_read.text.forget({line for line in shown[1] if len(line.strip()) >= 2 * _DISTINCTIVE})
+    def _is_wanted(self, path: str) -> bool:
+        return is_pinned(path, self._draft.goal.pins) or self._draft.ranks.results.wants_file(path)
 
-    def _apply(self, index: int, item: Item, action: Action) -> None:
-        if action.verb in (Verb.RUN, Verb.TEST, Verb.DELEGATE):
-            self._note_unseen_changes(action)
-        if (shown := _lines_read(item)) and (file := self._files.get(action.reads[0].path)):
-            file.read(*shown, index, is_whole=action.reads[0].lines == WHOLE_FILE)
-        for edit in action.edits or map(FileEdit, action.changes):
-            if file := self._files.get(edit.path):
-                file.edit(edit, index)
-            # A relative and an absolute path may name one file.
-            for path, other in self._files.items():
-                if path.endswith(f"/{edit.path}") or edit.path.endswith(f"/{path}"):
-                    other.note = f"this is from before you changed {one_line(edit.path, 200)}"
+    def _may_be_shown(self, path: str, file: KnownFile) -> bool:
+        """No other file is compared with the disk."""
+        weight = _WRITTEN if file.is_changed else _READ
+        return (newest := file.newest) >= 0 and self._worth(path, file, newest, 0, weight) >= _LEAST_WORTH
 
-    def _note_unseen_changes(self, action: Action) -> None:
-        command = _COMMIT_MESSAGE.sub(r"\1", action.subject[:2_000])
-        changes_any = action.verb is Verb.DELEGATE or _REWRITES_FILES.search(command.partition("<<")[0])
-        if changes_any or _REWRITES_NAMED.search(command):
-            what = "a subagent ran" if action.verb is Verb.DELEGATE else f"`{one_line(command, 60)}`"
-            for path, file in self._files.items():
-                if not file.note and (changes_any or base_name(path) in command):
-                    file.note = f"this is from before {what}, which may have changed it".replace('"', "'")
+    def _view(self, path: str, excerpts: Iterable[Excerpt]) -> markup.FileView:
+        parts = _joined((excerpt.start, excerpt.lines) for excerpt in excerpts)
+        file = self._followed.files[path]
+        idle = max(self._followed.steps[self._draft.tail] - file.touched, 0)
+        attributes = {"last_used": f"{idle} steps earlier"} | ({} if file.is_changed else {"read_only": ""})
+        if self._standing[path] is Standing.UNCONFIRMED:
+            attributes |= markup.UNCONFIRMED
+        return markup.FileView(path, parts, attributes)
 
-    def _take_over(self, notice: str, index: int) -> None:
-        """In a rewritten history, the last notice is all that is left of the earlier steps."""
-        lines, at, file = notice.partition(HEADING)[2].split("\n"), 0, _File()
-        while at < len(lines):
-            if found := _FILE_OPENING.fullmatch(lines[at]):
-                touched = self._carried[found[1]] = self._steps[index] - int(found[2])
-                file = self._files[found[1]] = _File(touched=touched, is_changed=not found[3], note=found[4] or "")
-            elif found := _PART_OPENING.fullmatch(lines[at]):
-                text = lines[at + 1 : at + 1 + (int(found[3]) if found[3] else int(found[2]) - int(found[1]) + 1)]
-                if found[3]:
-                    file.loose.append(_Text(text, [index] * len(text)))
-                else:
-                    file.text.put(int(found[1]) - 1, int(found[2]), text, index)
-                at += len(text)
-            at += 1
+    def _news(self) -> str:
+        changed, gone = (
+            [path for path, standing in self._standing.items() if standing is wanted][:_MOST_NAMED]
+            for wanted in (Standing.CHANGED, Standing.GONE)
+        )
+        return markup.news_of_files(changed, gone)
 
     def _choose(self, room: int) -> list[Excerpt]:
-        candidates = []
-        for path, file in self._files.items():
-            for piece, text in enumerate([file.text, *file.loose]):
-                shown = Counter(text.sources)
-                for source, start, stop in _parts(text):
-                    if (worth := self._worth(path, file, source, shown[source])) >= _LEAST_WORTH:
-                        candidates.append((-worth, path, piece, start, text.lines[start:stop], source))
+        files, results, candidates = self._followed.files, self._draft.ranks.results, []
+        for path in self._standing:
+            text = files[path].shown()
+            shown = Counter(text.sources)
+            for source, start, stop in _parts(text):
+                worth = self._worth(
+                    path,
+                    files[path],
+                    source,
+                    shown[source],
+                    self._weight(files[path], source),
+                    range(start + 1, stop + 1),
+                )
+                is_blank = not any(map(str.strip, text.lines[start:stop])) and _stands_alone(text, start, stop)
+                if worth >= _LEAST_WORTH and not is_blank and source < self._draft.tail and source not in results.kept:
+                    candidates.append((-worth, path, start, text.lines[start:stop], source))
         chosen, paths, read_only_room = [], set(), room * _READ_ONLY_SHARE
-        for worth, path, piece, start, lines, source in sorted(candidates):
+        wanted = (lines for worth, _, _, lines, _ in candidates if worth == -_WANTED)
+        room += min(sum(estimate_tokens("\n".join(lines)) + _FILE_TOKENS for lines in wanted), results.room_for_files)
+        for worth, path, start, lines, source in sorted(candidates):
             if room < 20 and worth > -inf:
                 break
-            is_read_only = not self._files[path].is_changed
+            is_read_only = not (files[path].is_changed or results.wants_file(path) or -worth == _NOTED)
             its_room = min(room, read_only_room) if is_read_only else room
-            framing = 8 + (0 if path in paths else estimate_tokens(path) + 45)
+            framing = _PART_TOKENS + (0 if path in paths else estimate_tokens(path) + _FILE_TOKENS)
             # Each line break is a token, and most candidates come when the room is spent.
             if framing + len(lines) - 1 > its_room and worth > -inf:
                 continue
@@ -257,74 +130,71 @@ class FilesInWork:
             if tokens <= its_room or (worth == -inf and tokens - room < self._draft.goal.limit // 4):
                 room, read_only_room = room - tokens, read_only_room - tokens * is_read_only
                 paths.add(path)
-                chosen.append(Excerpt(path, piece, start, lines, source, tokens))
+                chosen.append(Excerpt(path, start, lines, source, tokens))
         return chosen
 
-    def _worth(self, path: str, file: _File, source: int, lines: int) -> float:
-        """Of each line. Twice the text is not needed twice as often."""
+    @cached_property
+    def _changed_in_this_turn(self) -> set[str]:
+        """That is the turn of the latest reply, even if a new prompt has come since."""
+        items = self._draft.items
+        before_reply = range(latest_reply(self._draft.history) or 0)
+        start = next((at for at in reversed(before_reply) if items[at].kind is Kind.PROMPT), 0)
+        changed = {path for at, action in located(items) if at >= start for path in action.changes}
+        return {path for path in self._followed.files if any(may_be_one_file(path, each) for each in changed)}
+
+    def _weight(self, file: KnownFile, source: int) -> float:
+        if self._draft.items[source].action.edits:
+            return _WRITTEN
+        return _READ_OF_CHANGED if file.is_changed else _READ
+
+    def _worth(
+        self, path: str, file: KnownFile, source: int, lines: int, weight: float, part: range | None = None
+    ) -> float:
+        """What each of the `lines` that one item showed is worth. Twice the text is not needed twice as often."""
         if is_pinned(path, self._draft.goal.pins):
             return inf
-        item, now = self._draft.items[source], self._steps[-1]
-        shown_at = self._steps[source] if item.kind is Kind.CALL else self._carried.get(path, 0)
-        weight = _WRITTEN if item.action.edits else _READ_OF_CHANGED if file.is_changed else _READ
-        fading = (1 + (now - shown_at) / _HALF_WORTH) * (1 + (now - file.touched) / _HALF_WORTH)
+        if self._draft.ranks.results.wants_file(path):
+            return _WANTED
+        note = self._draft.goal.note
+        if note and note.names(path, part):
+            return _NOTED
+        if note and note.is_new and path not in self._changed_in_this_turn:
+            return 0
+        steps = self._followed.steps
+        is_call = self._draft.items[source].kind is Kind.CALL
+        shown_at = steps[source] if is_call else self._followed.carried.get(path, 0)
+        fading = (1 + (steps[-1] - shown_at) / _HALF_WORTH) * (1 + (steps[-1] - file.touched) / _HALF_WORTH)
         return weight / fading / sqrt(lines + 10)
 
 
-_LOOSE = "line numbers may have shifted"
-_read: WeakKeyDictionary[Item, tuple[int, list[str]] | None] = WeakKeyDictionary()
+def whole_views(followed: FollowedFiles, paths: Iterable[str], room: int) -> Iterator[markup.FileView]:
+    """All that is known of these files, from the top, as far as `room` goes."""
+    for path in paths:
+        is_unconfirmed = followed.check(path) is Standing.UNCONFIRMED
+        text, parts = followed.files[path].shown(), []
+        for _, start, stop in _parts(text):
+            if (room := room - estimate_tokens("\n".join(text.lines[start:stop]))) >= 0:
+                parts.append((start, text.lines[start:stop]))
+        if parts:
+            yield markup.FileView(path, _joined(parts), markup.UNCONFIRMED if is_unconfirmed else {})
 
 
-def located(items: Sequence[Item]) -> Iterator[tuple[int, Action]]:
-    """Each answered call's action, with its paths resolved against the folder that the shell was in."""
-    folder = ""
-    for index, item in enumerate(items):
-        if item.result is None:
-            continue
-        action = item.action
-        if folder and action.in_shell and action.paths:
-            yield (
-                index,
-                replace(
-                    action,
-                    reads=tuple(read._replace(path=_under(folder, read.path)) for read in action.reads),
-                    changes=tuple(_under(folder, path) for path in action.changes),
-                    edits=tuple(edit._replace(path=_under(folder, edit.path)) for edit in action.edits),
-                ),
-            )
+def _joined(parts: Iterable[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """From parts with their indexes to runs with their line numbers."""
+    runs: list[tuple[int, list[str]]] = []
+    for start, lines in parts:
+        if runs and runs[-1][0] + len(runs[-1][1]) == start + 1:
+            runs[-1][1].extend(lines)
         else:
-            yield index, action
-        if action.moves_to is not None:
-            folder = _under(folder, action.moves_to)
+            runs.append((start + 1, list(lines)))
+    return runs
 
 
-def _under(folder: str, path: str) -> str:
-    return path if path.startswith("~") else posixpath.normpath(posixpath.join(folder, path))
+def _stands_alone(text: Text, start: int, stop: int) -> bool:
+    return all(source < 0 for source in (*text.sources[max(start - 1, 0) : start], *text.sources[stop : stop + 1]))
 
 
-def _lines_read(item: Item) -> tuple[int, list[str]] | None:
-    """The number of the first line, and the text, where the output is just that of one file."""
-    if item.action.verb is not Verb.READ or len(item.action.reads) != 1 or item.failed or item.body.attachments:
-        return None
-    if item not in _read:
-        _read[item] = _parsed(item)
-    return _read[item]
-
-
-def _parsed(item: Item) -> tuple[int, list[str]] | None:
-    wanted, text = item.action.reads[0].lines, _SHELL_FRAME.sub("", item.body.text)
-    if _TAGGED.match(text) and (shown := {int(at): line for at, line in _NUMBERED_TIGHTLY.findall(text) if int(at)}):
-        return min(shown), [shown.get(at, _UNKNOWN) for at in range(min(shown), max(shown) + 1)]
-    if wanted is None or wanted.start > _LONGEST_FILE or "echo " in item.action.subject:
-        return None
-    numbered = _NUMBERED.findall(text)
-    if numbered and int(numbered[-1][0]) - int(numbered[0][0]) == len(numbered) - 1 >= text.count("\n") // 4:
-        return max(int(numbered[0][0]), 1), [line for _, line in numbered]
-    text = without_elements(text, ["system-reminder"]) if item.action.riders else text
-    return max(wanted.start, 1), _READ_MORE.sub("", text).removesuffix("\n").split("\n")
-
-
-def _parts(text: _Text) -> Iterator[tuple[int, int, int]]:
+def _parts(text: Text) -> Iterator[tuple[int, int, int]]:
     """Runs of lines from one item. A long one is split, at a blank line where there is one."""
     start = 0
     for source, run in groupby(text.sources):
@@ -335,13 +205,3 @@ def _parts(text: _Text) -> Iterator[tuple[int, int, int]]:
             yield source, start, end
             start = end
         start = stop
-
-
-def _joined(excerpts: Iterator[Excerpt]) -> list[tuple[int, int, list[str]]]:
-    runs: list[tuple[int, int, list[str]]] = []
-    for excerpt in excerpts:
-        if runs and runs[-1][0] == excerpt.piece and runs[-1][1] + len(runs[-1][2]) == excerpt.start:
-            runs[-1][2].extend(excerpt.lines)
-        else:
-            runs.append((excerpt.piece, excerpt.start, list(excerpt.lines)))
-    return runs

@@ -1,16 +1,17 @@
 """The stages that take what normally stays, when the window or a refusal leaves no other way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
-from better_compact.core.history import Attachment, Item, Kind, Payload
+from better_compact.core import markup
+from better_compact.core.history import Kind
 from better_compact.core.ladder import stubs
-from better_compact.core.ladder.draft import Draft, Rank
-from better_compact.core.ladder.findings import Findings, choose_findings, lines_of_step, tokens_of
-from better_compact.core.ladder.stages import HEADING_TOKENS, Piece, fold_pieces, refresh_records
+from better_compact.core.ladder.draft import Draft
+from better_compact.core.ladder.excerpts import without
+from better_compact.core.ladder.findings import Candidates, lines_of_step
+from better_compact.core.ladder.folding import HEADING_TOKENS, Piece, fold_pieces, refresh_records
+from better_compact.core.ladder.ranking import Rank
+from better_compact.core.ladder.records import tokens_of
 from better_compact.core.plan import Stage
-from better_compact.core.text import without_elements
-
-# Over the window: the raw tail, standing instructions and the conversation give way.
 
 _LEAST_RESULT = 60
 _TAIL_SHARE = 0.1
@@ -18,7 +19,6 @@ _TAIL_SHARE = 0.1
 _ROOM_LEFT = 0.25
 """Of the conversation's room, what is freed at once, or each prompt would cost another cut."""
 _PASTE, _LEAST_PASTE = 200, 500
-_INJECTED = ("system-reminder", "system_reminder", "environment_details", "ide_selection", "bash-stdout")
 
 
 def shorten_tail(draft: Draft) -> None:
@@ -30,13 +30,15 @@ def shorten_tail(draft: Draft) -> None:
         _cap_work(draft, max(aim, before_tail + int(goal.limit * _TAIL_SHARE)))
 
 
-def shorten_records(draft: Draft, findings: Findings) -> None:
+def shorten_records(draft: Draft) -> None:
     """Their room was an estimate, and their lines rank below the conversation."""
-    while findings and (excess := draft.tokens - draft.goal.limit) > 0:
-        fewer = choose_findings(draft, (tokens_of(findings) - excess) * 19 // 20)
-        if tokens_of(fewer) >= tokens_of(findings):
+    while draft.findings and (excess := draft.tokens - draft.goal.limit) > 0:
+        room = (tokens_of(draft.findings) - excess) * 19 // 20
+        fewer = Candidates(draft, room).within(room)
+        if tokens_of(fewer) >= tokens_of(draft.findings):
             return
-        refresh_records(draft, findings := fewer)
+        draft.findings = fewer
+        refresh_records(draft)
 
 
 def give_way(draft: Draft) -> None:
@@ -54,7 +56,9 @@ def give_way(draft: Draft) -> None:
             _drop_instructions(draft, index)
     if draft.tokens > limit:
         _shorten_pastes(draft, aim)
-    if draft.tokens > limit and goal.may_fold:
+    # Where even the newest prompt is too large, losing the rest would not help.
+    can_fit = fixed + sum(draft.sizes[index] for index in _newest_prompt(draft)) < limit
+    if draft.tokens > limit and goal.may_fold and can_fit:
         _fold_oldest(draft, aim)
     if draft.tokens > limit:
         _cap_work(draft, limit)
@@ -63,11 +67,12 @@ def give_way(draft: Draft) -> None:
 def _drop_instructions(draft: Draft, index: int) -> None:
     item = draft.items[index]
     if draft.ranks[index] is Rank.STANDING and (item.result or item.kind is not Kind.CALL):
-        edit = stubs.stub(index, item, draft.ranks.riders.get(index, ()))
+        edit = stubs.stub(index, item, draft.ranks.injected.get(index, ()))
         if index < draft.tail or item.kind is Kind.REMINDER:
             draft.apply(edit, Stage.OVERSIZED)
-    elif item.kind is Kind.PROMPT and len(typed := without_elements(item.part.text, _INJECTED)) < len(item.part.text):
-        text = f"{typed}\n[archived: what the host added to this message; recall {item.ref}]"
+    elif item.kind is Kind.PROMPT and item.part.added:
+        typed = without(item.part.text, item.part.added)
+        text = f"{typed}\n{markup.stub_line('what the host added to this message', item.ref)}"
         draft.apply(stubs.edit_of(index, item, text, partial=True), Stage.OVERSIZED)
 
 
@@ -129,12 +134,12 @@ def _cap_work(draft: Draft, aim: int) -> None:
     large.sort(key=lambda index: draft.sizes[index])
     room = aim - draft.tokens + sum(draft.sizes[index] for index in large)
     for position, index in enumerate(large):
-        share, item, riders = room // (len(large) - position), draft.items[index], draft.ranks.riders.get(index, ())
+        share, item, injected = room // (len(large) - position), draft.items[index], draft.ranks.injected.get(index, ())
         if draft.sizes[index] > share:
             left = share - (item.part.tokens if item.result else 0) - _LEAST_RESULT
             is_bare = left < _LEAST_RESULT or not item.body.text
             draft.apply(
-                stubs.stub(index, item, riders) if is_bare else stubs.cut_middle(index, item, left, riders),
+                stubs.stub(index, item, injected) if is_bare else stubs.cut_middle(index, item, left, injected),
                 Stage.OVERSIZED,
             )
         room -= draft.sizes[index]
@@ -142,69 +147,7 @@ def _cap_work(draft: Draft, aim: int) -> None:
     pieces = [Piece(members, sum(draft.sizes[at] for at in members)) for members in steps]
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):
         items = [draft.items[at] for at in piece.items]
-        is_done = all(item.result and not item.action.riders for item in items if item.kind is Kind.CALL)
+        is_done = all(item.result and not item.action.injected for item in items if item.kind is Kind.CALL)
         is_work = piece.items[0] not in draft.ranks.kept_steps and not any(item.action.quotes_person for item in items)
         if draft.tokens > max(aim, draft.goal.ceiling) and piece.tokens > draft.goal.tail and is_done and is_work:
             fold_pieces(draft, [piece], lines_of_step(draft, piece.items), Stage.OVERSIZED)
-
-
-# The answer to a refusal over pictures or bytes: what it names goes, and the text stays.
-
-
-def attachments_of(item: Item, media: str = "") -> Sequence[Attachment]:
-    if item.kind in (Kind.REASONING, Kind.SYSTEM):
-        return ()
-    return [each for each in item.body.attachments if each.media_type.startswith(media)]
-
-
-def shed_attachments(draft: Draft) -> None:
-    """Well past what is asked, or the next screenshot would be refused again."""
-    payload = draft.goal.payload
-    if payload is None:
-        return
-    if payload.largest is not None:
-        for index in _in_view(draft, payload):
-            if any(len(each.data) > payload.largest for each in attachments_of(draft.items[index], payload.media)):
-                _shed(draft, index)
-    if payload.most is not None:
-        held = sum(each.pages for at in _in_view(draft, payload) for each in attachments_of(draft.items[at]))
-        aim = (min(payload.most, held - 1) + 1) // 2
-        _free(draft, payload, lambda each: each.pages, held - min(payload.most, held - 1), held - aim)
-    if payload.surplus:
-        _free(draft, payload, lambda each: len(each.data), payload.surplus, payload.surplus + payload.margin)
-
-
-def _free(draft: Draft, payload: Payload, weigh: Callable[[Attachment], int], needed: int, wanted: int) -> None:
-    """Oldest first. What the person attached, and what the model has yet to see, go only if they must."""
-    newest_step, freed = max(draft.history.steps, default=0), 0
-
-    def worth(index: int) -> tuple[bool, bool]:
-        return index >= newest_step, draft.items[index].step is None
-
-    for index in sorted(_in_view(draft, payload), key=worth):
-        # A loop that sends each screenshot as a user message has no others to give.
-        is_dear = index >= newest_step or (freed >= needed and worth(index)[1] and draft.ranks[index] < Rank.WORK)
-        if freed < (needed if is_dear else wanted):
-            _shed(draft, index)
-            if index in draft.edits or index in draft.folded:
-                freed += sum(map(weigh, attachments_of(draft.items[index], payload.media)))
-
-
-def _in_view(draft: Draft, payload: Payload) -> Iterator[int]:
-    for index, item in enumerate(draft.items):
-        if draft.sizes[index] and index not in draft.edits and attachments_of(item, payload.media):
-            yield index
-
-
-def _shed(draft: Draft, index: int) -> None:
-    item = draft.items[index]
-    if index in draft.folded or draft.ranks[index] is Rank.FIXED:
-        return
-    if not (item.part.bound or item.part.served):
-        marks = [f"[archived: {each.media_type}; recall {each.ref}]" for each in item.body.attachments]
-        text = "\n".join(filter(None, [item.body.text, *marks]))
-        draft.apply(stubs.edit_of(index, item, text, partial=bool(item.body.text)), Stage.ATTACHMENTS)
-    elif item.step is not None and item.step not in draft.ranks.kept_steps:
-        members = draft.history.steps[item.step]
-        piece = Piece(members, sum(draft.sizes[at] for at in members))
-        fold_pieces(draft, [piece], lines_of_step(draft, members), Stage.ATTACHMENTS)

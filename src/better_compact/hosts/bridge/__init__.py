@@ -2,11 +2,15 @@
 
 A host has a module that is run as the child:
 
+    class Facts(Event):
+        window: int
+
     def methods(sessions: Mirrors) -> dict[str, Method]:
         def prepare(request: Request) -> dict[str, Any]:
             with sessions.synced(request) as session:  # takes its lock, and applies the delta
-                session.configure(source.load(), lent=session.hosts_model)
-                outcome = session.prepare(HostState(window=request.need("window", int), now=time.time()))
+                loaded = source.load()
+                session.configure(loaded.settings.options, loaded, lent=session.hosts_model)
+                outcome = session.prepare(HostState(window=request.read(Facts).window, now=time.time()))
                 return {"patches": session.changes_to(outcome.patches), "warnings": outcome.report.warnings}
 
         return {"prepare": prepare}  # `hello`, `recall` and `close` are there already
@@ -20,4 +24,8 @@ client, `bridge.mjs`, and to `installed.mjs`, which pins the interpreter. The sh
     const bridge = new Bridge(installed, { handlers: { summarize }, onProblem });
     const { messages, result } = await bridge.transform("prepare", { session, project }, history);  // never throws
     const { text, images } = await bridge.call("recall", { session, project, arguments });
+
+For hand-over notes, the child passes `own_model=session.own_model` to `prepare`, and the shim adds the handler
+`repeat({ session, messages, prompt, progress }, signal)`. It shows `progress`, sends `messages` as it sent the last
+request, and answers as `summarize` does. No call's deadline runs out meanwhile.
 """

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from better_compact import __version__
 from better_compact.engine.recall import TOOL_DESCRIPTION, TOOL_NAME, TOOL_PARAMETERS
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.hosts import Finding, ask, own_command
@@ -88,7 +89,7 @@ class Shim:
     def _files(self, folder: Path) -> dict[str, str]:
         recall = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": TOOL_PARAMETERS}
         commands = {"command": self.command(folder), "fallback": [*FALLBACK, self.child]}
-        pin = json.dumps({**commands, "recall": recall, **self.constants}, indent=2)
+        pin = json.dumps({"version": __version__, **commands, "recall": recall, **self.constants}, indent=2)
         modules = [path for each in (_CLIENT, self.shared, self.source) if each for path in sorted(each.glob("*.mjs"))]
         return {
             _PIN: f"{_PIN_OPENING}{pin}\n",

@@ -11,13 +11,17 @@ from enum import StrEnum
 from queue import SimpleQueue
 from typing import IO, Any, TypeVar
 
+import msgspec
+
 from better_compact.errors import BetterCompactError, Log, Warnings
 from better_compact.summaries.exchange import Cancellation, Cancelled
 
 VERSION = 1
 LONGEST_LINE = 256 * 2**20
 
-T = TypeVar("T")
+E = TypeVar("E", bound="Event")
+PatchChanges = dict[int, list[dict[str, Any] | None] | None]
+"""How a request's patches differ from those that the shim holds."""
 _OPENING = re.compile(rb'\{"v":\d{1,9},"id":(\d{1,15}),"method"')
 
 
@@ -38,23 +42,21 @@ class BridgeError(BetterCompactError):
         self.id = id
 
 
+class Event(msgspec.Struct, rename="camel"):
+    """The parameters of a call, or the part of them that one reader needs."""
+
+
 @dataclass(frozen=True)
 class Request:
     params: Mapping[str, Any]
     cancellation: Cancellation = field(default_factory=Cancellation)
     """Cancelled when the shim has stopped waiting."""
 
-    def need(self, name: str, kind: type[T]) -> T:
-        value = self.maybe(name, kind)
-        if value is None:
-            raise BridgeError(f"The call lacks `{name}`.")
-        return value
-
-    def maybe(self, name: str, kind: type[T]) -> T | None:
-        value = self.params.get(name)
-        if value is None or type(value) is kind:
-            return value
-        raise BridgeError(f"`{name}` must be of type {kind.__name__}.")
+    def read(self, event: type[E]) -> E:
+        try:
+            return msgspec.convert(self.params, event)
+        except (msgspec.ValidationError, UnicodeEncodeError) as error:
+            raise BridgeError(f"The plugin's call is malformed: {error}.") from None
 
 
 def encode(**fields: Any) -> bytes:

@@ -10,31 +10,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 
 import click
 
 from better_compact.cli import printable
 from better_compact.cli.closed_sessions import max_tokens, reopen, show, with_settings
-from better_compact.core.policy import PRESETS
+from better_compact.core.options import PRESETS
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.files.reading import read_session
 from better_compact.files.rewriting import Compaction, FileOptions, compact_file
 from better_compact.hosts import own_command
+from better_compact.hosts.claude_code.arguments import flags_in, lasting
 from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.sessions import config_folder, find_session, open_in, resume_arguments
 from better_compact.store import key_of
-from better_compact.store.disk import make_private_folder, store_errors
+from better_compact.store.disk import LockHeld, locked
 from better_compact.store.folder import FolderStore
-
-# Compaction on exit, for a Claude Code that runs no in-process hooks.
-#
-# A wrapper (`claude --run`) has a temporary folder, named in its child's environment, in which the command leaves the
-# session's id. Without a wrapper, a detached process waits for the session to close.
 
 VARIABLE = "BETTER_COMPACT_WRAPPER"
 """The wrapper's pid, a colon, and its folder."""
@@ -44,25 +39,6 @@ _COMMAND = re.compile(
 )
 
 _SIGNALLED = 128
-
-SWITCHES = frozenset(
-    {"-c", "--continue", "-p", "--print", "-h", "--help", "-v", "--version", "--verbose", "--bare", "--brief", "--ide"}
-    | {"--allow-account-switch", "--allow-dangerously-skip-permissions", "--dangerously-skip-permissions"}
-    | {"--ax-screen-reader", "--bg", "--background", "--chrome", "--no-chrome", "--desktop", "--tmux"}
-    | {"--disable-slash-commands", "--exclude-dynamic-system-prompt-sections", "--fork-session"}
-    | {"--forward-subagent-text", "--include-hook-events", "--include-partial-messages", "--replay-user-messages"}
-    | {"--no-session-persistence", "--restricted", "--safe-mode", "--strict-mcp-config"}
-)
-"""Flags with no value. Any flag that is named in neither set is taken to have one."""
-LISTS = frozenset(
-    {"--add-dir", "--allowedTools", "--allowed-tools", "--disallowedTools", "--disallowed-tools"}
-    | {"--betas", "--file", "--mcp-config", "--tools"}
-)
-_CHOOSE_A_SESSION = frozenset(
-    {"-c", "--continue", "-r", "--resume", "--session-id", "--fork-session", "--from-pr", "--teleport"}
-    | {"-w", "--worktree", "--tmux"}
-)
-_TAKE_ANY_TEXT = frozenset({"--system-prompt", "--append-system-prompt", "-n", "--name"})
 
 
 class Queue:
@@ -110,17 +86,12 @@ def enqueue(session: str) -> str:
 @contextmanager
 def once_closed(home: Path, session: str) -> Iterator[bool]:
     """Waits for the session to close. Gives False at once where another process is waiting for it already."""
-    from filelock import FileLock, Timeout
-
-    with store_errors(home):
-        make_private_folder(home / "waiting")
-    lock = FileLock(home / "waiting" / f"{key_of(session)}.lock", timeout=0, mode=0o600)
-    try:
-        held = lock.acquire()
-    except Timeout:
-        yield False
-        return
-    with held:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(home / "waiting" / f"{key_of(session)}.lock", wait=0))
+        except LockHeld:
+            yield False
+            return
         while open_in(session, [config_folder()]):
             time.sleep(_POLL_SECONDS)
         yield True
@@ -144,9 +115,6 @@ def _wrapper_of(host: int) -> Path | None:
         if (config_folder() / "sessions" / f"{parent.pid}.json").exists():
             break
     return None
-
-
-# `claude --run`: runs Claude Code, and compacts and reopens a session that was queued in it.
 
 
 def run_wrapped(arguments: Sequence[str], compact: Callable[[str], Compaction | None]) -> int:
@@ -182,41 +150,6 @@ def _run_in_front(command: list[str], environment: Mapping[str, str], folder: st
             for number, handler in before.items():
                 signal.signal(number, handler)
     return _SIGNALLED - status if status < 0 else status
-
-
-# Which of the person's arguments to Claude Code still apply when a session is reopened.
-
-
-def lasting(arguments: Sequence[str]) -> list[str]:
-    """Without the first prompt, which was sent already, and without the flags that chose or made the session."""
-    return [word for flag, words in _options(arguments) if flag not in _CHOOSE_A_SESSION for word in words]
-
-
-def flags_in(arguments: Sequence[str]) -> set[str]:
-    return {flag for flag, _ in _options(arguments)}
-
-
-def _options(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    rest = list(arguments)
-    while rest and (word := rest.pop(0)) != "--":
-        if not word.startswith("-") or word == "-":
-            continue
-        if not word.startswith("--") and len(word) > 2:
-            # Short flags run together, as in -cp, or hold their value, as in -rID.
-            if word[:2] in SWITCHES:
-                rest[:0] = [word[:2], f"-{word[2:]}"]
-            else:
-                yield word[:2], [word]
-            continue
-        flag, has_value, _ = word.partition("=")
-        values = [] if has_value or flag in SWITCHES else list(takewhile(lambda each: not each.startswith("-"), rest))
-        if flag not in LISTS:
-            values = rest[:1] if flag in _TAKE_ANY_TEXT and not has_value else values[:1]
-        del rest[: len(values)]
-        yield flag, [word, *values]
-
-
-# The command.
 
 
 class _Command(click.Command):
@@ -266,8 +199,8 @@ def command(
 ) -> None:
     """Compact a closed Claude Code session: the one with this ID, else this folder's newest.
 
-    Every message stays unless you say --aggressive. `restore ID` undoes it. Flags after -- go to Claude Code when
-    --resume reopens the session.
+    Your prompts and the replies stay, and old work goes to the archive. `restore ID` undoes it. Flags after -- go to
+    Claude Code when --resume reopens the session.
     """
     options = FileOptions(
         aggressive=aggressive, from_backup=from_backup, keep_tokens=keep_tokens, max_tokens=max_tokens, dry_run=dry_run

@@ -8,13 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from better_compact.core.history import NOTICE_OPENING, NOTICE_TOPIC, RECORD_OPENING, Attachment, Kind, Part
+from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change, Note
+from better_compact.core.markup import NOTICE_OPENING, NOTICE_TOPIC, RECORD_OPENING
 from better_compact.core.text import readable, to_bytes
 from better_compact.errors import InvalidInput
-from better_compact.formats import Format, Message, blocks, without
-from better_compact.formats.anthropic import assistant_part, edit_block, sealed_reasoning, user_part
-from better_compact.formats.blocks import Block, user_text_part
+from better_compact.formats import Format, Message, authorship, blocks, without
+from better_compact.formats.anthropic import assistant_part, edit_block, user_part
+from better_compact.formats.blocks import Block, sealed_reasoning
 from better_compact.hosts.claude_code import record
 
 _UNTYPED = (Kind.EVENT, Kind.SKILL)
@@ -64,6 +65,8 @@ class ClaudeCodeFormat(Format):
 
     def _parts(self, message: Message, kind: str) -> Sequence[Part]:
         match kind:
+            case "assistant" | "user" if is_our_recall(message):
+                return [_part_of_our_recall(message)]
             case "assistant" if not message.get("isApiErrorMessage"):
                 content = blocks.blocks_of(message["message"]["content"])
                 return [_reply_part(block, slot) for slot, block in enumerate(content)]
@@ -71,11 +74,13 @@ class ClaudeCodeFormat(Format):
                 return [part_of_piece(piece, slot) for slot, piece in enumerate(pieces)]
             case "user":
                 content = blocks.blocks_of(message["message"]["content"])
-                return [_in_its_role(user_part(block, slot), message) for slot, block in enumerate(content)]
+                parts = [user_part(block, slot) for slot, block in enumerate(content)]
+                return [_in_its_role(part, message) for part in _by_marks(parts, message)]
             case "attachment":
                 return attachment_parts(message)
-            case "system" if message.get("subtype") == "local_command":
-                return [_in_its_role(user_text_part(blocks.text_of(message, "content"), None), message)]
+            case "system" if message.get("subtype") == "local_command" and not message.get("isDisplayOnly"):
+                parts = [authorship.prompt(blocks.text_of(message, "content"), None)]
+                return [_in_its_role(part, message) for part in _by_marks(parts, message)]
         return ()
 
     def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
@@ -130,6 +135,20 @@ def _checksum(text: str) -> int:
     return zlib.crc32(to_bytes(text))
 
 
+def _by_marks(parts: Sequence[Part], entry: Message) -> Sequence[Part]:
+    if _was_typed(entry):
+        return authorship.in_company(parts, authorship.CLAUDE_CODE)
+    parts = [authorship.by_refusal(part, authorship.CLAUDE_CODE_REFUSAL) for part in parts]
+    return [authorship.by_marks(part, authorship.CLAUDE_CODE, is_untyped=bool(entry.get("isMeta"))) for part in parts]
+
+
+def _was_typed(entry: Message) -> bool:
+    """Claude Code stamps the permission mode on a line that is submitted. Newer versions add who submitted it."""
+    if isinstance(origin := entry.get("origin"), dict):
+        return bool(origin.get("kind") == "human")
+    return "permissionMode" in entry and entry.get("promptSource") != "system" and not entry.get("isMeta")
+
+
 def _in_its_role(part: Part, entry: Message) -> Part:
     """The line's flags say better than its text who wrote it."""
     if part.kind in (Kind.RESULT, Kind.BLANK, Kind.SYSTEM):
@@ -139,20 +158,33 @@ def _in_its_role(part: Part, entry: Message) -> Part:
     mark = mark_of(entry)
     role = mark.get("role")
     if "kind" in mark:
-        return replace(part, kind=Kind(mark["kind"]), name=mark["topic"])
+        return authorship.from_host(replace(part, name=mark["topic"]), Kind(mark["kind"]))
     if "stubs" in mark and _checksum(part.text) in mark["stubs"]:
         return replace(part, kind=Kind.EVENT)
-    if role == NOTICE:
-        return replace(part, kind=Kind.REMINDER, name=NOTICE_TOPIC)
-    if role == RECORD or entry.get("isCompactSummary"):
-        return replace(part, kind=Kind.RECORD)
+    if role in (NOTICE, RECORD):
+        return authorship.ours(part, is_notice=role == NOTICE)
+    if entry.get("isCompactSummary"):
+        # The plugin ends each of the host's summaries with a line of ours. Any earlier one is only the model's echo.
+        _, opening, rest = part.text.rpartition(f"\n\n{RECORD_OPENING}")
+        return replace(part, kind=Kind.RECORD, our_share=(opening + rest).strip().partition("\n")[0] if opening else "")
     if entry.get("isMeta") and entry.get("sourceToolUseID"):
-        return replace(part, kind=Kind.SKILL)
+        return authorship.from_host(part, Kind.SKILL)
     origin = entry.get("origin")
     is_notification = isinstance(origin, dict) and origin.get("kind") == "task-notification"
-    if is_notification or (part.kind is Kind.REMINDER and part.text.startswith("<local-command-caveat>")):
-        return replace(part, kind=Kind.EVENT)
+    is_caveat = part.kind is Kind.REMINDER and part.text.startswith("<local-command-caveat>")
+    if is_notification or is_caveat or is_our_command(entry):
+        return authorship.from_host(part, Kind.EVENT)
     return part
+
+
+def is_our_command(entry: Message) -> bool:
+    """Whether the line tells of a command of our plugin's, or of one that it ran. Neither is said to the model."""
+    # The terminal stores a command in a system line.
+    content = entry["message"]["content"] if entry["type"] == "user" else entry.get("content")
+    origin = entry.get("origin")
+    is_run_by_us = isinstance(origin, dict) and (origin.get("kind"), origin.get("name")) == ("plugin", "better-compact")
+    openings = ("<command-name>", "<local-command-") if is_run_by_us else "<command-name>/better-compact:"
+    return isinstance(content, str) and content.startswith(openings)
 
 
 def is_prompt(entry: Message) -> bool:
@@ -184,11 +216,28 @@ def quoted_in(entry: Message) -> list[record.Piece] | None:
     return record.read(blocks.flatten(entry["message"]["content"])[0])
 
 
+def is_our_recall(entry: Message) -> bool:
+    """Whether the line is the call, or the result, by which a record stands in auto permission mode."""
+    if entry["type"] not in ("user", "assistant") or not is_rebuilt(entry):
+        return False
+    content = blocks.blocks_of(entry["message"]["content"])
+    return any(str(block.get("id") or block.get("tool_use_id")).startswith(record.RECALL_ID) for block in content)
+
+
+def _part_of_our_recall(entry: Message) -> Part:
+    """The result holds the conversation and our notice, so no closed compaction may take either line."""
+    block = blocks.blocks_of(entry["message"]["content"])[0]
+    if entry["type"] == "assistant":
+        return replace(assistant_part(block, 0), pinned=True)
+    return replace(user_part(block, 0), pinned=True, name=NOTICE_TOPIC)
+
+
 def part_of_piece(piece: record.Piece, slot: int) -> Part:
-    if piece.label == record.NOTICE:
-        return Part(Kind.REMINDER, slot, piece.text, name=NOTICE_TOPIC)
+    if piece.label == record.NOTICE or (piece.label == Kind.RECORD and piece.text.startswith(RECORD_OPENING)):
+        return authorship.ours(Part(Kind.RECORD, slot, piece.text), is_notice=piece.label == record.NOTICE)
     kind = _KIND_OF_LABEL.get(piece.label, Kind.SYSTEM)
-    return Part(kind, slot, piece.text, name="" if piece.label == record.CALL else piece.name)
+    part = Part(kind, slot, piece.text, name="" if piece.label == record.CALL else piece.name)
+    return authorship.from_host(part, kind) if piece.label == kind else part
 
 
 def _requoted(entry: Message, pieces: list[record.Piece], changes: dict[int, Change]) -> Message:
@@ -235,12 +284,10 @@ def unlabelled(text: str) -> str:
 
 
 def in_its_old_role(part: Part) -> Part:
-    if part.text.startswith(NOTICE_OPENING):
-        return replace(part, kind=Kind.REMINDER, name=NOTICE_TOPIC)
     if part.text.startswith(RECORD_OPENING):
-        return replace(part, kind=Kind.RECORD)
+        return authorship.ours(part, is_notice=part.text.startswith(NOTICE_OPENING))
     label = _CARRIED.match(part.text)
-    return replace(part, kind=Kind(label[1])) if label else part
+    return authorship.from_host(part, Kind(label[1])) if label else part
 
 
 # Attachments: what the host adds to the conversation. Older versions store only a payload, and render it on resume.
@@ -260,7 +307,7 @@ def attachment_parts(entry: Message) -> Sequence[Part]:
         return ()
     kind = Kind.EVENT if mark_of(entry).get("role") == STUB else _KINDS.get(name, Kind.SYSTEM)
     topic = name if name == "skill_listing" and payload.get("isInitial") else _TOPICS.get(name, "")
-    return [Part(kind, None, text, pictures, name=topic)]
+    return [authorship.from_host(Part(kind, None, text, pictures, name=topic), kind)]
 
 
 def with_text(entry: Message, part: Part, text: str) -> Message:
@@ -287,7 +334,8 @@ def _queued(entry: Message) -> Sequence[Part]:
     payload = entry["attachment"]
     text, pictures = blocks.flatten(payload["prompt"])
     is_event = payload.get("commandMode") == "task-notification"
-    return [Part(Kind.EVENT if is_event else Kind.PROMPT, None, text, pictures)]
+    part = Part(Kind.PROMPT, None, text, pictures)
+    return [authorship.from_host(part, Kind.EVENT) if is_event else part]
 
 
 def _rendering(entry: Message) -> tuple[str, tuple[Attachment, ...]]:

@@ -10,8 +10,12 @@ from hashlib import blake2b
 from itertools import count
 from typing import NamedTuple
 
-from better_compact.core.history import RECORD_OPENING
+from better_compact.core.markup import RECORD_OPENING
 from better_compact.core.text import to_bytes
+
+RECALL_TOOL = "mcp__plugin_better-compact_archive__recall"
+RECALL_ID = "toolu_better_compact_"
+"""It opens the id of the call whose result is the record, where that is kept from auto mode's classifier."""
 
 USER, ASSISTANT, CALL, RESULT, ERROR = "user", "assistant", "call", "result", "error"
 NOTICE, MOVED = "notice", "moved"

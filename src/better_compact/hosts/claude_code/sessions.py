@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from better_compact.core.text import to_bytes
 from better_compact.errors import InvalidInput
-from better_compact.files.reading import entry_of
+from better_compact.files.source import entry_of
+from better_compact.store.projects import is_same_folder
 
 USUAL_WINDOW, LONG_WINDOW = 200_000, 1_000_000
 _LONGEST_NAME = 200
@@ -25,11 +28,13 @@ def projects_folder() -> Path:
 
 def session_files(project: Path) -> list[Path]:
     """Newest first. A file with only bookkeeping, or a subagent's lines, is no session."""
-    names = {_folder_name(str(path)) for path in (project.absolute(), project.resolve())}
+    paths = str(project.absolute()), str(project.resolve())
+    spellings = {*paths, *(unicodedata.normalize(form, path) for path in paths for form in ("NFC", "NFD"))}
+    names = set(map(_folder_name, spellings))
     # The host cuts a long name and adds a hash.
     patterns = (f"{name[:_LONGEST_NAME]}-*" if len(name) > _LONGEST_NAME else name for name in names)
     files = {file for pattern in patterns for file in projects_folder().glob(f"{pattern}/*.jsonl")}
-    return _newest_first([file for file in files if _has_conversation(file)])
+    return _newest_first([file for file in files if _is_of_project(file, project) and _has_conversation(file)])
 
 
 def find_session(session: str | None, project: Path) -> Path:
@@ -42,8 +47,8 @@ def find_session(session: str | None, project: Path) -> Path:
             "Run this in the project's folder, give a session id, or set CLAUDE_CONFIG_DIR."
         )
     if files := sessions_named(session):
-        here = {file for file in files if file.parent.name == _folder_name(str(project))}
-        return _newest_first(list(here) or files)[0]
+        here = [file for file in files if _is_folder_of(file.parent, str(project)) and _is_of_project(file, project)]
+        return _newest_first(here or files)[0]
     raise InvalidInput(f"There is no session {session!r} in {projects_folder()}. Check the id, or CLAUDE_CONFIG_DIR.")
 
 
@@ -76,6 +81,25 @@ def _folder_name(folder: str) -> str:
     return re.sub(r"[^A-Za-z0-9]", lambda found: "--" if ord(found[0]) > 0xFFFF else "-", folder)
 
 
+def _is_folder_of(folder: Path, project: str) -> bool:
+    names = (_folder_name(unicodedata.normalize(form, project)) for form in ("NFC", "NFD"))
+    return any(name[:_LONGEST_NAME] == folder.name[:_LONGEST_NAME] for name in (_folder_name(project), *names))
+
+
+def _is_of_project(file: Path, project: Path) -> bool:
+    """Projects such as `shop/api` and `shop-api` share a folder, so the session's own lines decide.
+
+    A fork can start with lines from anywhere, and a shell can wander. So the first working folder that explains where
+    the file lies is the session's. Where none does, a person has put the file there.
+    """
+    with suppress(OSError, RecursionError), file.open("rb") as lines:
+        for line in lines:
+            folder = entry_of(line).get("cwd") if b'"cwd"' in line else None
+            if isinstance(folder, str) and _is_folder_of(file.parent, folder):
+                return is_same_folder(folder, project)
+    return True
+
+
 def _newest_first(files: list[Path]) -> list[Path]:
     return sorted(files, key=os.path.getmtime, reverse=True)
 
@@ -100,6 +124,10 @@ def config_folder() -> Path:
 
 def open_in(session: str, configs: Iterable[Path]) -> int | None:
     """The pid of a process that has the session open."""
+    return next(pids_of(session, configs), None)
+
+
+def pids_of(session: str, configs: Iterable[Path]) -> Iterator[int]:
     for path in (path for config in configs for path in config.glob("sessions/*.json")):
         try:
             note, written = entry_of(path.read_bytes()), path.stat().st_mtime
@@ -107,8 +135,7 @@ def open_in(session: str, configs: Iterable[Path]) -> int | None:
             continue
         pid = note.get("pid")
         if note.get("sessionId") == session and type(pid) is int and _still_runs(pid, note.get("procStart"), written):
-            return pid
-    return None
+            yield pid
 
 
 def open_by(pid: int) -> str | None:

@@ -16,21 +16,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from better_compact.analysis.usage import Reply, count, text
-from better_compact.core.ledger import (
-    LONG_TTL,
-    SHORT_TTL,
-    Balance,
-    Cut,
-    Prices,
-    Request,
-    Tier,
-    memo_of,
-    settle,
-    status_line,
-)
+from better_compact.core.ledger import Balance, Cut, Refetched, Request, settle, weights_of
+from better_compact.core.ledger_text import memo_of, status_line
+from better_compact.core.prices import LONG_TTL, SHORT_TTL, Prices, Tier, Use
+from better_compact.hosts.claude_code.subscription import has_subscription
 from better_compact.hosts.claude_code.usage import reply_in
 
-_VERSION = 1
+_VERSION = 2
 _LONGEST_INPUT = 1 << 20
 _TAIL_BYTES = 1 << 16
 _MEMO_SECONDS = 30 * 86_400
@@ -43,12 +35,13 @@ class Memo(NamedTuple):
     ledger_size: int = -1
     cuts: tuple[Cut, ...] = ()
     prices: dict[str, list[Prices]] = {}  # noqa: RUF012
-    """By model, for a short and for a long cache. Empty where they are not known."""
+    """By model and speed, for a short and for a long cache. Empty where they are not known."""
     offset: int = 0
     """`last` and `balance` are of the transcript up to here."""
     last: Reply | None = None
     ttl: int = SHORT_TTL
     balance: Balance = Balance()
+    is_subscription: bool = False
 
 
 def draw(follow: str | None = None) -> None:
@@ -81,8 +74,12 @@ def _line(facts: dict[str, Any]) -> str:
     tokens, balance, left = last.tokens + last.output, memo.balance, min(last.at + memo.ttl - time.time(), memo.ttl)
     for cut in (cut for cut in memo.cuts if cut.at > last.at):
         tokens, balance = cut.after, balance.after_cut(cut)
-    prices = _prices_of(memo, last.model, memo.ttl)
-    return status_line(tokens, window, left, prices.at(tokens) if prices else None, balance if memo.cuts else None)
+    # Claude Code tells of limits only on a subscription, where the price of a message is no figure of the person's.
+    has_limits = bool(facts.get("rate_limits"))
+    prices = None if has_limits else _prices_of(memo, last, memo.ttl)
+    weights = weights_of(memo.cuts, is_subscription=has_limits or memo.is_subscription)
+    price = prices.at(tokens) if prices else None
+    return status_line(tokens, window, left, price, balance if memo.cuts else None, weights=weights)
 
 
 def _caught_up(memo: Memo, session: str, transcript: str) -> Memo:
@@ -103,8 +100,11 @@ def _caught_up(memo: Memo, session: str, transcript: str) -> Memo:
             if any(reply.written for reply in replies) or begin == start:
                 break
             reach *= 8
+    if memo.cuts and not memo.offset:
+        got_long_cache = any(reply.written_long for reply in replies)
+        memo = memo._replace(is_subscription=has_subscription(got_long_cache=got_long_cache))
     for reply in replies:
-        memo = _after(memo, reply)
+        memo = _after(memo, reply._replace(other_rounds=()))
     return memo._replace(offset=begin + len(whole) + 1) if whole else memo
 
 
@@ -122,16 +122,20 @@ def _after(memo: Memo, reply: Reply) -> Memo:
     last = memo.last
     if last and reply.id == last.id:
         return memo._replace(last=reply._replace(at=last.at))
-    if reply.model not in memo.prices:
-        memo = memo._replace(prices={**memo.prices, reply.model: _listed_prices(reply.model)})
+    if _priced_as(reply) not in memo.prices:
+        memo = memo._replace(prices={**memo.prices, _priced_as(reply): _listed_prices(reply)})
     ttl, is_cold = reply.ttl or memo.ttl, not last or reply.at - last.at > memo.ttl
-    request = Request(reply.at, reply.tokens, is_cold, _prices_of(memo, reply.model, ttl))
+    request = Request(reply.at, reply.tokens, is_cold, _prices_of(memo, reply, ttl), reply.output)
     cuts = [cut for cut in memo.cuts if not last or cut.at > last.at]
     return memo._replace(last=reply, ttl=ttl, balance=settle(cuts, [request], memo.balance, last.tokens if last else 0))
 
 
-def _prices_of(memo: Memo, model: str, ttl: int) -> Prices | None:
-    both = memo.prices.get(model)
+def _priced_as(reply: Reply) -> str:
+    return f"{reply.model} {reply.speed}"
+
+
+def _prices_of(memo: Memo, reply: Reply, ttl: int) -> Prices | None:
+    both = memo.prices.get(_priced_as(reply))
     return both[ttl == LONG_TTL] if both else None
 
 
@@ -154,10 +158,10 @@ def _afresh(session: str, prices: dict[str, list[Prices]]) -> Memo:
     return Memo(path, _size_of(path), tuple(ledger.cuts(session)), prices)
 
 
-def _listed_prices(model: str) -> list[Prices]:
+def _listed_prices(reply: Reply) -> list[Prices]:
     from better_compact.formats.models import list_prices
 
-    short, long = (list_prices(model, ttl) for ttl in (SHORT_TTL, LONG_TTL))
+    short, long = (list_prices(reply.model, ttl, reply.speed) for ttl in (SHORT_TTL, LONG_TTL))
     return [short, long] if short and long else []
 
 
@@ -193,12 +197,16 @@ def _read_memo(path: str) -> Memo:
         return Memo(
             ledger=str(fields["ledger"]),
             ledger_size=int(fields["ledger_size"]),
-            cuts=tuple(Cut(**cut) for cut in fields["cuts"]),
+            cuts=tuple(
+                Cut(**cut | {"refetched": Refetched(*cut["refetched"]), "note": Use(*cut["note"])})
+                for cut in fields["cuts"]
+            ),
             prices=prices,
             offset=int(fields["offset"]),
-            last=fields["last"] and Reply(**fields["last"]),
+            last=fields["last"] and Reply(**fields["last"])._replace(other_rounds=()),
             ttl=int(fields["ttl"]),
-            balance=Balance(**fields["balance"]),
+            balance=Balance.from_data(fields["balance"]),
+            is_subscription=bool(fields["is_subscription"]),
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return Memo()
@@ -213,7 +221,7 @@ def _write_memo(path: str, memo: Memo) -> None:
             model: [[tier._asdict() for tier in prices.tiers] for prices in both] for model, both in memo.prices.items()
         },
         "last": memo.last and memo.last._asdict(),
-        "balance": memo.balance._asdict(),
+        "balance": memo.balance.as_data(),
     }
     if not os.path.exists(path):
         _make_room(path)

@@ -59,11 +59,11 @@ class Tree:
             branch = self.branch(ended, is_ended=True)
 
     def before_boundary(self, at: int) -> int | None:
-        named = self.line_of.get(self.entries[at].get("logicalParentUuid") or "")
-        if named is not None:
-            return named
+        """The last line of the branch that the boundary ended. It always stands before the boundary."""
         position = self._position[at]
-        return self.nodes[position - 1] if position else None
+        named = (self.line_of[uuid] for uuid in ended_by(self.entries[at]) if uuid in self.line_of)
+        earlier = (line for line in named if self._position[line] < position)
+        return next(earlier, self.nodes[position - 1] if position else None)
 
     def _link(self) -> dict[int, int | None]:
         entries, parents = self.entries, dict[int, int | None]()
@@ -130,6 +130,12 @@ class Tree:
 
 def is_boundary(entry: Message) -> bool:
     return entry.get("subtype") == "compact_boundary" or entry["type"] == "compact_boundary"
+
+
+def ended_by(boundary: Message) -> list[str]:
+    """The uuids of the last lines before a boundary, newest first. The terminal writes some only after the summary."""
+    listed = (boundary.get("compactMetadata") or {}).get("preservedMessages") or {}
+    return [str(uuid) for uuid in (boundary.get("logicalParentUuid"), *reversed(listed.get("uuids", ())))]
 
 
 def is_node(entry: Message) -> bool:

@@ -7,13 +7,17 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageReader, count, text
+from better_compact.core.prices import CLAUDE_WEIGHTS, Weights
+from better_compact.hosts.claude_code.subscription import has_subscription
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from better_compact.analysis.fixed_part import Told
     from better_compact.files.reading import SessionFile
 
 Entry = dict[str, Any]
+_OWN_ROUNDS = ("message", "fallback_message")
 _TITLES = ("customTitle", "aiTitle")
 
 
@@ -28,22 +32,45 @@ def reply_in(entry: Entry) -> Reply | None:
     # Where we corrected the host's meter, our mark holds what the provider reported.
     mark = entry.get("betterCompact")
     usage = mark["usage"] if type(mark) is dict and "usage" in mark else body.get("usage")
+    asked_for_long = entry.get("promptCacheRequested") == "1h"
+    blank = Reply(_id_of(entry), _time_of(entry), text(body.get("model")), 0, 0, 0, 0, thread=thread)
+    blank = blank._replace(speed=_speed_in(usage))
+    rounds = rounds_in(usage)
+    reply = _round(blank, context := last_round(usage), asked_for_long)
+    others = tuple(_round(blank, each, asked_for_long) for each in rounds if each is not context)
+    return reply._replace(other_rounds=others) if reply.tokens and "copyOf" not in entry else None
+
+
+def rounds_in(usage: Any) -> list[Entry]:
+    """Empty unless the reply took several. The totals then add up the model's own, and leave out the others."""
+    rounds = usage.get("iterations") if type(usage) is dict else None
+    rounds = [each for each in rounds if type(each) is dict] if type(rounds) is list else []
+    return rounds if len(rounds) > 1 and any(each.get("type") in _OWN_ROUNDS for each in rounds) else []
+
+
+def last_round(usage: Any) -> Any:
+    """The usage that tells the size of the context."""
+    return next((each for each in reversed(rounds_in(usage)) if each.get("type") in _OWN_ROUNDS), usage)
+
+
+def _round(blank: Reply, usage: Any, asked_for_long: bool) -> Reply:
     written = count(usage, "cache_creation_input_tokens")
-    is_long = entry.get("promptCacheRequested") == "1h" and not count(
-        usage, "cache_creation", "ephemeral_5m_input_tokens"
-    )
-    reply = Reply(
-        id=_id_of(entry),
-        at=_time_of(entry),
-        model=text(body.get("model")),
+    is_long = asked_for_long and not count(usage, "cache_creation", "ephemeral_5m_input_tokens")
+    fields = usage if type(usage) is dict else {}
+    return blank._replace(
+        model=text(fields.get("model")) or blank.model,
         fresh=count(usage, "input_tokens"),
         read=count(usage, "cache_read_input_tokens"),
         written=written,
         output=count(usage, "output_tokens"),
         written_long=written if is_long else min(count(usage, "cache_creation", "ephemeral_1h_input_tokens"), written),
-        thread=thread,
+        speed="" if fields.get("type") == "advisor_message" else blank.speed,
     )
-    return reply if reply.tokens and "copyOf" not in entry else None
+
+
+def _speed_in(usage: object) -> str:
+    named = (text(usage.get(key)) for key in ("speed", "service_tier")) if type(usage) is dict else ()
+    return next((speed for speed in named if speed not in ("", "standard")), "")
 
 
 def replies_in(entries: Iterable[Entry]) -> dict[str, Reply]:
@@ -51,7 +78,7 @@ def replies_in(entries: Iterable[Entry]) -> dict[str, Reply]:
     replies: dict[str, Reply] = {}
     for reply in filter(None, map(reply_in, entries)):
         first = replies.setdefault(reply.id, reply)
-        if reply.output > first.output:
+        if (len(reply.rounds), reply.output) > (len(first.rounds), first.output):
             replies[reply.id] = reply._replace(at=first.at, thread=first.thread)
     return replies
 
@@ -108,9 +135,24 @@ class ClaudeCodeUsage(UsageReader):
             lambda entry: replies.get(_id_of(entry)) if entry["type"] == "assistant" else None,
         )
 
+    def fixed_part(self, file: SessionFile, home: Path) -> Told:
+        from better_compact.hosts.claude_code.fixed_part import told_by
+
+        return told_by(file, home)
+
+    def uses_beside(self, path: Path, home: Path) -> dict[str, float]:
+        from better_compact.hosts.claude_code.fixed_part import uses_beside
+
+        return uses_beside(path, home)
+
+    def weights(self, usage: Usage) -> Weights | None:
+        own = [reply for reply in usage.replies if not reply.thread and "claude" in reply.model]
+        is_subscriber = own and has_subscription(got_long_cache=any(reply.written_long for reply in own))
+        return CLAUDE_WEIGHTS if is_subscriber else None
+
 
 def _first_turn(path: Path) -> Entry:
-    from better_compact.files.reading import entry_of
+    from better_compact.files.source import entry_of
 
     with path.open("rb") as lines:
         entries = (entry_of(line) for line in lines if b'"uuid"' in line)
@@ -119,8 +161,9 @@ def _first_turn(path: Path) -> Entry:
 
 def _summaries(entries: Iterable[Entry]) -> Iterator[Summary]:
     """The file holds no usage for the request that wrote one."""
-    from better_compact.core.history import NOTICE_OPENING
-    from better_compact.core.text import estimate_tokens, strings_in
+    from better_compact.core.markup import NOTICE_OPENING
+    from better_compact.core.text import strings_in
+    from better_compact.core.tokens import estimate_tokens
     from better_compact.hosts.claude_code import record
 
     was_asked, seen = False, set()

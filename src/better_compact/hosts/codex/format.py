@@ -3,21 +3,31 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
-from better_compact.core.history import NOTICE_TOPIC, Action, FileEdit, Kind, Part, Read, Rule, Verb
+from better_compact.core.actions import Action, FileEdit, Passage, Read, Verb
+from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Answer, Change, Note
-from better_compact.formats import Format, Message, blocks, tools
+from better_compact.core.paths import UNSURE, normal
+from better_compact.core.rules import Rule
+from better_compact.formats import Format, Message, Patches, authorship, blocks, tools
 from better_compact.formats.openai_chat import RAW_INPUT
 from better_compact.formats.openai_responses import FORMAT as RESPONSES
-from better_compact.formats.tools import edits_in_patch
+from better_compact.formats.openai_responses import keep_updates_apart
+from better_compact.formats.tools.acts import tool_only_looks
+from better_compact.formats.tools.edits import uncertain
+from better_compact.formats.tools.output import unframed
+from better_compact.formats.tools.patches import edits_in_patch
+from better_compact.formats.tools.processes import process_of
+from better_compact.formats.tools.reads import without_numbers
 
 ITEM_LINE = "response_item"
 OWN_NOTE = "better_compact"
 """A key of a line as we read it, never of a stored one. Its value is `NOTICE` or `RECORD`."""
 NOTICE, RECORD = "notice", "record"
-WAY_BACK = (
+RECALL_HINT = (
     "call `recall` in the mcp__better_compact tool namespace if you have it, else run `better-compact recall REF` or "
     "`better-compact search TEXT`"
 )
@@ -30,13 +40,6 @@ _KIND_OF_ORIGIN = {
     "compaction.summary": Kind.RECORD,
     "skills.selected_skill_instructions": Kind.SKILL,
 }
-_KIND_OF_OPENING = {
-    "# AGENTS.md instructions": Kind.REMINDER,
-    "<user_instructions>": Kind.REMINDER,
-    "<recommended_plugins>": Kind.REMINDER,
-    "<turn_aborted>": Kind.EVENT,
-    "Another language model started to solve this problem": Kind.RECORD,
-}
 _REPORT_OPENING = "Message Type: FINAL_ANSWER\n"
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"' r"|'(?:[^'\\\n]|\\.)*+'" r"|`(?:[^`\\$]|\\.|\$(?!\{))*+`"
@@ -48,8 +51,14 @@ _SHOWS_ONE_CALL = re.compile(
     rf"\s*+(?:const|let) (?P<name>\w++) ?= ?await {_SHELL_CALL};?\s*+"
     r"text\((?:(?P=name)(?:\.output)?|JSON\.stringify\((?P=name)(?:, ?null, ?\d)?\))\);?\s*+"
 )
+_POLL = re.compile(
+    rf"""write_stdin\(\s*+\{{\s*+"?session_id"?: ?(?P<id>\d++)\s*+"""
+    rf"""(?:,\s*+"?chars"?: ?(?P<chars>{_STRING}))?(?![^}}]*chars)"""
+)
 _TOOL = re.compile(r"\btools\.(\w{1,100})\(")
 _PATCHED_FILE = re.compile(r"\*\*\* (?:Update|Add|Delete) File: ([^\n\\]{1,500})")
+_STRINGS = re.compile(_STRING)
+_REPEATS = re.compile(r"\b(?:for|while|if)\b|=>")
 _ESCAPE = re.compile(r"\\(.)")
 # A script that prints only a command's output hides its exit code.
 _FAILURE = re.compile(r"\AScript failed|\AScript completed\n.*\nOutput:\n+(?:cat|sed|nl|head): ")
@@ -72,8 +81,7 @@ class CodexFormat(Format):
             return report
         parts = RESPONSES.parts(item)
         if own := message.get(OWN_NOTE):
-            kind, topic = (Kind.REMINDER, NOTICE_TOPIC) if own == NOTICE else (Kind.RECORD, "")
-            return [replace(part, kind=kind, name=topic) for part in parts]
+            return [authorship.ours(part, is_notice=own == NOTICE) for part in parts]
         if item.get("role") == "user":
             return [_by_origin(part, item) for part in parts]
         if parts[0].kind is Kind.RESULT and script_has_failed(parts[0].text):
@@ -87,7 +95,7 @@ class CodexFormat(Format):
             lists = {key: origins[key] for key in _PER_BLOCK if origins.get(key)}
             kept = {key: [each for at, each in enumerate(old) if at not in gone] for key, old in lists.items()}
             item[_ORIGINS] = origins | kept
-        return {**message, "payload": item} if "payload" in message else item
+        return _holding(message, item)
 
     def note(self, note: Note, beside: Message) -> Message:
         item = RESPONSES.note(note, beside)
@@ -98,18 +106,33 @@ class CodexFormat(Format):
         item = RESPONSES.answer(answer, call.get("payload", call))
         return {"type": ITEM_LINE, "payload": item} if "payload" in call else item
 
+    def finish(self, messages: Sequence[Message], patches: Patches) -> None:
+        keep_updates_apart(messages, patches, _item_in, _holding)
+
     def interpret(self, call: Part, result: Part | None) -> Action:
         return interpret_script(call, result) if is_script(call) else super().interpret(call, result)
 
 
+def _item_in(message: Message) -> Message | None:
+    if "payload" not in message:
+        return message
+    return message["payload"] if message["type"] == ITEM_LINE else None
+
+
+def _holding(message: Message, item: Message) -> Message:
+    return {**message, "payload": item} if "payload" in message else item
+
+
 def _by_origin(part: Part, item: Message) -> Part:
-    """Newer releases record where each block came from. For older ones there is only its opening to go by."""
-    if not part.text:
+    """Newer releases record where each block came from. For older ones there is only its frame to go by."""
+    if not part.text or part.kind is Kind.SYSTEM:
         return part
     origins = (item.get(_ORIGINS) or {}).get(_PER_BLOCK[0]) or ()
     kind = _KIND_OF_ORIGIN.get(origins[part.slot]) if part.slot < len(origins) else None
-    kind = kind or next((kind for opening, kind in _KIND_OF_OPENING.items() if part.text.startswith(opening)), None)
-    return replace(part, kind=kind) if kind else part
+    part = authorship.prompt(part.text, part.slot)
+    if kind is None:
+        return authorship.by_marks(part, authorship.CODEX, is_untyped=True)
+    return part if kind is Kind.PROMPT else authorship.from_host(part, kind)
 
 
 def _report_parts(item: Message) -> list[Part]:
@@ -118,7 +141,7 @@ def _report_parts(item: Message) -> list[Part]:
     if len(content) != 1 or content[0].get("type") not in blocks.TEXT_TYPES:
         return []
     text = blocks.text_of(content[0])
-    return [Part(Kind.EVENT, 0, text)] if text.startswith(_REPORT_OPENING) else []
+    return [Part(Kind.EVENT, 0, text, is_report=True)] if text.startswith(_REPORT_OPENING) else []
 
 
 # In code mode the model has one tool, `exec`, and writes JavaScript that calls the real ones. It is never run here.
@@ -139,7 +162,10 @@ def interpret_script(call: Part, result: Part | None) -> Action:
     # Any other script may print only a part of what it read, so it covers no earlier read.
     if shell and _SHOWS_ONE_CALL.fullmatch(script) and result and result.text.startswith("Script completed"):
         return shell[0]
-    patched = _PATCHED_FILE.findall(script) if "apply_patch" in used else []
+    if used == ["write_stdin"] and (poll := _POLL.search(head)) and len(_TOOL.findall(script)) == 1:
+        arguments = {"session_id": poll["id"], "chars": _value_of(poll["chars"] or '""')}
+        return tools.interpret(Part(Kind.CALL, name="write_stdin", arguments=arguments), result)
+    patched = list(map(normal, _PATCHED_FILE.findall(script))) if "apply_patch" in used else []
     changes = tuple(dict.fromkeys([*patched, *(path for action in shell for path in action.changes)]))
     subject = "; ".join(filter(None, [", ".join(patched), *(action.subject for action in shell)])) or ", ".join(used)
     reads = tuple(Read(read.path, None) for action in shell for read in action.reads)
@@ -147,12 +173,42 @@ def interpret_script(call: Part, result: Part | None) -> Action:
     edits = tuple(edit for literal in literals for edit in edits_in_patch(_value_of(literal)))
     # Any other change is one whose text we do not know.
     unknown = (FileEdit(path) for path in changes if all(edit.path != path for edit in edits))
-    action = Action(Verb.RUN, subject, reads, changes, edits=(*edits, *unknown))
+    output = result.text if result else ""
+    if not output.startswith("Script completed") or "verification failed" in output:
+        edits = uncertain(edits)
+    # A script touches files only through its tools.
+    is_understood = len(shell) == len(re.findall(r"\btools\.(?!apply_patch\(|update_plan\()", script))
+    may_write = not is_understood or any(each.may_write for each in shell) or ("apply_patch" in used and not patched)
+    passages = partial(_somewhere_in, output, {read.path for read in reads})
+    action = Action(Verb.RUN, subject, reads, changes, (*edits, *unknown), passages, may_write=may_write)
+    action = _described(action, script, shell, result)
     if "update_plan" in used:
         return replace(action, verb=Verb.TODO, subject="")
     if any(each.verb is Verb.TEST for each in shell):
         return replace(action, verb=Verb.TEST)
     return replace(action, verb=Verb.EDIT) if changes else action
+
+
+def _described(action: Action, script: str, shell: Sequence[Action], result: Part | None) -> Action:
+    """A record shows the script, unless all that it does is to run one command."""
+    called = [name for name in _TOOL.findall(script) if name not in ("apply_patch", "update_plan")]
+    others = [name for name in called if name not in ("exec_command", "shell_command")]
+    is_understood = len(shell) == len(called) - len(others) and all(each.command for each in shell)
+    is_act = not is_understood or any(each.is_act for each in shell) or not all(map(tool_only_looks, others))
+    output = result.text if result else ""
+    action = replace(action, is_act=is_act, process=process_of("exec", {}, output), printed=unframed(output))
+    if (
+        is_understood
+        and len(shell) == len(_TOOL.findall(script)) == 1
+        and not _REPEATS.search(_STRINGS.sub("", script))
+    ):
+        return replace(action, command=shell[0].command, folder=shell[0].folder, failed=shell[0].failed)
+    return replace(action, command=script, folder=UNSURE) if called else action
+
+
+def _somewhere_in(output: str, paths: set[str]) -> list[Passage]:
+    lines = without_numbers(output.split("\n"))
+    return [Passage(path, None, lines) for path in sorted(paths)]
 
 
 def _shell_action(fields: str, result: Part | None) -> Action:

@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from better_compact.errors import InvalidInput
-from better_compact.hosts import Finding, Host, ProxyClient, ask, own_command
-from better_compact.hosts.codex.format import WAY_BACK
-from better_compact.hosts.codex.sessions import codex_home, rollout_folders, session_files
+from better_compact.hosts import Finding, Host, LoadTrial, ProxyClient, ask, own_command
+from better_compact.hosts.codex.format import RECALL_HINT
+from better_compact.hosts.codex.sessions import ID, codex_home, id_of, rollout_folders, rollouts_of, session_files
 from better_compact.settings.jsonc import edit_file
+from better_compact.store.leases import Lease, Process
 
+_IDLE_SECONDS = 3_600
+"""By then the prompt cache has expired, so a session that does go on loses nothing by being planned anew."""
 _TURN_METADATA = "x-codex-turn-metadata"
 WINDOW, SUMMARIZES_AT = 272_000, 0.9
 _HOME_VARIABLE = "BETTER_COMPACT_HOME"
@@ -65,8 +69,21 @@ class Codex(Host):
         """Codex has no settings file of ours: only the global one applies."""
         return [_server_finding(self._entry() or {}, self._config)]
 
+    def load_trial(self, version: str, log: Path) -> LoadTrial:
+        calls = [
+            {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "doctor", "version": "1"}}},
+            {"method": "initialized"},
+            {"id": 2, "method": "mcpServerStatus/list", "params": {}},
+        ]
+        question = "".join(f"{json.dumps(call)}\n" for call in calls)
+        # Only our server has a tool with these words, and Codex lists it once it has started that server.
+        return LoadTrial(["app-server"], "Search what was archived", refusal=r'"id": ?2,.*\n', question=question)
+
     def session_files(self, project: Path) -> list[Path]:
         return [path for path in session_files(project) if path.suffix == ".jsonl"]
+
+    def session_named(self, session: str) -> Path | None:
+        return next((path for path in reversed(rollouts_of(codex_home(), session)) if id_of(path) == session), None)
 
     def session_folders(self) -> list[Path]:
         return rollout_folders(codex_home())
@@ -74,8 +91,7 @@ class Codex(Host):
     def proxy_client(self, format: str, headers: Mapping[str, str]) -> ProxyClient | None:
         if format != "openai-responses" or _TURN_METADATA not in headers:
             return None
-        # A stated window that is larger means that Codex was told so too.
-        return ProxyClient(self.name, "", WAY_BACK, lambda _, window: int(max(window, WINDOW) * SUMMARIZES_AT))
+        return ProxyClient(self.name, "", RECALL_HINT, _own_threshold, partial(_lease, headers[_TURN_METADATA]))
 
     def mcp_session(self, meta: Mapping[str, Any]) -> str | None:
         session = turn.get("thread_id") if isinstance(turn := meta.get(_TURN_METADATA), dict) else None
@@ -90,6 +106,24 @@ class Codex(Host):
             return entry_in(self._config.read_text("utf-8")) if self._config.is_file() else None
         except ValueError as error:
             raise InvalidInput(f"{self._config}: {error}.") from None
+
+
+def _own_threshold(model: str | None, window: int) -> int:
+    """A window that the proxy was given is Codex's too."""
+    return int((window or WINDOW) * SUMMARIZES_AT)
+
+
+def _lease(metadata: str, conversation: str) -> Lease | None:
+    """A request does not say whether Codex saves its session, as under --ephemeral it does not. Its folder does."""
+    try:
+        turn, home = json.loads(metadata), codex_home()
+        is_this_home = turn["installation_id"] == (home / "installation_id").read_text("utf-8").strip()
+        if not (is_this_home and ID.fullmatch(turn["thread_id"])):
+            return None
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    rollout = str(home), f"*sessions/**/rollout-*-{turn['thread_id']}*.jsonl*"
+    return Lease(conversation, Process.of(os.getpid()), rollout, _IDLE_SECONDS)
 
 
 def _registered(text: str) -> str:

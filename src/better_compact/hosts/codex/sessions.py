@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from better_compact.errors import InvalidInput, SessionInUse
-from better_compact.files.reading import entry_of
+from better_compact.files.source import entry_of
 from better_compact.store.disk import zstd
+from better_compact.store.projects import is_same_folder
 
 _FOLDERS = ("sessions", "archived_sessions")
 _ID_IN_NAME = re.compile(r"rollout-\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-([^_.]+)")
@@ -70,9 +71,9 @@ def rollouts_of(home: Path, opening: str) -> list[Path]:
 
 def session_files(project: Path) -> Iterator[Path]:
     """Newest first, without subagents' sessions. Compressed ones are among them."""
-    here, seen = os.path.realpath(project), set()
+    seen = set()
     for path in sorted(rollouts_under(rollout_folders(codex_home())[0]), key=os.path.getmtime, reverse=True):
-        if id_of(path) not in seen and _folder_of(path) == here:
+        if id_of(path) not in seen and (folder := _folder_of(path)) and is_same_folder(folder, project):
             seen.add(id_of(path))
             yield path
 
@@ -123,7 +124,7 @@ def _folder_of(path: Path) -> str | None:
         with zstd.open(path) if path.suffix == ".zst" else path.open("rb") as file:
             meta = entry_of(file.readline(_LONGEST_FIRST_LINE))["payload"]
         is_subagent = isinstance(meta.get("source"), dict) and "subagent" in meta["source"]
-        return None if is_subagent else os.path.realpath(str(meta["cwd"]))
+        return None if is_subagent else str(meta["cwd"])
     except (OSError, EOFError, zstd.ZstdError, KeyError, AttributeError, ValueError, RecursionError):
         return None
 

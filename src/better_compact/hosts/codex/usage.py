@@ -5,13 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageReader, count, text
+from better_compact.analysis.fixed_part import Told
+from better_compact.analysis.usage import Listed, MeterReading, Reply, Summary, Usage, UsageReader, amount, count, text
 from better_compact.core.ledger import SUMMARY_TOKENS
+from better_compact.core.prices import CHATGPT_WEIGHTS, Weights
 from better_compact.core.text import strings_in
 from better_compact.errors import InvalidInput
-from better_compact.files.reading import MAX_BYTES, SessionFile, Source, entry_of
+from better_compact.files.reading import SessionFile
+from better_compact.files.source import MAX_BYTES, Source, entry_of
 from better_compact.formats import Message, seconds_of
-from better_compact.hosts.codex.files import Rollout, inherited_entries, usage_in
+from better_compact.hosts.codex.files import Rollout, usage_in
+from better_compact.hosts.codex.fixed_part import told_by
+from better_compact.hosts.codex.forks import inherited_entries
 from better_compact.hosts.codex.format import ITEM_LINE
 from better_compact.hosts.codex.sessions import codex_home, home_of, id_of, rollout_folders, rollouts_under
 from better_compact.store.disk import zstd
@@ -55,8 +60,16 @@ class CodexUsage(UsageReader):
         meter, entries = _Meter(), file.source.entries
         meter.read(inherited_entries(file.path, next(filter(None, entries))["payload"]))
         inherited = frozenset(reply.id for reply in meter.replies)
+        meter.quota.clear()
         meter.read(entries)
-        return Usage(meter.replies, meter.summaries, "", lambda line: meter.by_item.get(_key(line)), inherited)
+        usage = Usage(meter.replies, meter.summaries, "", lambda line: meter.by_item.get(_key(line)), inherited)
+        return usage._replace(meter=meter.quota, plan=meter.plan)
+
+    def fixed_part(self, file: SessionFile, home: Path) -> Told:
+        return told_by(file)
+
+    def weights(self, usage: Usage) -> Weights | None:
+        return CHATGPT_WEIGHTS if usage.plan or usage.meter else None
 
 
 def _opened(path: Path) -> IO[bytes]:
@@ -77,6 +90,8 @@ class _Meter:
         self.replies: list[Reply] = []
         self.summaries: list[Summary] = []
         self.by_item: dict[str, Reply] = {}
+        self.quota: list[MeterReading] = []
+        self.plan = self._speed = ""
         self._turn: Message = {}
         self._total = 0
         self._has_record = False
@@ -88,7 +103,11 @@ class _Meter:
             kind, payload = line.get("type"), line.get("payload")
             if type(payload) is not dict:
                 continue
-            if kind == "turn_context":
+            if type(limits := payload.get("rate_limits")) is dict:
+                self._read_limits(limits, seconds_of(line.get("timestamp")) or 0)
+            if payload.get("type") == "thread_settings_applied" and type(payload.get("thread_settings")) is dict:
+                self._speed = text(payload["thread_settings"].get("service_tier"))
+            elif kind == "turn_context":
                 self._turn = payload
             elif kind == ITEM_LINE and _is_the_models(payload):
                 self._items.append(line)
@@ -105,6 +124,16 @@ class _Meter:
                     self._add(line, info.get("last_token_usage"), str(total), "")
                 self._total, self._has_record = total, False
 
+    def _read_limits(self, limits: Message, at: float) -> None:
+        self.plan = text(limits.get("plan_type")) or self.plan
+        # Some models have a meter of their own beside the plan's.
+        if limits.get("limit_id") not in (None, "codex"):
+            return
+        for period in (limits.get("primary"), limits.get("secondary")):
+            if (minutes := count(period, "window_minutes")) and type(period) is dict:
+                percent = amount(period.get("used_percent"))
+                self.quota.append(MeterReading(at, minutes, count(period, "resets_at"), percent))
+
     def _add(self, line: Message, usage: object, id: str, model: str) -> None:
         if not (tokens := count(usage, "input_tokens")):
             return
@@ -118,6 +147,7 @@ class _Meter:
             read=read,
             written=written,
             output=count(usage, "output_tokens"),
+            speed=text(line["payload"].get("service_tier")) or text(self._turn.get("service_tier")) or self._speed,
         )
         self.replies.append(reply)
         for item in self._items:

@@ -2,82 +2,26 @@
 
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
+from weakref import WeakKeyDictionary
 
-from msgspec import structs
-
-from better_compact.core.history import Kind, Part
-from better_compact.core.layout import Note
-from better_compact.core.policy import SHELL_WAY_BACK, HostState, Reason
-from better_compact.core.text import lazy, overhead_tokens
-from better_compact.engine.session import Session, SessionCache
-from better_compact.errors import DoesNotFit, InvalidInput
-from better_compact.formats import Conversation, Format, Message, format_named, without
+from better_compact.core.host_state import SHELL_RECALL_HINT, HostState
+from better_compact.core.tokens import overhead_tokens
+from better_compact.engine.session import Session
+from better_compact.engine.session_cache import SessionCache
+from better_compact.errors import InvalidInput
+from better_compact.formats import Conversation, Patches
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window
-from better_compact.hosts.bridge.child import SESSIONS_HELD, Mirrors, serve
-from better_compact.hosts.bridge.protocol import Method, Request
-from better_compact.hosts.hermes.host import RECALL_TOOL, SHIM, settings_in
-from better_compact.hosts.interface import max_tokens, pin
-from better_compact.hosts.pi import extension
+from better_compact.hosts.bridge.child import NO_CACHE, SESSIONS_HELD, UNCACHED_REPLIES, Mirrors, repeat, serve
+from better_compact.hosts.bridge.protocol import Event, Method, Request
+from better_compact.hosts.commands import Commands
+from better_compact.hosts.hermes.format import hermes_format
+from better_compact.hosts.hermes.host import DATABASE, RECALL_TOOL, SHIM, settings_in
 from better_compact.settings import SettingsSource
-
-# Hermes sends a provider's own format, but wraps what each tool returns in JSON.
-
-_DECODER = json.JSONDecoder()
-
-
-class _Unwrapped(Part, frozen=True):
-    """The ladder reads the file or the output. The archive and the count keep to what was sent."""
-
-    sent: Part = Part(Kind.RESULT)
-
-    @lazy
-    def content(self) -> str:
-        return self.sent.content
-
-    @lazy
-    def tokens(self) -> int:
-        return self.sent.tokens
-
-
-@cache
-def hermes_format(name: str) -> Format:
-    wire = format_named(name)
-
-    def parts(_: Format, message: Message) -> list[Part]:
-        return [_unwrapped(part) if part.kind is Kind.RESULT else part for part in wire.parts(message)]
-
-    def note(_: Format, note: Note, beside: Message) -> Message:
-        # Hermes checks a request after we have changed it, and refuses a user's message that has a type.
-        return without(wire.note(note, beside), ["type"])
-
-    format: Format = type("HermesFormat", (type(wire),), {"parts": parts, "note": note})()
-    return format
-
-
-def _unwrapped(part: Part) -> Part:
-    try:
-        result, end = _DECODER.raw_decode(part.text)
-    except (ValueError, RecursionError):
-        return part
-    match result:
-        case {"content": str(text), "total_lines": _}:
-            text += "\n[truncated]" * bool(result.get("truncated"))
-        case {"output": str(output), "exit_code": int(code)}:
-            text = f"Exit code: {code}\nOutput:\n{output}"
-        case _:
-            return part
-    # What follows the JSON can be a message from the person.
-    same = structs.asdict(part)
-    return _Unwrapped(**{**same, "text": text + part.text[end:]}, sent=part)
-
-
-# The plugin's calls.
-
-Answer = dict[str, Any]
 
 _APIS = {
     "chat_completions": ("openai-chat", "messages"),
@@ -85,26 +29,60 @@ _APIS = {
     "codex_responses": ("openai-responses", "input"),
 }
 _CHAT = hermes_format("openai-chat")
-_HELP = """\
-/better-compact                  the status of this session
-/better-compact compact          compact it now
-/better-compact preset [NAME]    show or set the preset
-/better-compact automatic [on|off]
-/better-compact max-tokens [N|off]
-/better-compact pin REF_OR_FILE  keep it in view through every cut
-/better-compact unpin REF_OR_FILE
-/better-compact settings         list the main settings"""
 
 
-class _Session(Session):
-    host: HostState | None = None
-    """As of its latest request."""
-    is_queued = False
+class Facts(Event):
+    """Every call carries these."""
+
+    session: str
+    home: str
+    project: str | None = None
+    local: bool = False
+    """Whether its tools work on this machine's files, and not in a container or over SSH."""
+    api: str | None = None
+
+
+class Prepare(Facts):
+    request: dict[str, Any] = {}  # noqa: RUF012
+    model: str = ""
+    window: int | None = None
+    repeats: bool = False
+    """Whether the plugin can send a request beside the session's own."""
+
+
+class Observe(Facts):
+    usage: int | None = None
+    cached: int = 0
+    """Tokens read from the prompt cache or written to it."""
+    overflowed: bool = False
+
+
+class Archive(Facts):
+    messages: list[Any] = []  # noqa: RUF012
+
+
+class Command(Facts):
+    words: str = ""
+
+
+class Answer(TypedDict, total=False):
+    covers: bool
+    key: str
+    """Which part of the request the patches are for."""
+    patches: Patches
+    fits: bool
+    text: str
+    warnings: Sequence[str]
 
 
 class Service:
     def __init__(self, mirrors: Mirrors) -> None:
-        self._store, self._held = mirrors.store, SessionCache[_Session](SESSIONS_HELD)
+        self._store, self._held = mirrors.store, SessionCache[Session](SESSIONS_HELD)
+        self._states = WeakKeyDictionary[Session, HostState]()
+        """Each is as of its session's latest request."""
+        self._uncached = WeakKeyDictionary[Session, int]()
+        """Replies in a row that used no prompt cache."""
+        self._repeat = partial(repeat, mirrors.peer)
         self._settings_in = cache(settings_in)
 
     def methods(self) -> dict[str, Method]:
@@ -112,85 +90,96 @@ class Service:
 
     def covers(self, request: Request) -> Answer:
         """Whether Hermes can do without its own summary."""
-        is_on = self._source(request).load().settings.automatic
-        return {"covers": True} if is_on and request.maybe("api", str) in _APIS else {}
+        facts = request.read(Facts)
+        return {"covers": True} if self._source(facts).load().settings.automatic and facts.api in _APIS else {}
 
     def prepare(self, request: Request) -> Answer:
-        if (api := request.need("api", str)) not in _APIS:
-            raise InvalidInput(f"Hermes's {api} mode is not supported.")
-        (format, key), body, model = _APIS[api], request.need("request", dict), request.need("model", str)
-        session, tools = self._session(request, format), json.dumps(body.get("tools"))
+        event = request.read(Prepare)
+        if event.api not in _APIS:
+            raise InvalidInput(f"Hermes's {event.api} mode is not supported.")
+        (format, key), body, loaded = _APIS[event.api], event.request, self._source(event).load()
+        session, tools = self._session(event, format), json.dumps(body.get("tools"))
         with session.lock:
-            session.configure(self._source(request).load())
-            session.update(body[key], owned=True)
-            session.host = HostState(
-                window=request.maybe("window", int) or known_window(model) or UNKNOWN_WINDOW,
-                model=model,
+            session.configure(loaded.settings.options, loaded)
+            session.conversation.update(body[key], owned=True)
+            self._states[session] = state = HostState(
+                window=event.window or known_window(event.model) or UNKNOWN_WINDOW,
+                model=event.model,
                 now=time.time(),
                 overhead=overhead_tokens(body.get("system"), body.get("instructions"), body.get("tools")),
                 cache_ttl=3_600 if '"ttl": "1h"' in json.dumps(body[key][-1:]) else None,
-                way_back=f"call {RECALL_TOOL} with a ref or a query" if RECALL_TOOL in tools else SHELL_WAY_BACK,
+                why_no_note=self._why_no_note(session, event),
+                recall_hint=f"call {RECALL_TOOL} with a ref or a query" if RECALL_TOOL in tools else SHELL_RECALL_HINT,
             )
-            reason, session.is_queued = Reason.MANUAL if session.is_queued else None, False
-            try:
-                report = session.prepare(session.host, reason).report
-                fits, warnings = report.tokens_after <= report.window, report.warnings
-            except DoesNotFit as error:
-                fits, warnings = False, (f"{error} Hermes may summarize instead.",)
-            return {"key": key, "patches": session.patches(), "fits": fits, "warnings": warnings}
+            outcome = session.prepare(
+                state, own_model=partial(self._repeat, session), cancellation=request.cancellation
+            )
+            fits = outcome.error is None and outcome.report.tokens_after <= outcome.report.window
+            warnings = (f"{outcome.error} Hermes may summarize instead.",) if outcome.error else outcome.report.warnings
+            return {"key": key, "patches": outcome.patches, "fits": fits, "warnings": warnings}
 
     def observe(self, request: Request) -> None:
-        self._session(request).observe(request.maybe("usage", int), overflowed=bool(request.maybe("overflowed", bool)))
+        event = request.read(Observe)
+        session = self._session(event)
+        session.observe(event.usage, overflowed=event.overflowed)
+        if event.usage:
+            self._uncached[session] = 0 if event.cached else self._uncached.get(session, 0) + 1
 
     def archive(self, request: Request) -> None:
         """What Hermes is about to summarize, which it holds in the format of chat completions."""
-        session = self._session(request)
+        event = request.read(Archive)
+        session = self._session(event)
         with session.lock:
             session.observe(None)
-            session.archive_all(Conversation(_CHAT, request.need("messages", list)))
+            session.archive(Conversation(_CHAT, event.messages))
 
     def command(self, request: Request) -> Answer:
-        verb, _, value = request.need("words", str).strip().partition(" ")
-        source, session = self._source(request), self._session(request)
-        if verb in ("preset", "automatic"):
-            return {"text": extension.save_setting(source, verb, value.strip(), extension.ROWS)}
-        if verb == "max-tokens":
-            return {"text": max_tokens(source, value)}
-        if verb in ("pin", "unpin"):
-            with session.lock:
-                return {"text": pin(session, value, keep=verb == "pin")}
-        if verb == "settings":
-            rows = extension.settings_rows(source.load().settings, extension.ROWS)
-            return {"text": extension.rows_as_text(rows, Path(request.need("home", str)))}
-        if verb not in ("", "status", "compact"):
-            return {"text": _HELP}
+        event = request.read(Command)
+        name, _, arguments = event.words.strip().partition(" ")
+        source, session = self._source(event), self._session(event)
         with session.lock:
-            session.configure(source.load())
-            if session.host is None:
-                session.is_queued |= verb == "compact"
-                queued = " The next will be compacted." if session.is_queued else ""
-                return {"text": f"This session has sent no request since Hermes started.{queued}"}
-            host = replace(session.host, now=time.time())
-            if verb != "compact":
-                return {"text": extension.report_text(session.status(host), source.load())}
-            report = session.compact(host, Reason.MANUAL).report
-            return {"text": extension.compacted(report) or extension.nothing_to_do(report), "warnings": report.warnings}
+            loaded, state = source.load(), self._states.get(session)
+            session.configure(loaded.settings.options, loaded)
+            commands = Commands(
+                session=session,
+                source=source,
+                host=state and replace(state, now=time.time()),
+                spelling=lambda name: f"/better-compact {name}",
+                project=event.project,
+                own_model=partial(self._repeat, session),
+                cancellation=request.cancellation,
+            )
+            text, outcome = commands.run(name or "status", arguments)
+            return {"text": text, "warnings": outcome.report.warnings if outcome else ()}
 
-    def _source(self, request: Request) -> SettingsSource:
-        return self._settings_in(Path(request.need("home", str)))
+    def _why_no_note(self, session: Session, event: Prepare) -> str:
+        if not event.repeats:
+            return "Hermes cannot repeat its last request here"
+        return NO_CACHE if self._uncached.get(session, 0) >= UNCACHED_REPLIES else ""
 
-    def _session(self, request: Request, format: str | None = None) -> _Session:
+    def _source(self, facts: Facts) -> SettingsSource:
+        return self._settings_in(Path(facts.home))
+
+    def _session(self, facts: Facts, format: str | None = None) -> Session:
         """With no `format`, in that of its latest request. A change of provider may change it."""
-        id, project = request.need("session", str), request.maybe("project", str)
 
-        def make() -> _Session:
-            return _Session(self._store, id, hermes_format(format) if format else _CHAT, project=project)
+        def make() -> Session:
+            chosen = hermes_format(format) if format else _CHAT
+            workspace = facts.project if facts.local else None
+            database = Path(facts.home, DATABASE)
+            # An id with a slash could not be read back from such a path.
+            is_stored = database.is_file() and (database / facts.session).parent == database
+            source = str(database / facts.session) if is_stored else ""
+            return Session(
+                self._store, facts.session, chosen, project=facts.project, workspace=workspace, source=source
+            )
 
-        session = self._held.get(id, make)
+        session = self._held.get(facts.session, make)
         if format not in (None, session.conversation.format.name):
-            self._held.close(id)
-            session, was_queued = self._held.get(id, make), session.is_queued
-            session.is_queued = was_queued
+            self._held.close(facts.session)
+            was_queued, session = session.controls.take_queued_cut(), self._held.get(facts.session, make)
+            if was_queued:
+                session.controls.queue_cut()
         return session
 
 

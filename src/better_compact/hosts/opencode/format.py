@@ -1,309 +1,39 @@
-"""OpenCode's `{info, parts}` messages, as its transform hook and its exports hold them.
+"""One format for both versions of OpenCode. A message's own shape says which version wrote it."""
 
-A message is one step, and a slot is a part's index.
-"""
+from collections.abc import Sequence
 
-import re
-from collections.abc import Iterator, Sequence
-from hashlib import blake2b
-from itertools import takewhile
-from typing import Any, NamedTuple
-
-from msgspec.structs import replace
-
-from better_compact.core.history import NOTICE_TOPIC, Attachment, History, Kind, Part
+from better_compact.core.actions import Action
+from better_compact.core.history import Part
 from better_compact.core.layout import Change, Note
-from better_compact.core.text import to_bytes
-from better_compact.formats import Format, Message, seconds_of, without
-from better_compact.formats.anthropic import reasoning_part
-from better_compact.formats.blocks import Block, attachment_of, sealed_reasoning, text_of
+from better_compact.formats import Format, Message
+from better_compact.hosts.opencode.v1.format import OpenCode1Format
+from better_compact.hosts.opencode.v2.format import OpenCode2Format
 
-_MARK = "betterCompact"
-_INLINED_FILES = ("text/plain", "application/x-directory")
-_ATTACHING = re.compile(r'Called the Read tool with the following input: \{"filePath":"([^"]+)"')
-_SPOKEN_FOR = {"compaction": "What did we do so far?", "subtask": "The following tool was executed by the user"}
-_SEALED_KEYS = ("reasoningEncryptedContent", "redactedData")
-_TYING_KEYS = ("itemId", "reasoningOpaque", "reasoningEncryptedContent")
-
-_CLEARED = "[Old tool result content cleared]"
-_INTERRUPTED = "[Tool execution was interrupted]"
-
-
-# What the model sees of each message, and how one is changed. A message is one step; a slot is a part's index.
+_VERSION_1, _VERSION_2 = OpenCode1Format(), OpenCode2Format()
 
 
 class OpenCodeFormat(Format):
     name = "opencode"
 
     def parts(self, message: Message) -> Sequence[Part]:
-        info, blocks = message["info"], message["parts"]
-        if not isinstance(blocks, list):
-            raise TypeError("parts must be a list")
-        if info["role"] == "user":
-            return _named([part for slot, block in enumerate(blocks) if (part := _user_part(block, slot))])
-        if info["role"] != "assistant":
-            raise ValueError(f"unexpected {info['role']!r} message")
-        if not _is_sent(info, blocks):
-            return []
-        return [part for slot, block in enumerate(blocks) for part in _assistant_parts(block, slot, info)]
+        return _format_of(message).parts(message)
 
     def rewrite(self, message: Message, changes: Sequence[tuple[Part, Change]]) -> Message:
-        blocks = dict(enumerate(message["parts"]))
-        for part, change in changes:
-            if change.remove:
-                blocks.pop(part.slot, None)
-            elif part.kind in (Kind.CALL, Kind.RESULT):
-                blocks[part.slot] = edit_tool(blocks[part.slot], change)
-            elif change.text is not None:
-                blocks[part.slot] = _with_text(blocks[part.slot], change.text)
-        return {**message, "parts": list(blocks.values())}
-
-    def time_of(self, message: Message) -> float | None:
-        return seconds_of(_number(message["info"], "time", "created"))
+        return _format_of(message).rewrite(message, changes)
 
     def note(self, note: Note, beside: Message) -> Message:
-        near = beside["info"]
-        name = blake2b(to_bytes(f"{near.get('id')}\n{note.text}"), digest_size=13).hexdigest()
-        info = {
-            "id": f"msg_{name}",
-            "sessionID": near.get("sessionID"),
-            "role": "user",
-            "time": near.get("time"),
-            "agent": near.get("agent") or near.get("mode"),
-            "model": near.get("model") or {key: near[key] for key in ("providerID", "modelID") if key in near},
-        }
-        part = {
-            "id": f"prt_{name}",
-            "sessionID": info["sessionID"],
-            "messageID": info["id"],
-            "type": "text",
-            "text": note.text,
-            "synthetic": True,
-            "metadata": {_MARK: "notice" if note.is_notice else "record"},
-        }
-        return {"info": info, "parts": [part]}
+        return _format_of(beside).note(note, beside)
+
+    def time_of(self, message: Message) -> float | None:
+        return _format_of(message).time_of(message)
+
+    def interpret(self, call: Part, result: Part | None) -> Action:
+        """Version 2 reads the tools of version 1 too, since it takes over its sessions."""
+        return _VERSION_2.interpret(call, result)
 
 
-def is_note(message: Message) -> bool:
-    return any(_MARK in (block.get("metadata") or ()) for block in message["parts"])
-
-
-def _named(parts: list[Part]) -> list[Part]:
-    """The text of an attached file follows a line that names it."""
-    for at, part in enumerate(parts[1:]):
-        if part.kind is Kind.EVENT and not part.name and (found := _ATTACHING.match(parts[at].text)):
-            parts[at + 1] = replace(part, name=found[1])
-    return parts
-
-
-def _user_part(block: Block, slot: int) -> Part | None:
-    kind = block["type"]
-    if kind in _SPOKEN_FOR:
-        return Part(Kind.RECORD, slot, _SPOKEN_FOR[kind], pinned=True)
-    if kind == "file" and block["mime"] not in _INLINED_FILES:
-        attachment, name = attachment_of(block), str(block.get("filename") or "")
-        text = "" if attachment else text_of(block, "url")
-        return Part(Kind.EVENT, slot, text, (attachment,) if attachment else (), name=name)
-    if kind != "text" or block.get("ignored"):
-        return None
-    if not (text := text_of(block)).strip():
-        return Part(Kind.BLANK, slot)
-    if not block.get("synthetic"):
-        return Part(Kind.PROMPT, slot, text)
-    match (block.get("metadata") or {}).get(_MARK):
-        case "notice":
-            return Part(Kind.REMINDER, slot, text, name=NOTICE_TOPIC)
-        case "record":
-            return Part(Kind.RECORD, slot, text)
-    # Plan mode's reminder is not stored, and moves to each new prompt. As an item it would void the plan every turn.
-    is_passing = text.startswith("<system-reminder>")
-    return Part(Kind.BLANK, slot, pinned=True) if is_passing else Part(Kind.EVENT, slot, text)
-
-
-def _is_sent(info: Block, blocks: list[Block]) -> bool:
-    if not (error := info.get("error")):
-        return True
-    said_something = any(block["type"] not in ("step-start", "reasoning") for block in blocks)
-    return error.get("name") == "MessageAbortedError" and said_something
-
-
-def _assistant_parts(block: Block, slot: int, info: Block) -> Iterator[Part]:
-    match block["type"]:
-        case "text" if text_of(block).strip():
-            # OpenCode finds the start of the context by its own summary, so that message has to stay.
-            is_summary = bool(info.get("summary"))
-            yield Part(Kind.RECORD if is_summary else Kind.SPEECH, slot, block["text"], pinned=is_summary)
-        case "text":
-            # OpenAI's reasoning needs the message that follows it, even one that says nothing.
-            yield Part(Kind.BLANK, slot, pinned=bool(block.get("metadata") or info.get("summary")))
-        case "reasoning":
-            notes = [each for each in (block.get("metadata") or {}).values() if isinstance(each, dict)]
-            sealed = [sealed_reasoning(text_of(each, key)) for each in notes for key in _SEALED_KEYS if each.get(key)]
-            bound = any(each.get(key) for each in notes for key in _TYING_KEYS)
-            if sealed:
-                yield Part(Kind.REASONING, slot, text_of(block), tuple(sealed), bound=bound)
-            else:
-                seal = next((each[key] for each in notes for key in ("signature", *_TYING_KEYS) if each.get(key)), None)
-                yield reasoning_part(slot, text_of(block), seal, bound=bound)
-        case "tool":
-            yield from tool_parts(block, slot)
-
-
-def _with_text(block: Block, text: str) -> Block:
-    if block["type"] != "file":
-        return {**block, "text": text}
-    ids: Block = {key: block[key] for key in ("id", "sessionID", "messageID") if key in block}
-    return {**ids, "type": "text", "text": text, "synthetic": True}
-
-
-# A `tool` part, which holds a call and its result together.
-
-
-def tool_parts(block: Block, slot: int) -> tuple[Part, Part]:
-    state, call_id = block["state"], text_of(block, "callID")
-    arguments = state.get("input")
-    if not isinstance(arguments, dict):
-        raise TypeError("a call's input must be an object")
-    if not all(isinstance(state.get(key) or {}, dict) for key in ("metadata", "time")):
-        raise TypeError("a call's metadata and time must be objects")
-    text, attachments = _output(state)
-    # A provider checks the results of the tools that it ran itself.
-    pinned = bool((block.get("metadata") or {}).get("providerExecuted"))
-    return (
-        Part(Kind.CALL, slot, call_id=call_id, name=text_of(block, "tool"), arguments=arguments, pinned=pinned),
-        Part(Kind.RESULT, slot, text, attachments, call_id, failed=_failed(block)),
-    )
-
-
-def edit_tool(block: Block, change: Change) -> Block:
-    state = {**block["state"], "input": without(block["state"]["input"], change.omit)}
-    block = {**block, "callID": change.call_id or block["callID"]}
-    return {**block, "state": state if change.text is None else _with_output(state, change.text)}
-
-
-def _output(state: Block) -> tuple[str, tuple[Attachment, ...]]:
-    if state["status"] == "error":
-        return (state["metadata"]["output"] if _shows_partial_output(state) else text_of(state, "error")), ()
-    if state["status"] != "completed":
-        return _INTERRUPTED, ()
-    if _section(state, "time").get("compacted"):
-        return _CLEARED, ()
-    return text_of(state, "output"), tuple(filter(None, map(attachment_of, state.get("attachments") or ())))
-
-
-def _failed(block: Block) -> bool:
-    """A shell command is `completed` whatever became of it. One that was killed has an exit status of null."""
-    state = block["state"]
-    status = _section(state, "metadata").get("exit", 0) if block["tool"] == "bash" else 0
-    return (state["status"], status) != ("completed", 0)
-
-
-def _shows_partial_output(state: Block) -> bool:
-    metadata = _section(state, "metadata")
-    return metadata.get("interrupted") is True and isinstance(metadata.get("output"), str)
-
-
-def _with_output(state: Block, text: str) -> Block:
-    metadata, time = _section(state, "metadata"), _section(state, "time")
-    if state["status"] == "completed":
-        # Without `loaded`, the next read in that folder brings its AGENTS.md again.
-        kept = {"metadata": without(metadata, ["loaded"]), "time": without(time, ["compacted"])}
-        return {**without(state, ["attachments"]), **kept, "output": text}
-    if state["status"] != "error":
-        start = time.get("start", 0)
-        return {"status": "error", "input": state["input"], "error": text, "time": {"start": start, "end": start}}
-    if _shows_partial_output(state):
-        return {**state, "metadata": {**metadata, "output": text}}
-    return {**state, "error": text}
-
-
-def _section(state: Block, key: str) -> Block:
-    return state.get(key) or {}
-
-
-# Which of a session's stored messages OpenCode sends, and in what order.
-
-
-def in_context(messages: Sequence[Message], revert: Block | None = None) -> list[int]:
-    """Indexes. After a native compaction: its marker and summary, the tail that it kept, and all that is newer.
-
-    `revert` is the session's, and names the first message that the person has undone.
-    """
-    undone = revert and revert.get("messageID")
-    messages = list(takewhile(lambda message: not undone or message["info"].get("id") != undone, messages))
-    summaries = {message["info"].get("parentID"): at for at, message in enumerate(messages) if _is_summary(message)}
-    for at in reversed(range(len(messages))):
-        summary = summaries.get(messages[at]["info"].get("id"), -1)
-        if summary > at and (marker := compaction_marker(messages[at])):
-            tail = marker.get("tail_start_id")
-            start = next((each for each in range(at) if tail and messages[each]["info"].get("id") == tail), at)
-            return [*range(at, summary + 1), *range(start, at), *range(summary + 1, len(messages))]
-    return list(range(len(messages)))
-
-
-def compaction_marker(message: Message) -> Block | None:
-    return next((part for part in message["parts"] if part["type"] == "compaction"), None)
-
-
-def _is_summary(message: Message) -> bool:
-    info = message["info"]
-    return bool(info["role"] == "assistant" and info.get("summary") and info.get("finish") and not info.get("error"))
-
-
-# What OpenCode recorded of each request to the model.
-
-
-class Reply(NamedTuple):
-    at: int
-    """The index of its message."""
-    model: str
-    """provider/model"""
-    started: float
-    ended: float
-    """Seconds. The end includes its tool calls, and is 0 while it runs."""
-    input_tokens: int
-    """Cached ones too."""
-    output_tokens: int
-    failed: bool
-
-
-def replies_newest_first(messages: Sequence[Message]) -> Iterator[Reply]:
-    """Not the native summary, whose request shares nothing with the rest, nor a command that the person ran."""
-    for at in reversed(range(len(messages))):
-        info = messages[at]["info"]
-        error = _at(info, "error", "name")
-        asked = error or any(_at(part, "type") == "step-start" for part in _listed(messages[at].get("parts")))
-        if info["role"] != "assistant" or info.get("summary") or not asked:
-            continue
-        tokens = info.get("tokens")
-        yield Reply(
-            at=at,
-            model=f"{info.get('providerID')}/{info.get('modelID')}",
-            started=_number(info, "time", "created") / 1000,
-            ended=_number(info, "time", "completed") / 1000,
-            input_tokens=_number(tokens, "input") + sum(_number(tokens, "cache", key) for key in ("read", "write")),
-            output_tokens=_number(tokens, "output") + _number(tokens, "reasoning"),
-            failed=error not in (None, "MessageAbortedError"),
-        )
-
-
-def tokens_before(history: History, reply: Reply) -> int:
-    return sum(item.tokens for item in history.items if item.place.message < reply.at)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _at(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _number(value: Any, *keys: str) -> int:
-    found = _at(value, *keys)
-    return int(found) if isinstance(found, int | float) and 0 < found < 2**53 else 0
+def _format_of(message: Message) -> Format:
+    return _VERSION_2 if "type" in message or "sent" in message else _VERSION_1
 
 
 FORMAT = OpenCodeFormat()

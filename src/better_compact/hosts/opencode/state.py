@@ -1,36 +1,46 @@
 """What OpenCode tells of a session and its model, as a `HostState`."""
 
-import math
 import os
+import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self
+from pathlib import Path
+from typing import Self
 
-from better_compact.core.policy import SHELL_WAY_BACK, CacheUse, Calibration, HostState, Reading, expiry_before_message
+from better_compact.core.calibration import Calibration, Metered, tokens_before
+from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostState
+from better_compact.core.options import Options
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
 from better_compact.hosts.bridge.child import Mirror
-from better_compact.hosts.bridge.protocol import Request
-from better_compact.hosts.opencode.format import Reply, replies_newest_first, tokens_before
-from better_compact.hosts.opencode.host import RECALL_TOOL
+from better_compact.hosts.opencode.events import Facts, Limit, ModelFacts
+from better_compact.hosts.opencode.host import RECALL_TOOL, compaction_buffer
+from better_compact.hosts.opencode.replies import Reply, replies_newest_first, reply_to
 from better_compact.settings import SettingsSource
 from better_compact.settings.model import Settings
 from better_compact.summaries.exchange import EFFORTS, nearest_effort
 
 _OUTPUT_CAP = 32_000
 _RESERVE = 20_000
-_MINUTES_5, _HOUR = 300, 3_600
+_BUFFER_SHARE, _LEAST_BUFFER = 0.15, 16_000
+_LARGEST_OUTPUT = 13_000
+"""OpenCode cuts a tool's output at 50 kB."""
+_MINUTES_5 = 300
+_DURATION = re.compile(r"(\d{1,9})(ms|s|m|h|d)")
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
+_ANTHROPIC_SDKS = ("@ai-sdk/anthropic", "@opencode/ai/providers/anthropic")
 
-_RECENT_REPLIES = 20
+_RECENT_REPLIES, _RECENT_ITEMS = 20, 100
 _USUAL_PROMPT, _LARGE_PROMPT = 12_000, 40_000
 """OpenCode's system prompt and tools, until a reply has told their size."""
 
 
-# What follows from OpenCode's description of a model: its window, OpenCode's own threshold, the cache's lifetime.
-
-
 @dataclass(frozen=True)
 class Model:
+    """What follows from OpenCode's description of a model: its window, OpenCode's threshold, the cache's lifetime."""
+
+    version: int = 1
     key: str = ""
     """provider/model, as messages name it."""
     name: str = ""
@@ -39,27 +49,30 @@ class Model:
     context: int = 0
     input_limit: int = 0
     output_limit: int = 0
-    reserved: int | None = None
-    """`compaction.reserved` in OpenCode's configuration."""
+    reserved: int | str | None = None
+    """`compaction.reserved` or `compaction.buffer` in OpenCode's configuration."""
     variant: str | None = None
     variants: tuple[str, ...] = ()
-    long_cache: bool = False
+    cache_ttl: float | None = None
+    """What the model's options ask for."""
 
     @classmethod
-    def described_in(cls, request: Request) -> Self:
-        facts = Request(request.maybe("model", dict) or {})
-        limit: dict[str, Any] = facts.maybe("limit", dict) or {}
+    def described_in(cls, event: Facts) -> Self:
+        facts = event.model or ModelFacts()
+        limit = facts.limit or Limit()
+        duration = _DURATION.fullmatch(facts.cache_ttl or "")
         return cls(
-            key=f"{facts.maybe('provider', str)}/{facts.maybe('id', str)}",
-            name=facts.maybe("name", str) or facts.maybe("id", str) or "",
-            sdk=facts.maybe("sdk", str) or "",
-            context=int(limit.get("context") or 0),
-            input_limit=int(limit.get("input") or 0),
-            output_limit=int(limit.get("output") or 0),
-            reserved=request.maybe("reserved", int),
-            variant=facts.maybe("variant", str),
-            variants=tuple(facts.maybe("variants", list) or ()),
-            long_cache=facts.maybe("cacheTtl", str) == "1h",
+            version=event.version,
+            key=f"{facts.provider}/{facts.id}",
+            name=facts.name or facts.id or "",
+            sdk=facts.sdk or "",
+            context=int(limit.context or 0),
+            input_limit=int(limit.input or 0),
+            output_limit=int(limit.output or 0),
+            reserved=event.reserved if event.version == 1 else compaction_buffer(Path(event.project)),
+            variant=facts.variant,
+            variants=tuple(facts.variants or ()),
+            cache_ttl=int(duration[1]) * _SECONDS_IN[duration[2]] if duration else None,
         )
 
     @cached_property
@@ -70,20 +83,32 @@ class Model:
     @property
     def native_threshold(self) -> int | None:
         """OpenCode summarizes once a request and its reply together reach this."""
+        return self._threshold_of_version_1() if self.version == 1 else self._threshold_of_version_2()
+
+    def _threshold_of_version_1(self) -> int | None:
         cap = os.environ.get("OPENCODE_EXPERIMENTAL_OUTPUT_TOKEN_MAX", "")
         most = int(cap) if cap.isdecimal() and int(cap) else _OUTPUT_CAP
         output = min(self.output_limit, most) or most
-        reserve = min(_RESERVE, output) if self.reserved is None else self.reserved
+        reserve = self.reserved if isinstance(self.reserved, int) else min(_RESERVE, output)
         threshold = self.input_limit - reserve if self.input_limit else self.context - output
         return threshold if self.context and threshold > 0 else None
 
+    def _threshold_of_version_2(self) -> int | None:
+        limit, buffer = min(filter(None, (self.context, self.input_limit)), default=0), self.reserved
+        if isinstance(buffer, str):
+            percent = re.fullmatch(r"(\d{1,3}(?:\.\d+)?)%", buffer)
+            buffer = round(limit * float(percent[1]) / 100) if percent else None
+        if buffer is None or buffer >= limit:
+            buffer = max(int(limit * _BUFFER_SHARE), _LEAST_BUFFER if limit >= 2 * _LEAST_BUFFER else 0)
+        return limit - buffer or None
+
     def cache_lifetime(self, settings: Settings) -> float | None:
         """What OpenCode's cache markers ask for. None leaves it to the person's setting, or the provider's habit."""
-        if self.long_cache:
-            return _HOUR
+        if self.cache_ttl and self.cache_ttl > _MINUTES_5:
+            return self.cache_ttl
         # Others who serve Anthropic's API are sent the same five-minute markers, but may keep a cache longer.
         may_be_longer = (usual_cache_ttl(self.name) or settings.cache_ttl or _MINUTES_5) != _MINUTES_5
-        return _MINUTES_5 if self.sdk == "@ai-sdk/anthropic" and not may_be_longer else None
+        return _MINUTES_5 if self.sdk in _ANTHROPIC_SDKS and not may_be_longer else None
 
     def variant_by_effort(self) -> dict[str, str | None]:
         """Where there is no level at or below the one wanted, the model's default is nearer than the session's."""
@@ -93,17 +118,24 @@ class Model:
         }
 
 
-# One session at one moment: its settings, its model, and what its replies say of usage and the cache.
-
-
 @dataclass(frozen=True)
 class Call:
+    """One session at one moment: its settings, its model, and what its replies say of usage and the cache."""
+
     session: Mirror
     source: SettingsSource
     settings: Settings
     model: Model
-    is_subagent: bool
+    facts: Facts
     now: float
+
+    @property
+    def is_subagent(self) -> bool:
+        return bool(self.facts.parent)
+
+    @cached_property
+    def options(self) -> Options:
+        return replace(self.settings.options, automatic=False) if self.refusal else self.settings.options
 
     @property
     def is_served(self) -> bool:
@@ -124,46 +156,58 @@ class Call:
 
     @cached_property
     def state(self) -> HostState:
-        last = self.session.last_request
+        last = self.session.store.sessions.last_request(self.session.id)
+        answer = reply_to(last.at, self._replies) if last else None
         state = HostState(
             window=self.model.window or UNKNOWN_WINDOW,
             model=self.model.name,
             now=self.now,
-            # Only that of the very request which we prepared last. A session can go on without us, or be wound back.
-            usage=next(
-                (each.input_tokens for each in self._replies if last and each.started <= last.at <= each.ended), 0
-            ),
+            usage=answer.input_tokens if answer else 0,
             calibration=None if last else self._calibration_from_history(),
             cache_ttl=self.model.cache_lifetime(self.settings),
-            way_back=f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_WAY_BACK}",
+            why_no_note="",
+            recall_hint=f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_RECALL_HINT}",
         )
         if threshold := self.model.native_threshold:
-            # OpenCode judges before we see the next request, and counts the reply too.
-            threshold -= min(max((reply.output_tokens for reply in self._replies), default=0), threshold // 10)
-            if self._replies and self.session.policy(state).calibration == Calibration():
+            threshold -= self._room_for_a_step(threshold)
+            if self._replies and not self.session.status(state).is_calibrated:
                 threshold -= min(_USUAL_PROMPT, threshold // 4)
-        uses = self.cache_uses or [CacheUse(reply.started, reply.model, reply.failed) for reply in self._replies[:1]]
-        expiry = expiry_before_message(uses, self.model.key, self.session.cache(state).lifetime)
-        return replace(state, threshold=threshold, cache_expiry=expiry)
+        latest = [CacheUse(each.started, each.model == self.model.key, each.failed) for each in self._replies[:1]]
+        return replace(state, threshold=threshold, cache_uses=self.cache_uses or latest or None)
 
     @property
     def cache_uses(self) -> list[CacheUse]:
         """The last request that reached this model's cache, if any did."""
         replies = replies_newest_first(self.session.conversation.messages)
         arrived = (reply for reply in replies if reply.model == self.model.key and not reply.failed)
-        return [CacheUse(reply.started, reply.model) for reply in islice(arrived, 1)]
+        return self.with_repetition([CacheUse(reply.started) for reply in islice(arrived, 1)])
+
+    def with_repetition(self, uses: list[CacheUse]) -> list[CacheUse]:
+        """A later request that repeated the history has refreshed the cache."""
+        repeated = self.facts.repeated_at
+        return [CacheUse(repeated)] if uses and repeated and repeated > uses[-1].started else uses
+
+    def _room_for_a_step(self, threshold: int) -> int:
+        """OpenCode judges before we see the next request. Version 1 counts the reply, and version 2 its results too."""
+        if self.model.version == 1:
+            return min(max((reply.output_tokens for reply in self._replies), default=0), threshold // 10)
+        steps = Counter[int]()
+        for item in self.session.conversation.history.items[-_RECENT_ITEMS:]:
+            if item.step is not None:
+                steps[item.step] += item.tokens
+        return min(max([_LARGEST_OUTPUT, *steps.values()]), threshold // 4)
 
     def _calibration_from_history(self) -> Calibration | None:
         """For a fork, or a session older than the plugin: good for one request, and forgotten at its reply."""
         if (reply := next((each for each in self._replies if each.input_tokens), None)) is None:
             return None
-        plan = self.session.stored_plan()
-        sent = tokens_before(self.session.conversation.history, reply) - (plan.tokens_saved if plan else 0)
+        plan = self.session.status(HostState(window=UNKNOWN_WINDOW)).plan
+        history, saved = self.session.conversation.history, plan.tokens_saved if plan else 0
+        sent = tokens_before(history, reply.at) - saved
         # Far from our estimate, the reply was to a request under another plan.
         if not 0.6 * sent <= reply.input_tokens <= 1.5 * sent + _LARGE_PROMPT or sent <= 0:
             return Calibration(hidden=_USUAL_PROMPT)
-        reading = Reading(sent, reply.input_tokens)
-        return Calibration.recorded(reading, reading, scales=(0.6, 1), most_hidden=math.inf)
+        return Calibration.recorded(history, [Metered(reply.at, reply.input_tokens)], overhead=-saved, is_fresh=True)
 
     @cached_property
     def _replies(self) -> list[Reply]:

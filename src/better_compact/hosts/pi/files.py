@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from better_compact.core.text import to_bytes
 from better_compact.engine.session import Outcome
 from better_compact.errors import InvalidInput
-from better_compact.files.reading import Earlier, LinesFile, Source
+from better_compact.files.reading import Earlier, LinesFile
+from better_compact.files.source import Source
 from better_compact.formats import Message, Patches, without
-from better_compact.hosts.pi.format import FORMAT, OURS, has_usage, with_size_after
+from better_compact.hosts.pi.format import FORMAT, OURS, WROTE_IT, has_usage, with_size_after
 
 Entry = dict[str, Any]
 NEWEST_VERSION = 3
@@ -90,6 +91,8 @@ def message_of(entry: Entry) -> Message | None:
 
 def summary_of(compaction: Entry) -> Message:
     message = {"role": "compactionSummary", "summary": compaction["summary"], "timestamp": compaction.get("timestamp")}
+    if isinstance(details := compaction.get("details"), dict) and OURS in details:
+        message[WROTE_IT] = True
     text = snapcompact_text(compaction)
     return {**message, "blocks": [{"type": "text", "text": text}]} if text else message
 

@@ -7,15 +7,22 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from better_compact.core.history import NOTICE_TOPIC, PAIRED_CALLS, Action, Kind, Part, Verb
+from better_compact.core.actions import Action, Verb
+from better_compact.core.history import OWN_COMMAND, Kind, Part
 from better_compact.core.layout import Answer, Change, Note
+from better_compact.core.markup import NOTICE_TOPIC
+from better_compact.core.paths import normal
+from better_compact.core.rules import PAIRED_CALLS
 from better_compact.core.text import readable
-from better_compact.formats import Format, Message, blocks, tools, without
+from better_compact.formats import Format, Message, authorship, blocks, tools, without
 from better_compact.formats.anthropic import reasoning_part
-from better_compact.formats.blocks import Block, assistant_text_part, sealed_reasoning, text_of, user_text_part
+from better_compact.formats.blocks import Block, assistant_text_part, sealed_reasoning, text_of
+from better_compact.formats.tools.hashline import hashline_action
 
 OURS = "betterCompact"
 """The field that marks a message or an entry of ours."""
+WROTE_IT = "isBetterCompacts"
+"""We set it on a summary that is read from a compaction entry with our mark."""
 OVERFLOW_SUMMARY = "Nothing was summarized. Better Compact archived older content after the context overflowed."
 """pi retries a request only after a compaction entry. This is the text of one that keeps every message."""
 
@@ -46,14 +53,18 @@ class PiFormat(Format):
                 return [Part(Kind.SYSTEM, None, blocks.flatten(message.get("content"))[0] + readable(declared))]
             case "compactionSummary" | "branchSummary" if message["summary"] != OVERFLOW_SUMMARY:
                 extra = message.get("blocks") or message.get("images") or []
-                return [Part(Kind.RECORD, None, *blocks.flatten([_text(message["summary"]), *extra]))]
+                text, attachments = blocks.flatten([_text(message["summary"]), *extra])
+                return [Part(Kind.RECORD, None, text, attachments, our_share=text if message.get(WROTE_IT) else "")]
             case "bashExecution" | "pythonExecution" if not message.get("excludeFromContext"):
                 ran = _text(f"Ran `{message.get('command') or message.get('code')}`\n{message.get('output') or ''}")
-                return [Part(Kind.EVENT, None, *blocks.flatten([ran, *(message.get("images") or [])]))]
+                return [
+                    Part(Kind.EVENT, None, *blocks.flatten([ran, *(message.get("images") or [])]), name=OWN_COMMAND)
+                ]
             case "fileMention":
                 return [_file_part(file, slot) for slot, file in enumerate(message["files"])]
             case "custom" | "hookMessage":
-                return [Part(_custom_kind(message), None, *blocks.flatten(message.get("content")))]
+                kind = _custom_kind(message)
+                return [authorship.from_host(Part(kind, None, *blocks.flatten(message.get("content"))), kind)]
             case "tool":
                 raise ValueError("unexpected 'tool' message")
         return []
@@ -89,15 +100,18 @@ class PiFormat(Format):
         return {"role": "toolResult", **named, **content, "timestamp": call.get("timestamp", 0)}
 
     def interpret(self, call: Part, result: Part | None) -> Action:
+        result = authorship.by_question_tool("ask", call, result)
         path = call.arguments.get("path")
         if call.name == "read" and isinstance(path, str):
-            if path.startswith("skill://") or path.endswith("/SKILL.md"):
-                return Action(Verb.SKILL, path)
+            if path.startswith("skill://") or normal(path).endswith("/SKILL.md"):
+                return Action(Verb.SKILL, normal(path), may_write=False)
             # Oh My Pi also reads pages and ranges by path. Only a header says which lines of which file came back.
             if "://" in path or _OMP_READ_SELECTOR.search(path):
-                read = tools.hashline_read(result.text, is_ranged=True) if result and not result.failed else None
-                return Action(Verb.READ, path, reads=(read,) if read else ())
-        return tools.interpret(call, result)
+                output = result.text if result and not result.failed else ""
+                return hashline_action(path, output, is_ranged=True) or Action(Verb.READ, path, may_write=False)
+        # Each command starts in the project's folder.
+        action = tools.interpret(call, result)
+        return replace(action, moves_to=None) if action.moves_to else action
 
 
 def _text(text: Any) -> Block:
@@ -112,18 +126,22 @@ def _user_content(message: Message) -> Any:
     return [_text(found[1]), _text(found[2]), *rest] if found and found[2] else content
 
 
-def _user_parts(message: Message) -> list[Part]:
+def _user_parts(message: Message) -> Sequence[Part]:
     content = blocks.blocks_of(_user_content(message))
     if mark := message.get(OURS):
         kind, topic = (Kind.REMINDER, NOTICE_TOPIC) if mark == "notice" else (Kind.EVENT, "")
-        return [Part(kind, slot, text_of(block), name=topic) for slot, block in enumerate(content)]
-    return [_user_part(block, slot) for slot, block in enumerate(content)]
+        return [Part(kind, slot, text_of(block), name=topic, is_ours=True) for slot, block in enumerate(content)]
+    parts = [_user_part(block, slot) for slot, block in enumerate(content)]
+    if message.get("synthetic") or message.get("attribution") == "agent":
+        return [authorship.by_marks(part, authorship.OH_MY_PI) for part in parts]
+    return authorship.in_company(parts, authorship.OH_MY_PI)
 
 
 def _user_part(block: Block, slot: int) -> Part:
     if block["type"] == "text":
         is_skill = slot == 0 and _SKILL_THEN_WORDS.fullmatch(text_of(block))
-        return Part(Kind.SKILL, slot, block["text"]) if is_skill else user_text_part(text_of(block), slot)
+        part = authorship.prompt(text_of(block), slot)
+        return authorship.from_host(part, Kind.SKILL) if is_skill else part
     if attachment := blocks.attachment_of(block):
         return Part(Kind.EVENT, slot, attachments=(attachment,))
     return Part(Kind.SYSTEM, slot, blocks.unknown_text(block))
@@ -182,8 +200,7 @@ def _rewritten_files(files: list[Block], changes: Sequence[tuple[Part, Change]])
 
 def _edit_block(block: Block, change: Change) -> Block:
     if block["type"] == "toolCall":
-        call = {**block, "id": change.call_id or block["id"]}
-        return {**call, "arguments": without(block["arguments"], change.omit)} if change.omit else call
+        return {**block, "id": change.call_id or block["id"]}
     return block if change.text is None else blocks.replaced_text(block, change.text)
 
 
@@ -201,6 +218,13 @@ def usage_since(messages: Sequence[Message], prepared: float) -> int:
     """The provider's count for the request prepared at that time, or 0. A session can be wound back or run alone."""
     latest = [reply for reply in islice(_newest_first(messages), 2) if reply.started >= prepared]
     return latest[0].input_tokens if len(latest) == 1 else 0
+
+
+def has_used_no_cache(messages: Sequence[Message], replies: int) -> bool:
+    """Whether that many of the newest replies say that they neither read nor wrote a prompt cache."""
+    counted = (each["usage"] for each in reversed(messages) if each.get("role") == "assistant" and input_tokens(each))
+    newest = list(islice(counted, replies))
+    return len(newest) == replies and not any(usage.get("cacheRead") or usage.get("cacheWrite") for usage in newest)
 
 
 def input_tokens(message: Message) -> int:

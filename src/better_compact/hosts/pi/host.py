@@ -6,28 +6,41 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
-from better_compact.files.reading import entry_of
-from better_compact.hosts import Finding, Host
+from better_compact import __version__
+from better_compact.files.source import entry_of
+from better_compact.hosts import Finding, Host, LoadTrial
 from better_compact.hosts.bridge.installation import Shim
+from better_compact.hosts.commands import COMMANDS
 from better_compact.hosts.pi.files import header_of
-from better_compact.settings import SettingsSource, pi_files
+from better_compact.settings import SettingsSource
+from better_compact.settings.files import pi_files
+from better_compact.store.projects import is_same_folder
 
 RECALL_TOOL = "better_compact_recall"
 """Oh My Pi's memory, and some of pi's extensions, have a `recall` of their own."""
 _HEADER_BYTES = 1 << 16
 
 
+def spelling(command: str) -> str:
+    return {"compact": "/better-compact", "status": "/better-compact-report"}.get(command, f"/better-compact-{command}")
+
+
 def shim_of(host: str, folder: Path) -> Shim:
     manifest = {
         "name": f"better-compact-{host}",
         "private": True,
+        "version": __version__,
         "type": "module",
         host: {"extensions": ["./index.mjs"]},
     }
+    commands = [
+        {"name": name, "typed": spelling(name).removeprefix("/"), "about": command.about, "choices": command.choices}
+        for name, command in COMMANDS.items()
+    ]
     return Shim(
         f"better_compact.hosts.{host}.child",
         folder,
-        constants={"recallName": RECALL_TOOL},
+        constants={"recallName": RECALL_TOOL, "commands": commands},
         generated={"package.json": json.dumps(manifest, indent=2) + "\n"},
         shared=Path(__file__).with_name("shared_shim"),
     )
@@ -62,7 +75,7 @@ class PiFamilyHost(Host):
     def uninstall(self) -> list[str]:
         if not self.shim.uninstall(self.folder):
             return [f"Better Compact is not installed for {self.title}."]
-        return [f"Removed Better Compact from {self.title}. Sessions, settings and archives were left as they are."]
+        return [f"Removed Better Compact from {self.title}. Archives and settings stay."]
 
     def is_installed(self) -> bool:
         return self.shim.is_installed(self.folder)
@@ -79,23 +92,27 @@ class PiFamilyHost(Host):
         moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR")
         return [self.agent_dir / "sessions", *([Path(moved).expanduser()] if moved else [])]
 
+    def load_trial(self, version: str, log: Path) -> LoadTrial:
+        """The shim sets its status once Python has answered it."""
+        refusal = r'"message": ?"Better Compact: (.*?)(?:, so it runs|")'
+        return LoadTrial(["--mode", "rpc", "--no-session"], sign='"statusKey": ?"better-compact', refusal=refusal)
+
     def session_files(self, project: Path) -> list[Path]:
         """By the folder in each header, since the hosts have named their own folders in several ways."""
-        wanted = os.path.realpath(project)
         files = (
             path for root in self.session_folders() for depth in ("*", "*/*") for path in root.glob(f"{depth}.jsonl")
         )
-        found = (path for path in files if _project_of(path) == wanted)
+        found = (path for path in files if _is_of_project(path, project))
         return sorted(found, key=os.path.getmtime, reverse=True)
 
 
-def _project_of(path: Path) -> str | None:
+def _is_of_project(path: Path, project: Path) -> bool:
     try:
         with path.open("rb") as file:
             header = header_of([entry_of(file.readline(_HEADER_BYTES)) for _ in range(2)])
-        return os.path.realpath(header["cwd"]) if header else None
+        return header is not None and is_same_folder(header["cwd"], project)
     except (OSError, KeyError, TypeError, ValueError, RecursionError):
-        return None
+        return False
 
 
 class Pi(PiFamilyHost):

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageReader, count, dollars, text
-from better_compact.core.history import RECORD_OPENING
-from better_compact.core.text import estimate_tokens
-from better_compact.files.reading import SessionFile, entry_of
+from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageReader, amount, count, text
+from better_compact.core.markup import RECORD_OPENING
+from better_compact.core.tokens import estimate_tokens
+from better_compact.files.reading import SessionFile
+from better_compact.files.source import entry_of
 from better_compact.formats import Message, seconds_of
+from better_compact.formats.models import family_of
 from better_compact.hosts.pi.files import header_of
 from better_compact.hosts.pi.host import HOST, PiFamilyHost
 
@@ -35,11 +37,15 @@ class PiUsage(UsageReader):
 
     def usage(self, file: SessionFile) -> Usage:
         replies, summaries, title, model = dict[str, Reply](), list[Summary](), "", ""
+        tiers: object = None
         for entry in file.source.entries:
             kind, reply = entry.get("type"), None
             if kind == "message" and entry["message"].get("role") == "assistant":
                 reply = _reply(entry["message"], model)
                 model = reply.model
+                reply = reply._replace(speed=_speed_of(model, tiers))
+            elif kind == "service_tier_change":
+                tiers = entry.get("serviceTier")
             elif kind in ("compaction", "branch_summary"):
                 reply = _reply(entry, model)._replace(is_summary=True)
                 said = text(entry.get("summary"))
@@ -54,6 +60,13 @@ class PiUsage(UsageReader):
             if reply and reply.tokens:
                 replies.setdefault(reply.id, reply)
         return Usage(list(replies.values()), summaries, title, lambda message: replies.get(_id_of(message)))
+
+
+def _speed_of(model: str, tiers: object) -> str:
+    """Oh My Pi records one service tier, or one for each maker. Its "priority" is Anthropic's fast mode."""
+    maker = {"claude": "anthropic", "gpt": "openai", "gemini": "google"}.get(family_of(model))
+    tier = text(tiers.get(maker) if type(tiers) is dict else tiers)
+    return "fast" if tier == "priority" and maker == "anthropic" else tier
 
 
 def _listed(path: Path) -> Listed | None:
@@ -76,7 +89,7 @@ def _reply(holder: Message, model: str) -> Reply:
         written=count(usage, "cacheWrite"),
         output=count(usage, "output"),
         written_long=min(count(usage, "cacheWrite1h"), count(usage, "cacheWrite")),
-        cost=dollars(cost.get("total") if type(cost) is dict else None),
+        cost=amount(cost.get("total") if type(cost) is dict else None),
     )
 
 

@@ -21,18 +21,20 @@ from better_compact.store import (
     Summaries,
     codecs,
     key_of,
-    trunk_of,
+    unless_anothers,
 )
 from better_compact.store.codecs import decode_balance, decode_cut, encode_balance, encode_cut
 from better_compact.store.postgres.archive import PostgresArchive
-from better_compact.store.postgres.database import UNFLUSHED, UNUSED, Batcher, Database, lock
+from better_compact.store.postgres.database import Database
+from better_compact.store.postgres.rows import UNFLUSHED, UNUSED, Batcher
+from better_compact.store.postgres.schema import lock
 
 T = TypeVar("T")
 
 
 class PostgresStore(Store):
     def __init__(self, url: str) -> None:
-        self._database = database = Database(url)
+        self.database = database = Database(url)
         self._batcher = batcher = Batcher(database)
         self.archive = PostgresArchive(database, batcher)
         self.sessions = _Records(database, batcher)
@@ -44,10 +46,10 @@ class PostgresStore(Store):
         return self._batcher.batched(key_of(session), on_failure)
 
     def connect(self) -> None:
-        self._database.run("SELECT")
+        self.database.run("SELECT")
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
 
 
 class _Records(Records):
@@ -55,7 +57,8 @@ class _Records(Records):
         self._database, self._batcher = database, batcher
 
     def get(self, session: str) -> SessionRecord | None:
-        return _value_of(self._batcher.read("sessions", key_of(session)), codecs.decode_record)
+        record = _value_of(self._batcher.read("sessions", key_of(session)), codecs.decode_record)
+        return unless_anothers(record, session)
 
     def all(self) -> Iterator[SessionRecord]:
         with self._database.transaction() as db:
@@ -65,7 +68,7 @@ class _Records(Records):
     def with_branches(self, session: str) -> list[SessionRecord]:
         query = "SELECT data FROM better_compact.sessions WHERE key = %(key)s OR trunk = %(key)s"
         records = _decoded(self._database.rows(query, {"key": key_of(session)}), codecs.decode_record)
-        return sorted(record for record in records if session in (record.id, trunk_of(record.id)))
+        return sorted((record for record in records if session in (record.id, record.trunk)), key=lambda each: each.id)
 
     def with_relatives(self, sessions: Collection[str]) -> Iterator[SessionRecord]:
         query = """
@@ -85,7 +88,7 @@ class _Records(Records):
         with self._database.transaction() as db:
             lock(db, f"session {key}")
             rows = db.execute("SELECT data FROM better_compact.sessions WHERE key = %s", (key,)).fetchall()
-            stored = next(_decoded(rows, codecs.decode_record), None)
+            stored = unless_anothers(next(_decoded(rows, codecs.decode_record), None), first.id)
             record = change(stored or first)
             if plan:
                 data = codecs.encode_plan(plan)
@@ -95,8 +98,9 @@ class _Records(Records):
                 links = sorted({key, record.transcript, *record.parents, *record.shared})
                 db.execute(
                     "INSERT INTO better_compact.sessions VALUES (%s, %s, %s, %s)"
-                    " ON CONFLICT (key) DO UPDATE SET links = excluded.links, data = excluded.data",
-                    (key, key_of(trunk_of(first.id)), links, codecs.encode_record(record)),
+                    " ON CONFLICT (key) DO UPDATE"
+                    " SET trunk = excluded.trunk, links = excluded.links, data = excluded.data",
+                    (key, key if record.trunk is None else key_of(record.trunk), links, codecs.encode_record(record)),
                 )
             if plan:
                 db.execute(
@@ -162,15 +166,26 @@ class _Bookmarks(Bookmarks):
             return next(_decoded(rows, from_bytes), None)
         return None
 
-    def move(self, session: str, old: str, new: str) -> None:
-        with suppress(StoreError):
-            self._database.run(
-                "WITH left_behind AS"
-                " (DELETE FROM better_compact.bookmarks WHERE stem = %(old)s AND stem <> %(new)s AND key = %(key)s)"
-                f" INSERT INTO better_compact.bookmarks SELECT %(new)s, %(key)s, %(session)s {UNFLUSHED}"
-                " ON CONFLICT (stem) DO UPDATE SET key = excluded.key, session = excluded.session, changed = now()",
-                {"old": old, "new": new, "key": key_of(session), "session": to_bytes(session)},
+    def move(self, session: str, old: str, new: str) -> bool:
+        statement = f"""
+            WITH left_behind AS (
+                DELETE FROM better_compact.bookmarks
+                WHERE stem = %(old)s AND stem <> %(new)s AND key = %(key)s RETURNING stem
             )
+            INSERT INTO better_compact.bookmarks SELECT %(new)s, %(key)s, %(session)s {UNFLUSHED}
+            WHERE %(old)s = '' OR EXISTS (TABLE left_behind)
+            ON CONFLICT (stem) DO UPDATE SET key = excluded.key, session = excluded.session, changed = now()
+            RETURNING stem"""
+        if old == new:
+            statement = "SELECT stem FROM better_compact.bookmarks WHERE stem = %(old)s AND key = %(key)s"
+        values = {"old": old, "new": new, "key": key_of(session), "session": to_bytes(session)}
+        with suppress(StoreError):
+            return bool(self._database.rows(statement, values))
+        return True
+
+    def sessions_starting(self, opening: str) -> set[str]:
+        query = "SELECT session FROM better_compact.bookmarks WHERE position(%s::bytea IN session) = 1"
+        return set(_decoded(self._database.rows(query, (to_bytes(opening),)), from_bytes))
 
     def sweep(self) -> None:
         with suppress(StoreError):

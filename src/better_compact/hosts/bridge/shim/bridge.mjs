@@ -1,6 +1,6 @@
 // A shim's way to Python, under Node or Bun. The child starts at the first call, and again after it dies.
 import { BridgeError, Child } from "./child.mjs";
-import { Mirror } from "./mirror.mjs";
+import { applied, Mirror } from "./mirror.mjs";
 
 const DEADLINE = 20_000;
 const MISSES_BEFORE_KILL = 2;
@@ -22,13 +22,18 @@ export class Bridge {
 
   /**
    * `handlers` are what Python may call: `async (params, signal) => result`.
+   * `repeat` is given the last request's `messages`, followed by the question for a hand-over note.
    * `onProblem(text, params, error)` hears once of each failure that `transform` survives.
    * `view(message)` may leave out fields that Python has no use for. A patched message then lacks them.
    */
   constructor({ command, fallback }, { handlers = {}, onProblem = () => {}, view, deadline = DEADLINE, rest = REST } = {}) {
     this.#command = command;
     this.#fallback = fallback;
-    this.#options = { handlers, onProblem, view, deadline, rest };
+    const repeat = ({ patches, ...request }, signal) => {
+      const messages = applied(this.#mirror(request.session).messages, (at) => patches[at]);
+      return handlers.repeat({ ...request, messages }, signal);
+    };
+    this.#options = { handlers: { ...handlers, repeat }, onProblem, view, deadline, rest };
   }
 
   /** Throws a BridgeError whose message is for the person. `options` are `deadline` (ms) and `signal`. */
@@ -40,14 +45,16 @@ export class Bridge {
   sync(method, params, messages, options = {}) {
     const mirror = this.#mirror(params.session);
     const seen = this.#seen(messages);
-    const started = performance.now();
     const exchange = async (send) => {
       const delta = mirror.deltaTo(seen, ++this.#revision);
-      const result = await send(method, { ...params, delta });
+      mirror.messages = messages;
+      const result = await send(method, { ...params, delta }).finally(() => (mirror.messages = null));
       mirror.confirm(delta.revision, result?.patches);
       return result;
     };
-    const answer = mirror.turn.then(() => this.#persist(options, exchange, started));
+    const asked = performance.now();
+    const started = () => Math.max(asked, Math.min(this.#child?.excusedUntil ?? 0, performance.now()));
+    const answer = mirror.turn.then(() => this.#persist(options, exchange, started()));
     mirror.turn = answer.catch(() => {});
     return answer;
   }
@@ -65,6 +72,11 @@ export class Bridge {
       if (!options.signal?.aborted && error.code !== "aborted") this.#tell(error, params);
       return { messages: mirror.stillFits(this.#seen(messages)) ? mirror.patched(messages) : messages };
     }
+  }
+
+  /** The history of the last `sync`, under the patches that the child last gave. */
+  patched(session, messages) {
+    return this.#mirror(session).patched(messages);
   }
 
   /** Drop a session on both sides, and abort its summaries. */

@@ -19,6 +19,9 @@ export class Child {
   /** Whether it ended before it said anything, as one does whose Python has moved. */
   neverRan = false;
   #wasHeard = false;
+  /** For each of its calls that says how many seconds it may take, when those end. */
+  #excuses = new Map();
+  #lastExcuse = 0;
   #process;
   #handlers;
   #lastId = 0;
@@ -46,6 +49,11 @@ export class Child {
     for (const handle of [child, child.stdin, child.stdout, child.stderr]) handle?.unref?.();
   }
 
+  /** Time that the child spends waiting for the host's model counts against no call, since they all may wait on it. */
+  get excusedUntil() {
+    return Math.max(this.#lastExcuse, ...this.#excuses.values());
+  }
+
   call(method, params, deadline, signal) {
     return new Promise((resolve, reject) => {
       signal?.throwIfAborted();
@@ -62,10 +70,13 @@ export class Child {
         settle(new BridgeError(code, message));
       };
       const abort = () => giveUp("aborted", "Cancelled.");
-      const timer = setTimeout(() => {
+      const expire = () => {
+        const left = this.excusedUntil + deadline - performance.now();
+        if (this.excusedUntil && left > 0) return void (timer = setTimeout(expire, Math.min(left, deadline)));
         this.missed++;
         giveUp("deadline", `Python did not answer in ${Math.round(deadline / 100) / 10} s.`);
-      }, deadline);
+      };
+      let timer = setTimeout(expire, deadline);
       signal?.addEventListener("abort", abort);
       this.#awaited.set(id, settle);
     });
@@ -114,12 +125,16 @@ export class Child {
   async #serve(id, method, params) {
     const controller = new AbortController();
     this.#running.set(id, controller);
+    const endExcuse = () => this.#excuses.delete(id) && (this.#lastExcuse = performance.now());
+    if (params?.seconds) this.#excuses.set(id, performance.now() + params.seconds * 1000);
+    controller.signal.addEventListener("abort", endExcuse);
     try {
       this.#write({ id, result: await this.#handlers[method](params, controller.signal) });
     } catch (error) {
       this.#write({ id, error: { code: "failed", message: String(error?.message ?? error) } });
     } finally {
       this.#running.delete(id);
+      endExcuse();
     }
   }
 }

@@ -3,6 +3,8 @@
 export class Mirror {
   /** Calls for one session take turns, since each delta builds on the last. */
   turn = Promise.resolve();
+  /** The host's own objects, while a call that carried them is under way. */
+  messages = null;
   #revision = null;
   #known = [];
   #patches = new Map();
@@ -39,18 +41,22 @@ export class Mirror {
     return known.slice(0, last + 1).every((trace, at) => same(messages[at], trace));
   }
 
-  /** `messages` itself where there is no patch. A null in a patch is the host's own object. */
+  /** `messages` itself where there is no patch. */
   patched(messages) {
     const { patches } = this.#lastValid;
-    if (!patches.size) return messages;
-    const outgoing = [];
-    messages.forEach((message, at) => {
-      const patch = patches.get(at);
-      if (!patch) outgoing.push(message);
-      else for (const piece of patch) outgoing.push(piece ? copy(piece) : message);
-    });
-    return outgoing;
+    return patches.size ? applied(messages, (at) => patches.get(at)) : messages;
   }
+}
+
+/** A null in a patch is the host's own object. */
+export function applied(messages, patchAt) {
+  const outgoing = [];
+  messages.forEach((message, at) => {
+    const patch = patchAt(at);
+    if (!patch) outgoing.push(message);
+    else for (const piece of patch) outgoing.push(piece ? copy(piece) : message);
+  });
+  return outgoing;
 }
 
 /** Copies the containers and shares the strings. */

@@ -5,15 +5,21 @@ Hermes pins its own dependencies, so this file imports nothing of Better Compact
 
 # mypy: disable-error-code="import-not-found"
 
+import itertools
 import json
 import logging
 import os
 import queue
 import subprocess
 import threading
+import time
+import traceback
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from agent.context_compressor import ContextCompressor
 from gateway.session_context import get_session_env
@@ -22,28 +28,36 @@ from hermes_constants import get_hermes_home
 
 NAME = "better-compact"
 INSTALLED = json.loads(Path(__file__).with_name("installed.mjs").read_text("utf-8").partition("export default")[2])
-_ANSWER_SECONDS = 60
+_ANSWER_SECONDS = 90
+"""A call may wait for a hand-over note that another process has asked for."""
+_SESSIONS_HELD = 32
+Lines = queue.SimpleQueue[dict[str, Any]]
 _log = logging.getLogger(__name__)
 
 
 class Child:
-    """Speaks the protocol of docs/bridge.md, one call at a time. It ends when Hermes closes the pipe."""
+    """Speaks the protocol of docs/bridge.md. It ends when Hermes closes the pipe."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._process: Any = None
+        self._ids = itertools.count(1)
+        self._awaited: dict[int, tuple[str, Lines]] = {}
+        """The session of each call under way, and the lines that are meant for it."""
+        self.is_down = False
         self._told: set[str] = set()
 
     def ask(self, method: str, session: str, **params: Any) -> dict[str, Any]:
         """Never raises. A failure gives only `error`."""
         params |= {"session": session, "project": os.environ.get("TERMINAL_CWD") or str(Path.cwd())}
-        call = {"v": 1, "id": 1, "method": method, "params": {**params, "home": str(get_hermes_home())}}
-        with self._lock:
-            answer = self._exchange(call)
-            if answer.get("error", {}).get("code") == "restart":
-                self._stop()
-                answer = self._exchange(call)
+        params["local"] = (os.environ.get("TERMINAL_ENV", "").strip().lower() or "local") == "local"
+        params["home"] = str(get_hermes_home())
+        answer = self._exchange(method, params)
+        if answer.get("error", {}).get("code") == "restart":
+            self._stop()
+            answer = self._exchange(method, params)
         result: dict[str, Any] = {"error": answer["error"]["message"]} if "error" in answer else answer["result"] or {}
+        self.is_down = "error" in answer
         for warning in result.get("warnings", ()):
             self.tell(warning)
         return result
@@ -52,44 +66,194 @@ class Child:
         if text not in self._told:
             self._told.add(text)
             _log.warning(text)
-            # Standard output may be a script's input.
-            os.write(2, f"Better Compact: {text}\n".encode(errors="replace"))
+            if os.isatty(1):
+                # The terminal draws over whatever bypasses Python's own output.
+                print(f"Better Compact: {text}")
+            else:
+                # Standard output may be a script's input.
+                os.write(2, f"Better Compact: {text}\n".encode(errors="replace"))
 
-    def _exchange(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _exchange(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        id, lines = next(self._ids), Lines()
         try:
-            if self._process is None or self._process.poll() is not None:
-                self._start()
-            self._process.stdin.write(json.dumps(call, default=str).encode() + b"\n")
-            self._process.stdin.flush()
-            answer: dict[str, Any] = json.loads(self._lines.get(timeout=_ANSWER_SECONDS))
+            with self._lock:
+                if self._process is None or self._process.poll() is not None:
+                    self._start()
+                awaited = self._awaited
+                awaited[id] = params["session"], lines
+                self._write(id=id, method=method, params=params)
+            try:
+                while (line := lines.get(timeout=_ANSWER_SECONDS)).get("method"):
+                    self._write(id=line["id"], result=_repeat(line["params"]))
+            finally:
+                del awaited[id]
+            if line:
+                return line
         except (OSError, ValueError, queue.Empty):
-            self._stop()
-            answer = {"error": {"message": f"{INSTALLED['command'][0]} does not answer. Run `better-compact doctor`."}}
-        return answer
+            pass
+        self._stop()
+        return {"error": {"message": f"{INSTALLED['command'][0]} does not answer. Run `better-compact doctor`."}}
+
+    def _write(self, **fields: Any) -> None:
+        with self._lock:
+            if self._process is None:
+                raise BrokenPipeError
+            self._process.stdin.write(json.dumps({"v": 1, **fields}, default=str).encode() + b"\n")
+            self._process.stdin.flush()
 
     def _start(self) -> None:
         command = INSTALLED["command" if Path(INSTALLED["command"][0]).exists() else "fallback"]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = process = subprocess.Popen(command, **pipes)
-        self._lines = lines = queue.SimpleQueue[bytes]()
+        self._awaited = awaited = dict[int, tuple[str, Lines]]()
 
         def read() -> None:
-            for line in process.stdout or ():
-                lines.put(line)
-            lines.put(b"")
+            for text in process.stdout or ():
+                # A wrapper script may print before the child takes over its output.
+                if not text.startswith(b'{"v":') or not text.endswith(b"\n") or "cancel" in (line := json.loads(text)):
+                    continue
+                for id, (session, lines) in list(awaited.items()):
+                    if line["params"]["session"] == session if "method" in line else line["id"] == id:
+                        lines.put(line)
+                        break
+            for _, lines in list(awaited.values()):
+                lines.put({})
 
         threading.Thread(target=read, daemon=True).start()
 
     def _stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        self._process = None
+        with self._lock:
+            if self._process:
+                self._process.kill()
+                self._process.wait()
+            self._process = None
+
+
+def _repeat(question: dict[str, Any]) -> dict[str, Any]:
+    """Sends the session's last request again, through a client of the agent's own, and shows none of the answer."""
+    held, route, request = last_requests.get(question["session"], (None, None, {}))
+    if not (agent := held and held()):
+        return {"error": "Hermes has closed the session", "status": 410}
+    if route != _route_of(agent):
+        return {"error": "the model has changed since the last request", "status": 400}
+    key = "input" if agent.api_mode == "codex_responses" else "messages"
+    body = {**request, key: _patched(request[key], question["patches"]), "timeout": question["seconds"]}
+    if headers := body.get("extra_headers"):
+        # That one tells Copilot of the person's own message, which this is not.
+        body["extra_headers"] = {name: value for name, value in headers.items() if name != "x-initiator"}
+    kind = "anthropic" if agent.api_mode == "anthropic_messages" else "openai"
+    answers = Lines()
+    try:
+        agent._emit_status(f"{question['progress']}.")
+        client = getattr(agent, f"_create_request_{kind}_client")(reason=NAME)
+    except Exception as error:
+        return {"error": str(error), "status": 400}
+
+    def send() -> None:
+        try:
+            answers.put(_answer_to(body, agent, client))
+        except Exception as error:
+            answers.put({"error": str(error) or repr(error), "status": getattr(error, "status_code", None)})
+        finally:
+            getattr(agent, f"_close_request_{kind}_client")(client, reason=NAME)
+
+    threading.Thread(target=send, daemon=True).start()
+    deadline = time.monotonic() + question["seconds"]
+    while not agent._interrupt_requested and time.monotonic() < deadline:
+        with suppress(queue.Empty):
+            return answers.get(timeout=0.1)
+    # Hermes looks for sockets only in a client's default transport, though it mounts others.
+    mounted = getattr(getattr(client, "_client", None), "_mounts", {}).values()
+    for each in (client, *(SimpleNamespace(_client=SimpleNamespace(_transport=transport)) for transport in mounted)):
+        getattr(agent, f"_abort_request_{kind}_client")(each, reason=NAME)
+    return {"error": "it was cancelled" if agent._interrupt_requested else f"no reply in {question['seconds']} s"}
+
+
+def _route_of(agent: Any) -> object:
+    return agent and (agent.model, agent.provider, agent.base_url, agent.api_mode)
+
+
+def _answer_to(body: dict[str, Any], agent: Any, client: Any) -> dict[str, Any]:
+    from agent.codex_runtime import _consume_codex_event_stream
+    from agent.usage_pricing import normalize_usage
+
+    if agent.api_mode == "anthropic_messages":
+        response = agent._anthropic_messages_create(body, client=client)
+    elif agent.api_mode == "codex_responses":
+        response = _consume_codex_event_stream(client.responses.create(**body, stream=True), model=body["model"])
+    else:
+        response = client.chat.completions.create(**body)
+    reply = agent._get_transport().normalize_response(response)
+    usage = normalize_usage(response.usage, provider=agent.provider, api_mode=agent.api_mode)
+    return {
+        "text": reply.content,
+        "stop_reason": reply.finish_reason,
+        "input_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cache_read_tokens,
+        "output_tokens": usage.output_tokens,
+    }
+
+
+def _calling_agent(session: str) -> Any:
+    """Hermes hands a plugin the request but not the agent, which alone has the credentials and headers for it."""
+    candidates = (frame.f_locals.get("agent") for frame, _ in traceback.walk_stack(None))
+    agent = next((each for each in candidates if getattr(each, "session_id", None) == session), None)
+    # A mixture of agents would ask every one of its models.
+    return (
+        agent if hasattr(agent, "_abort_request_anthropic_client") and getattr(agent, "provider", "") != "moa" else None
+    )
+
+
+def _patched(messages: list[Any], patches: dict[str, list[Any]]) -> list[Any]:
+    return [new or old for at, old in enumerate(messages) for new in patches.get(str(at), [old])]
+
+
+def _remember(held: dict[str, Any], session: str, value: object) -> None:
+    held.pop(session, None)
+    held[session] = value
+    if len(held) > _SESSIONS_HELD:
+        del held[next(iter(held))]
+
+
+class Plan(NamedTuple):
+    """The child's patches, and the history that it made them for, which lies under `key` in a request."""
+
+    key: str
+    history: list[Any]
+    patches: dict[str, list[Any]]
+
+    def replayed_over(self, request: dict[str, Any]) -> "Plan | None":
+        """None unless the request still holds all that the patches change."""
+        covered = max(map(int, self.patches)) + 1
+        if _unmarked(request.get(self.key, [])[:covered]) != _unmarked(self.history[:covered]):
+            return None
+        # A request may have only four cache markers, and Hermes has moved its own since.
+        return self._replace(patches={at: _unmarked(patch) for at, patch in self.patches.items()})
+
+
+def _unmarked(messages: list[Any]) -> list[Any]:
+    """Hermes marks its newest messages for the cache, and turns a text into a block to do so."""
+
+    def bare(fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        kept = {key: value for key, value in fields.items() if key != "cache_control"}
+        if isinstance(kept.get("content"), list):
+            kept["content"] = blocks = list(map(bare, kept["content"]))
+            if len(blocks) == 1 and isinstance(blocks[0], dict) and blocks[0].keys() == {"type", "text"}:
+                kept["content"] = blocks[0]["text"] if blocks[0]["type"] == "text" else blocks
+        return kept
+
+    return list(map(bare, messages))
 
 
 # Hermes copies the engine for each agent, so what they share lies here.
 child = Child()
 windows: dict[str, int] = {}
+last_plans: dict[str, Plan] = {}
+"""What each session's latest request went out with. It serves while the child does not answer."""
+last_requests: dict[str, tuple[Any, object, dict[str, Any]]] = {}
+"""A weak reference to each session's agent, where its latest request went, and that request as Hermes made it."""
 uncovered: set[str] = set()
 """Sessions whose latest request we could not bring within the window."""
 
@@ -109,11 +273,13 @@ class Engine(ContextCompressor):  # type: ignore[misc]
     def update_from_response(self, usage: dict[str, Any]) -> None:
         self._has_shrunk = False
         super().update_from_response(usage)
-        child.ask("observe", self._session_id, usage=usage.get("prompt_tokens"))
+        cached = (usage.get("cache_read_tokens") or 0) + (usage.get("cache_write_tokens") or 0)
+        child.ask("observe", self._session_id, usage=usage.get("prompt_tokens"), cached=cached)
 
     def should_defer_preflight_to_real_usage(self, rough_tokens: int) -> bool:
         """Hermes's estimate is of the stored history, not of what is sent."""
-        return self._is_covered() or bool(super().should_defer_preflight_to_real_usage(rough_tokens))
+        is_patched = self._is_covered() or (child.is_down and self._session_id in last_plans)
+        return is_patched or bool(super().should_defer_preflight_to_real_usage(rough_tokens))
 
     def should_compress(self, prompt_tokens: int | None = None) -> bool:
         return bool(super().should_compress(prompt_tokens)) and not self._is_covered()
@@ -150,14 +316,22 @@ class Engine(ContextCompressor):  # type: ignore[misc]
 
 def on_request(request: dict[str, Any], session_id: str, model: str, api_mode: str, **_: Any) -> dict[str, Any] | None:
     parts = {key: request[key] for key in ("messages", "input", "system", "instructions", "tools") if key in request}
-    answer = child.ask("prepare", session_id, request=parts, model=model, api=api_mode, window=windows.get(model))
+    agent = _calling_agent(session_id)
+    _remember(last_requests, session_id, (agent and weakref.ref(agent), _route_of(agent), request))
+    facts = {"model": model, "api": api_mode, "window": windows.get(model), "repeats": agent is not None}
+    answer = child.ask("prepare", session_id, request=parts, **facts)
     (uncovered.discard if answer.get("fits") else uncovered.add)(session_id)
+    last = last_plans.pop(session_id, None)
     if "error" in answer:
-        child.tell(f"{answer['error']} Requests go out unchanged.")
-    if not (patches := answer.get("patches")):
+        plan = last.replayed_over(request) if last else None
+        child.tell(f"{answer['error']} Requests go out {'with the last valid plan' if plan else 'unchanged'}.")
+    else:
+        key = answer.get("key")
+        plan = Plan(key, list(request[key]), answer["patches"]) if key and answer["patches"] else None
+    if plan is None:
         return None
-    outgoing = [new for at, old in enumerate(request[answer["key"]]) for new in patches.get(str(at), [old])]
-    return {"request": {**request, answer["key"]: outgoing}, "source": NAME}
+    _remember(last_plans, session_id, plan)
+    return {"request": {**request, plan.key: _patched(request[plan.key], plan.patches)}, "source": NAME}
 
 
 def on_error(session_id: str = "", reason: str = "", **_: Any) -> None:

@@ -48,9 +48,12 @@ export class OpenCode {
     return ((await data(this.client.session.status()))[id]?.type ?? "idle") !== "idle";
   }
 
-  /** Turns OpenCode's own compaction off until `resumeOwnCompaction`. Never while a request might need it. */
-  async pauseOwnCompaction() {
-    const statuses = Object.values(await data(this.client.session.status()));
+  /**
+   * Turns OpenCode's own compaction off until `resumeOwnCompaction`, which is a moment later.
+   * A request of another session may need it just then, so that risk is taken only for a change of model.
+   */
+  async pauseOwnCompaction(isNewModel) {
+    const statuses = isNewModel ? [] : Object.values(await data(this.client.session.status()));
     if (this.#resume || statuses.some(({ type }) => type !== "idle")) return;
     const { config } = this;
     const { compaction } = config;
@@ -84,8 +87,9 @@ export class OpenCode {
 
   /** Passes on whatever a result holds for the person. */
   relay(result) {
-    for (const warning of result?.warnings ?? []) this.warn(warning);
-    if (result?.notice) this.toast(result.notice, "info", 8_000);
+    // Each toast replaces the one before it.
+    if (result?.warnings?.length) this.warn([result.notice, ...result.warnings].filter(Boolean).join("\n"));
+    else if (result?.notice) this.toast(result.notice, "info", 8_000);
     if (result?.log) this.#log("info", "request", result.log);
   }
 
@@ -96,7 +100,11 @@ export class OpenCode {
 
   toast(message, variant, duration) {
     this.print(`${TITLE}: ${message}`, process.stderr);
-    this.client.tui.showToast({ body: { title: TITLE, message, variant, duration } }).catch(() => {});
+    this.show({ title: TITLE, message, variant, duration });
+  }
+
+  show(body) {
+    this.client.tui.showToast({ body }).catch(() => {});
   }
 
   print(text, stream = process.stdout) {

@@ -1,16 +1,22 @@
-// OpenCode's hooks, each handed on to Python. A hook that throws fails the person's turn.
+// OpenCode 1's hooks, each handed on to Python. A hook that throws fails the person's turn.
 import { Bridge } from "./bridge.mjs";
+import { Handovers, PROGRESS_SHOWN } from "./handover.mjs";
 import installed from "./installed.mjs";
 import { OpenCode, data, modelOf, view } from "./opencode.mjs";
 import { AGENT, DEFINITION, Scratch } from "./scratch.mjs";
+import { setup } from "./v2-server.mjs";
 
 const COMMAND = "better-compact";
+const AFFINITY_HEADERS = ["x-session-affinity", "X-Session-Id"];
 const recall = { ...installed.recall, name: installed.recallName };
+
+const lastReplyIn = (messages) => messages.findLast(({ info }) => info.role === "assistant")?.info.id;
 
 async function server(context) {
   const opencode = new OpenCode(context);
   const { client, project } = opencode;
   const scratch = new Scratch(client);
+  const handovers = new Handovers();
   /**
    * For each session: its `model`, the `variants` by effort, whether its last request `reached` Python,
    * the idle `timer`, and whether OpenCode is `summarizing` it.
@@ -28,6 +34,14 @@ async function server(context) {
         const { model, variants } = state(request.session);
         return scratch.summarize(request, model, variants?.[request.effort] ?? undefined, signal);
       },
+      async repeat({ session, messages, progress }, signal) {
+        const last = handovers.requestAfter(session, lastReplyIn(messages));
+        const request = { session, messages: last ? [...last, messages.at(-1)] : messages };
+        const parent = await opencode.session(session);
+        opencode.print(progress, process.stderr);
+        const showProgress = () => opencode.show({ message: progress, variant: "info", duration: PROGRESS_SHOWN });
+        return handovers.write(session, signal, showProgress, (either) => scratch.repeat(request, parent, either));
+      },
     },
   });
 
@@ -44,6 +58,7 @@ async function server(context) {
 
   async function beforeRequest(messages, session) {
     const held = Object.assign(state(session), { model: modelOf(messages) });
+    handovers.expect(session);
     const facts = await opencode.facts(session, held.model);
     const { messages: outgoing, result } = await bridge.transform("prepare", facts, messages);
     Object.assign(held, { reached: Boolean(result), variants: result?.variants ?? held.variants });
@@ -51,7 +66,15 @@ async function server(context) {
     const prompt = result?.hide_recall && messages.findLast(({ info }) => info.role === "user");
     if (prompt) prompt.info.tools = { ...prompt.info.tools, [recall.name]: false };
     scratch.sweep((sessions) => bridge.call("leftovers", { sessions }));
+    handovers.remember(session, lastReplyIn(outgoing), [...outgoing]);
     return outgoing;
+  }
+
+  async function beforeScratchRequest(messages, session) {
+    const request = scratch.requests.get(session);
+    if (messages.length > 1) await scratch.stop(session);
+    if (request.tools) messages[0].info.tools = request.tools;
+    return request.messages ?? messages;
   }
 
   async function beforeNativeSummary(messages, session) {
@@ -107,7 +130,7 @@ async function server(context) {
       opencode.config = config;
       (config.agent ??= {})[AGENT] = { ...DEFINITION };
       const started = await bridge.call("start", { project }, { deadline: 10_000 }).catch(() => ({ commands: true }));
-      const description = "Compact now, or: context, stats, preset, max-tokens, pin, unpin, help";
+      const description = installed.commandDescription;
       if (started.commands) (config.command ??= {})[COMMAND] = { template: "Better Compact", description };
     }),
 
@@ -117,14 +140,18 @@ async function server(context) {
       // The request that follows reports any failure.
       const result = await bridge.call("prompt", facts).catch(() => {});
       opencode.relay(result);
-      if (result?.goes_first) await opencode.pauseOwnCompaction();
+      const before = states.get(sessionID)?.model;
+      const isNewModel = before && ["providerID", "modelID"].some((key) => before[key] !== message.model[key]);
+      if (result?.goes_first) await opencode.pauseOwnCompaction(isNewModel);
     }),
 
     "experimental.chat.messages.transform": safely(async (_, { messages }) => {
       opencode.resumeOwnCompaction();
       const session = messages[0]?.info.sessionID;
-      if (!session || scratch.requests.has(session) || messages[0].info.agent === AGENT) return;
-      const outgoing = await (state(session).summarizing ? beforeNativeSummary : beforeRequest)(messages, session);
+      const isScratch = scratch.requests.has(session);
+      if (!session || (!isScratch && messages[0].info.agent === AGENT)) return;
+      const before = isScratch ? beforeScratchRequest : state(session).summarizing ? beforeNativeSummary : beforeRequest;
+      const outgoing = await before(messages, session);
       // OpenCode ignores a new array.
       if (outgoing === messages) return;
       messages.length = 0;
@@ -132,10 +159,7 @@ async function server(context) {
     }),
 
     async "experimental.session.compacting"({ sessionID }, output) {
-      if (scratch.requests.has(sessionID)) {
-        scratch.requests.get(sessionID).overflowed = true;
-        throw new Error("A scratch session is never compacted.");
-      }
+      if (scratch.requests.has(sessionID)) await scratch.stop(sessionID);
       // The transform hook is called next, with nothing to tell it from a request.
       state(sessionID).summarizing = true;
       await safely(async () => {
@@ -157,10 +181,32 @@ async function server(context) {
       const request = scratch.requests.get(sessionID);
       request?.signal.throwIfAborted();
       if (request && output.maxOutputTokens > request.max_tokens) output.maxOutputTokens = request.max_tokens;
+      // OpenAI finds a cache by a key, which OpenCode takes from the session's id.
+      for (const [name, value] of Object.entries(request?.messages ? output.options : {})) {
+        if (value === sessionID) output.options[name] = request.session;
+      }
+    },
+
+    async "chat.headers"({ sessionID, model }, { headers }) {
+      const request = scratch.requests.get(sessionID);
+      if (!request?.messages) return;
+      // A gateway sends each session to the machine that has its cache.
+      const own = model.providerID.startsWith("opencode") ? ["x-opencode-session"] : AFFINITY_HEADERS;
+      const others = Object.keys(headers).filter((name) => headers[name] === sessionID);
+      for (const name of ["x-opencode-session-id", ...own, ...others]) headers[name] = request.session;
+    },
+
+    async "tool.execute.before"({ sessionID }) {
+      const request = scratch.requests.get(sessionID);
+      if (!request) return;
+      request.hasCalled = true;
+      request.stop();
+      throw new Error("A hand-over note runs no tool.");
     },
 
     async "command.execute.before"({ command, sessionID, arguments: words }) {
       if (command !== COMMAND) return;
+      handovers.expect(sessionID);
       const { text } = await withHistory("command", sessionID, { arguments: words }).catch((error) => ({
         text: `Better Compact failed: ${error.message}`,
       }));
@@ -171,9 +217,11 @@ async function server(context) {
 
     event: safely(async ({ event: { type, properties } }) => {
       const session = properties?.sessionID ?? properties?.info?.id;
+      const status = type === "session.status" && properties.status.type;
+      if (status === "idle") handovers.cancel(session);
       if (!states.has(session)) return;
-      if (type === "session.status" || type === "session.deleted") clearTimeout(states.get(session).timer);
-      if (type === "session.status" && properties.status.type === "idle") {
+      if (status || type === "session.deleted") clearTimeout(states.get(session).timer);
+      if (status === "idle") {
         state(session).summarizing = false;
         await whileIdle(session);
       } else if (type === "session.deleted") {
@@ -213,4 +261,5 @@ async function server(context) {
   };
 }
 
-export default { id: "better-compact", server };
+// Version 1 calls `server`, and version 2 calls `setup`.
+export default { id: "better-compact", server, setup };

@@ -1,8 +1,8 @@
-// /better-compact-settings, and the status line. Python supplies the rows and the words, and saves each change.
-import { createElement, insert, setProp } from "@opentui/solid";
-import { createEffect, createSignal, onCleanup } from "solid-js";
+// OpenCode 1's /better-compact-settings and status line. Python supplies the words, and saves each change.
 import { Bridge } from "./bridge.mjs";
 import installed from "./installed.mjs";
+import { isForANote } from "./scratch.mjs";
+import { statusLine } from "./status-line.mjs";
 
 const TITLE = "Better Compact";
 
@@ -35,38 +35,27 @@ async function tui(api) {
     );
   }
 
-  function statusLine() {
-    const [line, setLine] = createSignal("");
-    createEffect(() => {
-      const session = api.route.current.params?.sessionID;
-      // Read here, so that each reply draws the line again.
-      const reply = session && api.state.session.messages(session).findLast(({ role }) => role === "assistant");
-      if (!reply) return setLine("");
-      if (!reply.time.completed) return;
-      const known = api.state.provider.find(({ id }) => id === reply.providerID)?.models[reply.modelID];
-      const model = { provider: reply.providerID, id: reply.modelID, name: known?.api?.id, sdk: known?.api?.npm };
-      Object.assign(model, { limit: known?.limit, cacheTtl: known?.options?.cacheControl?.ttl });
-      let timer;
-      let isCurrent = true;
-      async function draw() {
-        const { status, redraw } = await ask("glance", { session, model }).catch(() => ({}));
-        if (!isCurrent) return;
-        setLine(status ?? "");
-        // A cut can come after the cache has expired.
-        timer = setTimeout(draw, (redraw ?? 60) * 1000).unref();
-      }
-      draw();
-      onCleanup(() => ((isCurrent = false), clearTimeout(timer)));
-    });
-    const text = createElement("text");
-    setProp(text, "fg", api.theme.current.textMuted);
-    setProp(text, "marginLeft", 2);
-    createEffect(() => setProp(text, "visible", Boolean(line())));
-    insert(text, line);
-    return text;
+  function latestReply() {
+    const session = api.route.current.params?.sessionID;
+    const reply = session && api.state.session.messages(session).findLast(({ role }) => role === "assistant");
+    if (!reply) return;
+    const known = api.state.provider.find(({ id }) => id === reply.providerID)?.models[reply.modelID];
+    const model = { provider: reply.providerID, id: reply.modelID, name: known?.api?.id, sdk: known?.api?.npm };
+    Object.assign(model, { limit: known?.limit, cacheTtl: known?.options?.cacheControl?.ttl });
+    return { isComplete: Boolean(reply.time.completed), glance: () => ask("glance", { session, model }) };
   }
 
-  api.slots.register({ slots: { app_bottom: statusLine } });
+  // OpenCode listens for Escape only during a run, and a command is not one.
+  api.event.on("session.created", ({ properties: { info } }) => {
+    const sessionID = info.parentID;
+    if (!isForANote(info) || sessionID !== api.route.current.params?.sessionID) return;
+    if ((api.state.session.status(sessionID)?.type ?? "idle") !== "idle") return;
+    const escape = { key: "escape", cmd: () => void api.client.session.abort({ sessionID }).catch(complain) };
+    const unbind = api.keymap.registerLayer({ bindings: [escape] });
+    const off = api.event.on("session.deleted", ({ properties }) => properties.info.id === info.id && (unbind(), off()));
+  });
+
+  api.slots.register({ slots: { app_bottom: () => statusLine(api.theme.current.textMuted, latestReply) } });
   const command = { namespace: "palette", name: "better-compact.settings", slashName: "better-compact-settings" };
   const title = `${TITLE} settings`;
   api.keymap.registerLayer({ commands: [{ ...command, title, run: () => void showList().catch(complain) }] });

@@ -2,7 +2,6 @@
 import { getSettingsListTheme } from "@earendil-works/pi-coding-agent";
 import { SettingsList } from "@earendil-works/pi-tui";
 import { companionOf } from "./companion.mjs";
-import { cacheEntries } from "./idle.mjs";
 import installed from "./installed.mjs";
 
 /** `run` returns the text to show. */
@@ -29,18 +28,10 @@ export function addCommand(api, name, description, run, choices = []) {
 export const saving = (name) => async (companion, value) => (await companion.call("save", { name, value })).text;
 
 export function addCommands(api) {
-  const compact = async (companion, instructions) => (await companion.compact({ instructions })).text;
-  const report = async (companion, _, ctx) => (await companion.ask("report", { entries: cacheEntries(ctx) })).text;
-  const pinning = (keep) => async (companion, name) => (await companion.call("pin", { name, keep })).text;
-  const presets = ["auto", "light", "moderate", "max", "custom"];
-  const caps = ["off", "100k", "150k", "200k", "400k"];
-  addCommand(api, "better-compact", "Compact now, losing nothing. Words after it say what to keep", compact);
-  addCommand(api, "better-compact-report", "Show the context, the plan and the cache", report);
-  addCommand(api, "better-compact-preset", "Choose when and how deeply to compact", saving("preset"), presets);
-  addCommand(api, "better-compact-max-tokens", "Cap the context, in tokens", saving("max_tokens"), caps);
-  addCommand(api, "better-compact-pin", "Keep a ref or a file in view through every cut", pinning(true));
-  addCommand(api, "better-compact-unpin", "Let a pinned ref or file go", pinning(false));
-  addCommand(api, "better-compact-settings", "Change Better Compact's settings", settings);
+  for (const { name, typed, about, choices } of installed.commands) {
+    const run = async (companion, words) => (await companion.command(name, words)).text;
+    addCommand(api, typed, about, name === "settings" ? settings : run, choices);
+  }
 }
 
 export function addRecallTool(api) {
@@ -69,10 +60,17 @@ async function settings(companion, _, ctx) {
     const undo = async (error) => {
       companion.say(`Better Compact: ${error.message}`, "error");
       const stored = await companion.call("settings").catch(() => ({ rows: [] }));
-      for (const row of stored.rows) list.updateValue(row.id, row.currentValue);
+      for (const row of stored.rows) list.updateValue(row.name, row.text);
       tui.requestRender();
     };
-    const list = new SettingsList(rows, rows.length, getSettingsListTheme(), change, () => done());
+    const items = rows.map(({ name, title, about, text, choices, steps }) => ({
+      id: name,
+      label: title,
+      description: about,
+      currentValue: text,
+      values: [...choices, ...steps],
+    }));
+    const list = new SettingsList(items, items.length, getSettingsListTheme(), change, () => done());
     return {
       render: (width) => [theme.fg("accent", theme.bold("Better Compact".slice(0, width))), "", ...list.render(width)],
       invalidate: () => list.invalidate(),

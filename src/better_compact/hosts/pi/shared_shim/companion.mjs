@@ -2,6 +2,7 @@
 import { Bridge } from "./bridge.mjs";
 import { cacheEntries, IdleWatch } from "./idle.mjs";
 import installed from "./installed.mjs";
+import { LastRequest, writeNote } from "./note.mjs";
 
 const LONG_DEADLINE = 90_000;
 
@@ -18,8 +19,12 @@ function sharedBridge() {
     const companion = serving(params.session);
     return companion.host[name](companion.ctx, params, signal);
   };
+  const repeat = (request, signal) => {
+    const { ctx, host } = serving(request.session);
+    return writeNote(ctx, request.progress, signal, (either) => host.repeat(ctx, request, either));
+  };
   return (shared.bridge ??= new Bridge(installed, {
-    handlers: { summarize: relay("summarize"), recordedRefs: relay("recordedRefs") },
+    handlers: { summarize: relay("summarize"), recordedRefs: relay("recordedRefs"), repeat },
     onProblem: (text, { session }, error) => serving(session)?.failed(error, text),
     view: withoutDetails,
   }));
@@ -30,11 +35,14 @@ export class Companion {
   ctx = null;
   session = null;
   idle = new IdleWatch(this);
+  lastRequest = new LastRequest();
   #manager;
   #redraw;
   #told = new Set();
+  /** The sessions that Python has heard of, and that the host does not save. */
+  #unsaved = new Set();
 
-  /** `host` holds the differences: `facts`, `history`, `summarize`, `returnToEditor`, `failRun`, `noted`. */
+  /** `host` holds the differences: `facts`, `history`, `summarize`, `repeat`, `returnToEditor`, `failRun`, `noted`. */
   constructor(api, host) {
     this.api = api;
     this.host = host;
@@ -47,20 +55,30 @@ export class Companion {
     this.isMain ??= shared.companions.size === 0;
     this.idle.stop();
     if (this.session) sharedBridge().forget(this.session);
+    if (this.session !== ctx.sessionManager.getSessionId()) this.#endUnsaved();
     shared.companions.set((this.#manager = ctx.sessionManager), this);
     this.ctx = ctx;
     this.session = ctx.sessionManager.getSessionId();
     return true;
   }
 
-  close() {
+  /** After a reload the same session opens again. */
+  async close({ reason } = {}) {
     if (!this.ctx) return;
     clearTimeout(this.#redraw);
     this.idle.stop();
     shared.companions.delete(this.#manager);
     sharedBridge().forget(this.session);
-    if (!shared.companions.size) sharedBridge().close();
     this.ctx = this.session = null;
+    if (this.#unsaved.size && reason !== "reload") await this.#endUnsaved();
+    if (!shared.companions.size) sharedBridge().close();
+  }
+
+  /** Python erases their archives. If it cannot now, it does at its next start. */
+  #endUnsaved() {
+    const ending = [...this.#unsaved].map((session) => sharedBridge().call("end", { session }));
+    this.#unsaved.clear();
+    return Promise.allSettled(ending);
   }
 
   /** Returns the handler as it was registered. */
@@ -80,21 +98,33 @@ export class Companion {
     return this.#show(await sharedBridge().sync(method, this.#params(params), history, options));
   }
 
+  /** After an `ask` that was answered with patches. */
+  patchedHistory() {
+    return sharedBridge().patched(this.session, this.host.history(this.ctx));
+  }
+
   async prepare(messages, params) {
     const options = { signal: this.ctx.signal };
     const outgoing = await sharedBridge().transform("prepare", this.#params(params), messages, options);
     this.#show(outgoing.result);
+    if (this.ctx && !this.ctx.isIdle()) this.lastRequest.expect();
     return outgoing;
   }
 
-  compact(params) {
-    return this.ask("compact", params, params.idle ? {} : { deadline: LONG_DEADLINE });
+  /** Cuts if the cache has expired. */
+  compact() {
+    return this.ask("compact");
+  }
+
+  command(name, words) {
+    return this.ask("command", { name, arguments: words, busy: !this.ctx.isIdle() }, { deadline: LONG_DEADLINE });
   }
 
   /** After the session, its branch or its model has changed. */
   refresh() {
+    this.lastRequest.forget();
     if (!this.ctx?.hasUI) return;
-    this.ask("status", { entries: cacheEntries(this.ctx) }).catch((error) => this.failed(error));
+    this.ask("status").catch((error) => this.failed(error));
     this.idle.check("opened");
   }
 
@@ -135,21 +165,26 @@ export class Companion {
   /** Counts the cache's time down. A failure is told by the next call that matters. */
   async #glance() {
     try {
-      this.#show(await this.call("glance", { entries: cacheEntries(this.ctx) }));
+      this.#show(await this.call("glance"));
     } catch {}
   }
 
   #params(more) {
     const { cwd, model, sessionManager } = this.ctx;
-    const { provider, id, contextWindow, promptCache } = model ?? {};
+    const { api, provider, id, contextWindow, promptCache } = model ?? {};
+    // Some ways of branching change the id and fire no event.
+    this.session = sessionManager.getSessionId();
+    const source = sessionManager.getSessionFile();
+    if (!source) this.#unsaved.add(this.session);
     return {
-      // Some ways of branching change the id and fire no event.
-      session: (this.session = sessionManager.getSessionId()),
-      source: sessionManager.getSessionFile(),
+      session: this.session,
+      source,
+      isUnsaved: !source,
       project: cwd,
       now: Date.now(),
       printing: !this.ctx.hasUI,
-      model: { provider, id, contextWindow, promptCache },
+      model: { api, provider, id, contextWindow, promptCache },
+      entries: cacheEntries(this.ctx),
       ...this.host.facts(this.ctx),
       ...more,
     };

@@ -1,9 +1,12 @@
 // Asks Python whether the cache has expired: on a timer while the session is idle, and before a message.
 
-/** Every reply and refresh, on any branch, without its content. */
-export function cacheEntries(ctx) {
-  return ctx.sessionManager
-    .getEntries()
+/** The replies and refreshes, on any branch, from this model's last good reply on. They lack their content. */
+export function cacheEntries({ sessionManager, model: current }) {
+  const entries = sessionManager.getEntries();
+  const isLastUse = ({ message: { role, provider, model, stopReason } = {} }) =>
+    role === "assistant" && provider === current?.provider && model === current?.id && stopReason !== "error";
+  return entries
+    .slice(Math.max(entries.findLastIndex(isLastUse), 0))
     .filter((entry) => entry.type === "usage" || entry.message?.role === "assistant")
     .map((entry) => {
       const { role, kind, provider, model, stopReason, timestamp } = entry.message ?? entry;
@@ -35,7 +38,7 @@ export class IdleWatch {
       const { compact, wait } = await this.#ask(moment, this.#isBusy());
       if (round !== this.#round) return;
       if (compact && this.#isBusy()) await this.check();
-      else if (compact) companion.say((await companion.compact({ idle: true })).text);
+      else if (compact) companion.say((await companion.compact()).text);
       else if (wait !== null) this.#timer = setTimeout(() => this.check(), wait * 1000).unref();
     } catch (error) {
       if (round === this.#round) companion.failed(error, `Idle compaction failed. ${error.message}`);
@@ -49,7 +52,7 @@ export class IdleWatch {
     const due = await this.#ask("message", joinsRun).catch(() => null);
     if (!due?.compact) return null;
     try {
-      companion.say((await companion.compact({ idle: true })).text);
+      companion.say((await companion.compact()).text);
       return null;
     } catch (error) {
       return error;
@@ -79,7 +82,7 @@ export class IdleWatch {
   }
 
   #ask(moment, busy) {
-    return this.#companion.call("idle", { moment, busy, entries: cacheEntries(this.#companion.ctx) });
+    return this.#companion.call("idle", { moment, busy });
   }
 
   #isBusy() {

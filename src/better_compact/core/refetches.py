@@ -1,0 +1,198 @@
+"""Finds what the agent fetched again because a cut had removed it.
+
+A call is judged by the lines that it brought back, so that a `cat` after a `Read` counts, whatever the host's tools.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from better_compact.core.actions import Verb
+from better_compact.core.history import History, Item, Kind
+from better_compact.core.ledger import Refetched
+from better_compact.core.refs import REF
+from better_compact.core.text import base_name
+
+_LINES_SAMPLED, _LINES_TO_A_PROBE = 16, 4
+_SHORTEST_LINE, _LONGEST_LINE = 10, 200
+_FEWEST_CHARACTERS = 200
+"""Less than this from another call is a coincidence, such as a heading that many commands print."""
+_MANY_TOKENS = 1_000
+"""So much of the removed text makes a refetch, even where most of the result is new."""
+_MOST_SEARCHED = 1_500_000
+"""Characters of removed text, newest first. It bounds the time that one result takes."""
+
+_LINE_PREFIX = re.compile(r"\s*(?:(?:[\w./@-]{1,200}\.\w{1,8}[:-])?\d{1,7}(?:→|\t|[:|-]))?[+-]?\s*")
+"""What a read, a search or a diff puts before a file's line."""
+_BEFORE_THE_RESULT = re.compile(r"\n--- (result|error) ---\n")
+_OUR_TOOL = re.compile(r"recall|.*better[-_]compact.*(?:recall|search)")
+_OUR_COMMAND = re.compile(r"better[-_]compact\w*(?: |_+|\.)(?:recall|search)\b")
+_REFUSED_AS_UNREAD = re.compile(r"(?:not|n't|never)(?: yet)?(?: been)? read\b|must (?:first )?read\b", re.IGNORECASE)
+
+
+class Way(StrEnum):
+    READ = "read"
+    COMMAND = "command"
+    RECALL = "recall"
+    SEARCH = "search of the archive"
+    REFUSED_EDIT = "edit refused as unread"
+
+
+class Refetch(NamedTuple):
+    item: int
+    way: Way
+    tokens: int
+    """The estimated size of the call and of what it brought back."""
+
+
+class Removed(NamedTuple):
+    """A call that is out of view, in the words that the archive holds."""
+
+    call: str
+    output: str
+    failed: bool = False
+    """Whether the host flagged its result as an error."""
+
+    @classmethod
+    def of(cls, item: Item) -> "Removed":
+        return cls(item.part.content, item.body.content, item.body.failed)
+
+    @classmethod
+    def archived_as(cls, content: str) -> "Removed | None":
+        """From an item's `content`. None for an item that is no call."""
+        call, *result = _BEFORE_THE_RESULT.split(content, maxsplit=1)
+        return cls(call, result[1], failed=result[0] == "error") if result else None
+
+
+def find_refetches(
+    history: History,
+    start: int,
+    removed: Callable[[], Sequence[Removed]],
+    *,
+    hidden: Collection[int] = (),
+    transcript: str = "",
+) -> list[Refetch]:
+    """The refetches among the items from `start` on, all of which must have come after the cut.
+
+    `removed` gives what the cuts took, oldest first, and is asked only where a call may have brought some back.
+    `hidden` are the items of `history` that a plan keeps out of view, and `transcript` names the archive's file.
+    """
+    search = _Search(history, removed, hidden, transcript)
+    calls = (index for index in range(start, len(history.items)) if history.items[index].result)
+    return list(filter(None, map(search.refetch_at, calls)))
+
+
+def tally(history: History, refetches: Sequence[Refetch], scale: float = 1.0) -> Refetched:
+    """A step that did nothing but fetch again took a request that the host alone would not have made."""
+    found = {refetch.item for refetch in refetches}
+    steps = {step for index in found if (step := history.items[index].step) is not None}
+    requests = sum(
+        all(index in found for index in history.steps[step] if history.items[index].kind is Kind.CALL) for step in steps
+    )
+    return Refetched(len(refetches), round(scale * sum(refetch.tokens for refetch in refetches)), requests)
+
+
+class _Search:
+    def __init__(
+        self, history: History, removed: Callable[[], Sequence[Removed]], hidden: Collection[int], transcript: str
+    ) -> None:
+        self._items, self._ask_for_removed = history.items, removed
+        self._hidden, self._transcript = hidden, transcript
+
+    @cached_property
+    def _removed(self) -> list[Removed]:
+        newest, room = [], _MOST_SEARCHED
+        for each in reversed(self._ask_for_removed()):
+            if room > 0:
+                newest.append(each)
+                room -= len(each.call) + len(each.output)
+        return newest
+
+    def refetch_at(self, index: int) -> Refetch | None:
+        item = self._items[index]
+        if way := self._way_into_the_archive(item):
+            return Refetch(index, way, item.tokens)
+        if item.action.verb is Verb.EDIT:
+            return Refetch(index, Way.REFUSED_EDIT, item.tokens) if self._was_refused_as_unread(item) else None
+        if item.action.verb not in (Verb.READ, Verb.SEARCH, Verb.RUN, Verb.TEST, Verb.OTHER, Verb.SKILL):
+            return None
+        if item.action.quotes_person or item.action.changes or (item.failed and item.action.verb is not Verb.TEST):
+            return None
+        if not (share := self._share_brought_back(index)) or self._checks_a_change(index):
+            return None
+        way = Way.READ if item.action.verb in (Verb.READ, Verb.SKILL) else Way.COMMAND
+        return Refetch(index, way, item.part.tokens + round(item.body.tokens * share))
+
+    def _way_into_the_archive(self, item: Item) -> Way | None:
+        if item.action.verb in (Verb.EDIT, Verb.DELEGATE, Verb.TODO, Verb.PLAN, Verb.REPLY):
+            return None
+        call = item.part.content
+        if _OUR_TOOL.fullmatch(item.part.name) or (item.action.verb is not Verb.SEARCH and _OUR_COMMAND.search(call)):
+            return Way.RECALL if REF.search(call) else Way.SEARCH
+        return Way.SEARCH if self._transcript and f"{self._transcript}.txt" in call else None
+
+    def _was_refused_as_unread(self, item: Item) -> bool:
+        """The host refuses an edit of a file that was never read, too. That is no fault of a cut."""
+        return bool(
+            item.failed and _REFUSED_AS_UNREAD.search(item.body.text, 0, 500) and self._about(item.action.paths)
+        )
+
+    def _about(self, paths: Iterable[str]) -> list[Removed]:
+        """The removed calls that name one of these files."""
+        names = "|".join(re.escape(base_name(path)) for path in paths)
+        naming = re.compile(rf"(?<![\w.-])(?:{names})(?![\w-]|\.\w)")
+        return [each for each in self._removed if naming.search(each.call)] if names else []
+
+    def _share_brought_back(self, index: int) -> float:
+        """The share of the result that had been removed and was nowhere in view. It is 0 where that is too little."""
+        item = self._items[index]
+        is_read = item.action.verb is Verb.READ
+        # Two files can have many lines in common.
+        sources = self._about(item.action.paths) if is_read and item.action.paths else self._removed
+        if not sources:
+            return 0
+        whole, lines = Removed.of(item), _sampled_lines(item.body.text)
+        if not lines or item.body.attachments:
+            looks = item.action.verb in (Verb.READ, Verb.SEARCH)
+            return float(looks and whole in sources and whole not in self._in_view(index))
+        removed = _text_of(sources)
+        # Most results are new, and a few of their lines show that.
+        if not any(line in removed for line in lines[::_LINES_TO_A_PROBE]):
+            return 0
+        in_view = _text_of(self._in_view(index))
+        back = [line for line in lines if line in removed and line not in in_view]
+        share = len(back) / len(lines)
+        if share * item.body.tokens >= _MANY_TOKENS:
+            return share
+        is_telling = share * len(item.body.text) >= _FEWEST_CHARACTERS or is_read or whole in sources
+        return share if share >= 0.5 and is_telling else 0
+
+    def _in_view(self, stop: int) -> list[Removed]:
+        shown = (item for index, item in enumerate(self._items[:stop]) if item.result and index not in self._hidden)
+        return list(map(Removed.of, shown))
+
+    def _checks_a_change(self, index: int) -> bool:
+        """A test, or a command that the agent runs time and again, would have been run anew without the cut too."""
+        item = self._items[index]
+        if item.action.verb in (Verb.READ, Verb.SEARCH, Verb.SKILL):
+            return False
+        command = item.action.subject or item.part.content
+        if sum(f"{command}\n" in f"{each.call}\n" for each in self._removed) > 1:
+            return True
+        shown = (each for at, each in enumerate(self._items[:index]) if at not in self._hidden)
+        return item.action.verb is Verb.TEST and any(each.action.changes for each in shown)
+
+
+def _sampled_lines(text: str) -> list[str]:
+    """Lines from all over the text that are long enough to be told from others."""
+    lines = [line for line in text.split("\n") if len(line) >= _SHORTEST_LINE]
+    spread = lines[:: max(len(lines) // _LINES_SAMPLED, 1)]
+    bare = (_LINE_PREFIX.sub("", line[:_LONGEST_LINE], count=1).rstrip() for line in spread)
+    return list(dict.fromkeys(line for line in bare if len(line) >= _SHORTEST_LINE))
+
+
+def _text_of(calls: Iterable[Removed]) -> str:
+    """A call's own text counts too, since it holds what an edit wrote."""
+    return "\n".join(piece for call in calls for piece in (call.call, call.output))

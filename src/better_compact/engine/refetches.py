@@ -1,0 +1,103 @@
+"""Finds the refetches since a session's last cut, whether its plan is replayed or was written into the history."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from better_compact.core import markup
+from better_compact.core.history import History, Item, Kind
+from better_compact.core.ledger import Cut
+from better_compact.core.markup import NOTICE_TOPIC
+from better_compact.core.plan import Plan
+from better_compact.core.refetches import Refetch, Removed, find_refetches
+from better_compact.core.refs import REF
+from better_compact.engine.session_archive import Originals
+from better_compact.store import Store, key_of
+from better_compact.store.lineage import text_within
+
+_MOST_FETCHED = 500
+_LEADS_TO_A_LIST = re.compile(r"\S+ (?:list of |record: |event: )")
+
+
+def refetches_since_last_cut(store: Store, session: str, history: History, plan: Plan | None) -> list[Refetch]:
+    """`plan` is the one in force. With none, the last cut is the one whose stubs and records the history holds."""
+    cuts = store.ledger.cuts(session)
+    return refetches_since(cuts[-1] if cuts else None, store, session, history, plan) if cuts or plan else []
+
+
+def refetches_since(
+    cut: Cut | None, store: Store, session: str, history: History, plan: Plan | None, start: int = 0
+) -> list[Refetch]:
+    """The items before `start` have been judged already."""
+    items = history.items
+    if plan:
+        start = start or _after(cut, history, plan.tail)
+        hidden = _hidden_by(plan, history) if any(item.result for item in items[start:]) else set()
+        return find_refetches(
+            history,
+            start,
+            lambda: [Removed.of(items[index]) for index in sorted(hidden) if items[index].result],
+            hidden=hidden,
+            transcript=key_of(session),
+        )
+    if not history.notice:
+        return []
+    text_of = partial(text_within, store, scope=[key_of(session)])
+    originals = Originals(text_of)
+
+    def removed() -> list[Removed]:
+        calls: list[Removed] = []
+        for item in (originals(items[index]) for index in reversed(ours)):
+            most = _MOST_FETCHED - len(calls)
+            calls += [Removed.of(item)] if item.result else reversed(calls_behind(item.part.text, text_of, most=most))
+        return calls[::-1]
+
+    ours = [index for index, item in enumerate(items) if _is_a_note(item) or originals(item) is not item]
+    return find_refetches(
+        history,
+        start or _after(cut, history, ours[-1]),
+        removed,
+        transcript=key_of(session),
+    )
+
+
+def newest_call(history: History) -> str:
+    """A cut records this, since the calls up to it were made before the agent lost anything."""
+    return next((item.ref for item in reversed(history.items) if item.result), "")
+
+
+def _after(cut: Cut | None, history: History, tail: int) -> int:
+    items = history.items
+    marks = (index for index in range(tail, len(items)) if cut and items[index].ref == cut.newest_call)
+    return next(marks, tail - 1) + 1
+
+
+def _hidden_by(plan: Plan, history: History) -> set[int]:
+    """A stub leaves in view what its call wrote."""
+    stubbed = (edit.item for edit in plan.edits if edit.text is None or not history.items[edit.item].action.edits)
+    return {*stubbed, *(index for fold in plan.folds for index in fold.items)}
+
+
+def _is_a_note(item: Item) -> bool:
+    is_a_record = item.kind in (Kind.RECORD, Kind.EVENT) and bool(markup.record_refs(item.part.text))
+    return is_a_record or item.part.name == NOTICE_TOPIC
+
+
+def calls_behind(
+    note: str, text_of: Callable[[str], str | None], naming: str = "", most: int = _MOST_FETCHED
+) -> list[Removed]:
+    """The newest calls that a record stands for, oldest first. Its ref lists them, and lists earlier records.
+
+    With `naming`, only the calls whose line in such a list holds that text are read.
+    """
+    calls, waiting = list[Removed](), markup.record_refs(note)
+    while waiting and len(calls) < most:
+        text = text_of(waiting.pop()) or ""
+        if REF.match(text):
+            lines = (line for line in text.split("\n") if naming in line.lower() or _LEADS_TO_A_LIST.match(line))
+            waiting += (found[0] for found in map(REF.match, lines) if found)
+        elif call := Removed.archived_as(text):
+            calls.append(call)
+        else:
+            waiting += markup.record_refs(text)
+    return calls[::-1]

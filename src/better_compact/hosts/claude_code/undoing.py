@@ -1,0 +1,68 @@
+"""Finds the conversation as it would stand without the last cut. The file keeps all the lines that a cut replaced."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from better_compact.errors import InvalidInput
+from better_compact.formats import Conversation, Message
+from better_compact.hosts.claude_code.format import FORMAT
+from better_compact.hosts.claude_code.grafting import our_blocks
+from better_compact.hosts.claude_code.replacement import unquoted
+from better_compact.hosts.claude_code.tree import Tree
+from better_compact.hosts.claude_code.view import View, is_dialogue
+
+_OUT_OF_REACH = (
+    "The last cut was made in place on the closed file, or the file no longer has what came before it. Nothing was "
+    "changed. To undo every cut, quit and run `better-compact restore` with this session's id."
+)
+
+
+def without_last_cut(view: View | None) -> View:
+    """With all the turns since. Raises InvalidInput where there is no such cut."""
+    if view is None or view.file is None:
+        raise InvalidInput("Claude Code has saved nothing of this session, so there is no cut to take back.")
+    if not (notice := view.conversation.history.notice):
+        raise InvalidInput("This session has no cut to take back.")
+    lines = _back_to_before(notice, view.lines, view.file.with_origin().tree)
+    lines, listed = _with_rows(lines, view)
+    whole = replace(view, conversation=Conversation(FORMAT, unquoted(lines)), lines=lines, listed=listed)
+    if whole.tokens <= view.tokens:
+        raise InvalidInput(_OUT_OF_REACH)
+    return whole
+
+
+def _back_to_before(notice: str, lines: Sequence[Message], tree: Tree) -> list[Message]:
+    """An undo repeats the notice of the cut that it goes back to, so the oldest block with that notice is the cut."""
+    entries = tree.entries
+    blocks = {entries[block[0]]["uuid"]: [entries[at] for at in block] for block in our_blocks(tree)}
+    cuts = {uuid for uuid, block in blocks.items() if Conversation(FORMAT, unquoted(block)).history.notice == notice}
+    since: list[Message] = []
+    found = None
+    while cuts and lines and (block := blocks.pop(boundary := lines[0]["uuid"], None)):
+        at = tree.line_of[boundary]
+        earlier, ended = Tree(entries[:at]), tree.before_boundary(at)
+        leaf = None if ended is None else earlier.line_of.get(entries[ended]["uuid"])
+        before = [entries[line] for line in earlier.branch(leaf)]
+        known = {line["uuid"] for line in (*before, *block)}
+        since[:0] = (line for line in lines if line["uuid"] not in known)
+        if boundary in cuts and before:
+            found = [*before, *since]
+        cuts.discard(boundary)
+        lines = before
+    if found is None:
+        raise InvalidInput(_OUT_OF_REACH)
+    return found
+
+
+def _with_rows(lines: list[Message], view: View) -> tuple[list[Message], frozenset[str]]:
+    """A line that the host holds only as a copy takes the copy's uuid, so that it can stay a message."""
+    copies = {line["copyOf"]: line for line in view.lines if "copyOf" in line}
+    lines = [copy if (copy := copies.get(line["uuid"])) and _said(copy) == _said(line) else line for line in lines]
+    # A reply whose result the cut has shortened must be quoted with it, so only what follows that can stay.
+    gone = (at for at, line in enumerate(lines) if line["uuid"] not in view.listed and is_dialogue(line))
+    staying = {line["uuid"] for line in lines[max(gone, default=-1) + 1 :]}
+    return lines, view.listed & staying
+
+
+def _said(line: Message) -> list[str]:
+    return [part.content for part in FORMAT.parts(line)]
