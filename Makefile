@@ -2,16 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint hosts bench docs
+.PHONY: demo test extended quick lint wheels hosts hosts-latest bench docs
 
 demo: $(VENV)/.installed
 	@$(BIN)/better-compact demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n auto --dist worksteal -m "not extended"
+
+extended: $(VENV)/.dev-installed
+	$(BIN)/pytest -n auto --dist worksteal -m extended
 
 quick: $(VENV)/.dev-installed
-	$(BIN)/pytest -n auto --dist worksteal -m "not host"
+	$(BIN)/pytest -n auto --dist worksteal -m "not host and not extended"
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
@@ -19,12 +22,21 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+wheels: $(VENV)/.dev-installed
+	scripts/check-wheels $(BIN)/uv
+
 hosts:
 	scripts/install-hosts
 
+# A host that does not install fails its test below, and the others are still tried.
+hosts-latest: $(VENV)/.dev-installed
+	for host in claude pi omp opencode opencode2 codex hermes; do scripts/install-hosts --latest $$host || true; done
+	BETTER_COMPACT_TEST_HOSTS=.hosts-latest BETTER_COMPACT_REQUIRE_HOSTS=1 $(BIN)/pytest -v \
+		tests/hosts/test_recall.py tests/hosts/test_loading.py
+
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/write_commands.py > docs/commands.md
-	$(BIN)/python -c "from better_compact.settings import write_schemas; write_schemas()"
+	$(BIN)/python -c "from better_compact.settings.schema import write_schemas; write_schemas()"
 
 bench: $(VENV)/.bench-installed
 	$(BIN)/python -m benchmarks
