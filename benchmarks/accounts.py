@@ -23,7 +23,11 @@ def measure() -> list[Measurement]:
     middling = sorted(sessions, key=len)[len(sessions) // 2]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        return [*scaling(folder, middling), status_line(folder, max(sessions, key=len)), agreement(folder, sessions)]
+        return [
+            *scaling(folder, middling),
+            status_line(folder, max(sessions, key=len)),
+            *on_the_corpus(folder, sessions),
+        ]
 
 
 def scaling(folder: Path, data: bytes) -> Iterator[Measurement]:
@@ -52,12 +56,23 @@ def status_line(folder: Path, data: bytes) -> Measurement:
     return Measurement("a redraw of the status line", ours / bare, 5, "x Python's start", detail)
 
 
-def agreement(folder: Path, sessions: list[bytes]) -> Measurement:
+def on_the_corpus(folder: Path, sessions: list[bytes]) -> Iterator[Measurement]:
     paths = [folder / f"session-{number}.jsonl" for number in range(len(sessions))]
     for path, data in zip(paths, sessions, strict=True):
         path.write_bytes(data)
-    printed = subprocess.check_output(
-        [sys.executable, *PROGRAM, "savings", "--json", *paths], env={"HOME": str(folder)}
+    command = *PROGRAM, "savings", "--json", "--no-subscription", *map(str, paths)
+    first, second = (cost_of(folder, *command).seconds for _ in range(2))
+    yield Measurement(
+        "a second run of savings", second / first, 0.2, "of the first", f"{second:.1f} s and {first:.1f} s"
     )
-    ours, theirs = json.loads(printed)["totals"]["auto"]["bill_over_paid"], judge("--as-recorded")["bill"]
-    return Measurement("savings beside the judge", abs(ours - theirs), 0.03, "of the bill", f"{ours:.3f} and {theirs}")
+    yield Measurement("savings, with hand-over notes", _bill(folder, command), 1, "of the bill")
+    # The judge has no model, and so charges no hand-over note.
+    (folder / "home" / "settings.json").write_text('{"handover": false}')
+    ours, theirs = _bill(folder, command), judge("--as-recorded")["bill"]
+    yield Measurement("savings beside the judge", abs(ours - theirs), 0.03, "of the bill", f"{ours:.3f} and {theirs}")
+
+
+def _bill(folder: Path, command: tuple[str, ...]) -> float:
+    env = {"HOME": str(folder), "BETTER_COMPACT_HOME": str(folder / "home")}
+    printed = subprocess.check_output([sys.executable, *command], env=env)
+    return float(json.loads(printed)["totals"]["auto"]["bill_over_paid"])

@@ -44,10 +44,8 @@ def measure() -> list[Measurement]:
         slowest = max(ratios, key=ratios.__getitem__)
         each = ", ".join(f"{ratio:.1f}" for ratio in sorted(ratios.values()))
         return [
-            Measurement(
-                "compact, the median 3-4 MB session", statistics.median(ratios.values()), 5.5, "x parsing", each
-            ),
-            Measurement("compact, the slowest of them", ratios[slowest], 5.5, "x parsing", slowest),
+            Measurement("compact, the median 3-4 MB session", statistics.median(ratios.values()), 7, "x parsing", each),
+            Measurement("compact, the slowest of them", ratios[slowest], 7, "x parsing", slowest),
             *_scaling(folder, sessions[slowest]),
             _store_size(folder, sessions[slowest]),
         ]

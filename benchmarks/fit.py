@@ -8,7 +8,8 @@ from typing import Any
 
 from benchmarks.measure import Measurement, Skipped
 from better_compact import DoesNotFit, FitConfig, fit
-from better_compact.files.reading import entry_of
+from better_compact.engine.fit import sizes_of
+from better_compact.files.source import entry_of
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "shared" / "corpus" / "codex"
 
@@ -28,13 +29,18 @@ def measure() -> list[Measurement]:
                 continue
             finally:
                 seconds.append(time.process_time() - start)
+        start = time.process_time()
+        for history in histories:
+            sizes_of(history)
+        counting = time.process_time() - start
     used = [100 * report.tokens_after / config.context_limit for report in reports if report.compacted]
     largest = max(report.tokens_before for report in reports)
     counts = f"{len(used)} compacted and {len(histories) - len(reports)} refused, of {len(histories)}"
+    slowest = f"at most {max(seconds):.1f} s of CPU, for histories of up to {largest:,} tokens"
     return [
         Measurement("largest result", max(used), 100, "% of the budget", counts),
         Measurement("most budget left unused", 100 - min(used), 10, "%"),
-        Measurement("slowest fit", max(seconds), 3, "s of CPU", f"histories of up to {largest:,} tokens"),
+        Measurement("time", sum(seconds) / counting, 45, "x counting the tokens", slowest),
     ]
 
 

@@ -124,10 +124,18 @@ def _added(upstream: int, port: int, process: psutil.Process, lines: int) -> Mea
         messages, spent = len(json.loads(talk.body())["messages"]), sum(process.cpu_times()[:2])
         talk.lines = 2
         bodies = (talk.work(1).body() for _ in range(REPLAYS))
-        added = statistics.median(_post(proxied, body)[0] - _post(direct, body)[0] for body in bodies)
+        runs = [(_post(proxied, body)[0] - _post(direct, body)[0], _round_trip(body)) for body in bodies]
+    added, bare = map(statistics.median, zip(*runs, strict=True))
     cpu = (sum(process.cpu_times()[:2]) - spent) * 1_000 / REPLAYS
-    detail = f"the median of {REPLAYS}; {cpu:.1f} ms of CPU each; the first, planned, took {first:.0f} ms"
-    return Measurement(f"added to a replayed 1 MB request of {messages} messages", added, 10, "ms", detail)
+    detail = f"{added:.1f} ms and {bare:.1f} ms; {cpu:.1f} ms of CPU each; the first, planned, took {first:.0f} ms"
+    name = f"added to a replayed 1 MB request of {messages} messages"
+    return Measurement(name, added / bare, 2, "x reading and writing its JSON", detail)
+
+
+def _round_trip(body: bytes) -> float:
+    start = time.perf_counter()
+    json.dumps(json.loads(body)).encode()
+    return (time.perf_counter() - start) * 1_000
 
 
 def _stall(port: int) -> Measurement:

@@ -16,8 +16,9 @@ from typing import Any
 
 from benchmarks.measure import Measurement, Skipped
 from better_compact import Compactor
+from better_compact.core.markup import OFFER_HEADING
 from better_compact.core.text import strings_in
-from better_compact.engine.recall import HEADING, search_archive
+from better_compact.engine.recall import search_archive
 from better_compact.store.folder import FolderStore
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -36,7 +37,7 @@ _NAME = re.compile(r"[\w/-]{3,}\.[a-z]{1,5}\b|\b\w*(?:[a-z][A-Z]|[a-z]_[a-z])\w{
 
 def measure() -> list[Measurement]:
     recordings = _recordings()
-    return [*in_a_full_store(recordings), *offers(recordings)]
+    return [questions(recordings), *in_a_full_store(recordings), *offers(recordings)]
 
 
 def _recordings() -> list[Any]:
@@ -46,6 +47,20 @@ def _recordings() -> list[Any]:
     from recorded import load
 
     return [load(path) for path in sorted((SHARED / "corpus" / "claude-code").glob("*.xz"))]
+
+
+def questions(recordings: list[Any]) -> Measurement:
+    """Each session is cut once, at its end, and asked all of the judge's questions about it."""
+    probes = [json.loads(line) for line in (SHARED / "judge" / "probes.jsonl").read_text().splitlines()]
+    failed = 0
+    with tempfile.TemporaryDirectory() as home:
+        compactor = Compactor("claude-sonnet-4-5", window=1_000_000, home=home)
+        for recording in recordings:
+            compactor.prepare(recording.messages, recording.name, force=True)
+        for probe in probes:
+            hits = compactor.search(probe["query"], session=probe["session"], limit=5)
+            failed += not any(evidence in compactor.recall(hit.ref) for hit in hits for evidence in probe["evidence"])
+    return Measurement("searches failed", 100 * failed / len(probes), 33, "%", f"{failed} of {len(probes)}")
 
 
 def in_a_full_store(recordings: list[Any]) -> Iterator[Measurement]:
@@ -61,8 +76,8 @@ def in_a_full_store(recordings: list[Any]) -> Iterator[Measurement]:
 
         one = f"s{SESSIONS // 2}"
         times = _side_by_side(lambda q: crowded.search(q, session=one), lambda q: alone.search(q, session=one))
-        added = 1000 * (sum(times[0]) - sum(times[1])) / len(QUERIES)
-        yield Measurement("a search of one session among 500", added, 3, "ms more than alone", _each(*times))
+        slower = sum(times[0]) / sum(times[1])
+        yield Measurement("a search of one session among 500", slower, 2, "x the same alone", _each(*times))
 
         def grep(query: str) -> object:
             return subprocess.run(["grep", "-rF", query, f"{full}/transcripts"], capture_output=True, check=False)
@@ -114,7 +129,7 @@ def offers(recordings: list[Any]) -> Iterator[Measurement]:
                     continue
                 tally["prompts"] += 1
                 *view, last = ("\n".join(strings_in(message["content"])) for message in result.messages)
-                if last.removeprefix("text\n").startswith(HEADING):
+                if last.removeprefix("text\n").startswith(OFFER_HEADING):
                     turn = messages[at + 1 : next((later for later in typed if later > at), None)]
                     tally["offers"] += 1
                     tally["used"] += _is_used(last, "\n".join(view), turn)
