@@ -64,3 +64,8 @@ def test_what_an_earlier_release_wrote_is_read():
     assert list(markup.file_views_in(notice)) == [FileView("/p/a.py", [(3, ["\\[archived", "b = 2"])], attributes)]
     assert markup.stub_refs(f"[archived: failed, 30 lines; recall {REF}]\nFAILED test_a") == [REF]
     assert markup.record_ref(f"[Archive record of 1 earlier step: {REF}]\n<said>Hi.</said>") == REF
+
+
+def test_less_than_no_room_quotes_as_little_as_none():
+    for text in ("", "failed", "a line of output\n" * 200):
+        assert markup.quote_ends(markup.OUTPUT, text, -500, REF) == markup.quote_ends(markup.OUTPUT, text, 0, REF)

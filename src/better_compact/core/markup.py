@@ -384,6 +384,8 @@ def _character(entity: re.Match[str]) -> str:
 
 def _ends(text: str, tokens: int) -> tuple[str, str] | None:
     """The opening and the end that fit in `tokens`. None if all of the text does."""
+    # What must stay can take more than all the room, which leaves less than none.
+    tokens = max(tokens, 0)
     if (size := estimate_tokens(text)) <= tokens + _GAP_TOKENS:
         return None
     keep = len(text) * tokens // size // 2
