@@ -15,7 +15,7 @@ LOSSES = {"replies lost %": 1, "facts missed %": 6.5, "figures missed %": 0.7, "
 RUNS = {
     "as recorded": (
         ["--as-recorded"],
-        {"bill": 0.64, "worst bill": 1.08, **LOSSES, "cuts in a turn": 30},
+        {"bill": 0.64, "worst bill": 1.08, **LOSSES, "searches failed %": 25, "cuts in a turn": 30},
     ),
     "as recorded, on a subscription": (
         ["--as-recorded", "--read-weight", "0.01"],
