@@ -8,7 +8,7 @@ from better_compact.core.options import Options
 from better_compact.core.policy import Reason
 from better_compact.core.refetches import Way, tally
 from better_compact.core.timing import Moment
-from better_compact.engine.refetches import newest_call, refetches_since
+from better_compact.engine.refetches import Refetches, newest_call
 from better_compact.engine.session import Rewrite, Session
 from better_compact.formats import apply_patches
 from better_compact.formats.anthropic import FORMAT
@@ -60,7 +60,7 @@ def after_a_cut(request, tmp_path):
     def play(*steps):
         session.conversation.update([*history, *messages_of(*steps, start=100)])
         now = session.conversation.history
-        return now, refetches_since(cut, store, "s", now, session.status(host).plan)
+        return now, Refetches(store, "s").since(cut, now, session.status(host).plan)
 
     return play
 

@@ -13,7 +13,7 @@ from better_compact.core.ledger_text import age
 from better_compact.core.prices import CLAUDE_WEIGHTS
 from better_compact.core.refetches import tally
 from better_compact.core.text import one_line
-from better_compact.engine.refetches import refetches_since
+from better_compact.engine.refetches import Refetches
 from better_compact.engine.session_archive import SessionArchive
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import SessionFile, reading_errors
@@ -135,7 +135,7 @@ def _refetched_since(cut: Cut, store: FolderStore, file: SessionFile, usage: Usa
     conversation = Conversation(file.format)
     SessionArchive(store, session, conversation).recognize_own_notes()
     conversation.update(file.messages, owned=True)
-    refetches = refetches_since(cut, store, session, conversation.history, None)
+    refetches = Refetches(store, session).since(cut, conversation.history, None)
     return tally(conversation.history, refetches, file.calibration(conversation).scale)
 
 

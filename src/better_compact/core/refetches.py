@@ -26,6 +26,7 @@ _MOST_SEARCHED = 1_500_000
 
 _LINE_PREFIX = re.compile(r"\s*(?:(?:[\w./@-]{1,200}\.\w{1,8}[:-])?\d{1,7}(?:→|\t|[:|-]))?[+-]?\s*")
 """What a read, a search or a diff puts before a file's line."""
+_NAME_STARTS, _NAME_ENDS = re.compile(r"(?<![\w.-])"), re.compile(r"(?![\w-]|\.\w)")
 _BEFORE_THE_RESULT = re.compile(r"\n--- (result|error) ---\n")
 _OUR_TOOL = re.compile(r"recall|.*better[-_]compact.*(?:recall|search)")
 _OUR_COMMAND = re.compile(r"better[-_]compact\w*(?: |_+|\.)(?:recall|search)\b")
@@ -66,24 +67,6 @@ class Removed(NamedTuple):
         return cls(call, result[1], failed=result[0] == "error") if result else None
 
 
-def find_refetches(
-    history: History,
-    start: int,
-    removed: Callable[[], Sequence[Removed]],
-    *,
-    hidden: Collection[int] = (),
-    transcript: str = "",
-) -> list[Refetch]:
-    """The refetches among the items from `start` on, all of which must have come after the cut.
-
-    `removed` gives what the cuts took, oldest first, and is asked only where a call may have brought some back.
-    `hidden` are the items of `history` that a plan keeps out of view, and `transcript` names the archive's file.
-    """
-    search = _Search(history, removed, hidden, transcript)
-    calls = (index for index in range(start, len(history.items)) if history.items[index].result)
-    return list(filter(None, map(search.refetch_at, calls)))
-
-
 def tally(history: History, refetches: Sequence[Refetch], scale: float = 1.0) -> Refetched:
     """A step that did nothing but fetch again took a request that the host alone would not have made."""
     found = {refetch.item for refetch in refetches}
@@ -94,23 +77,43 @@ def tally(history: History, refetches: Sequence[Refetch], scale: float = 1.0) ->
     return Refetched(len(refetches), round(scale * sum(refetch.tokens for refetch in refetches)), requests)
 
 
-class _Search:
+class Removal:
+    """What the cuts so far have taken from one conversation. It judges each later call once."""
+
     def __init__(
-        self, history: History, removed: Callable[[], Sequence[Removed]], hidden: Collection[int], transcript: str
+        self, removed: Callable[[], Iterable[Removed]], hidden: Collection[int] = (), transcript: str = ""
     ) -> None:
-        self._items, self._ask_for_removed = history.items, removed
-        self._hidden, self._transcript = hidden, transcript
+        """`removed` gives the calls, newest first, and is asked only where a call may have brought some back.
+
+        `hidden` are the items that a plan keeps out of view, and `transcript` names the archive's file.
+        """
+        self._ask_for_removed, self._hidden, self._transcript = removed, hidden, transcript
+        self._items: Sequence[Item] = ()
+        self._verdicts: dict[Item, Refetch | None] = {}
+        self._naming: dict[str, list[Removed]] = {}
+
+    def refetches(self, history: History, start: int) -> list[Refetch]:
+        """Those among the items from `start` on, all of which must have come after the cut."""
+        self._items = history.items
+        for index, item in enumerate(history.items[start:], start):
+            if item.result and item not in self._verdicts:
+                self._verdicts[item] = self._refetch_at(index)
+        return list(filter(None, map(self._verdicts.get, history.items[start:])))
 
     @cached_property
     def _removed(self) -> list[Removed]:
         newest, room = [], _MOST_SEARCHED
-        for each in reversed(self._ask_for_removed()):
-            if room > 0:
-                newest.append(each)
-                room -= len(each.call) + len(each.output)
+        for each in self._ask_for_removed():
+            newest.append(each)
+            if (room := room - len(each.call) - len(each.output)) <= 0:
+                break
         return newest
 
-    def refetch_at(self, index: int) -> Refetch | None:
+    @cached_property
+    def _removed_text(self) -> str:
+        return _text_of(self._removed)
+
+    def _refetch_at(self, index: int) -> Refetch | None:
         item = self._items[index]
         if way := self._way_into_the_archive(item):
             return Refetch(index, way, item.tokens)
@@ -141,9 +144,10 @@ class _Search:
 
     def _about(self, paths: Iterable[str]) -> list[Removed]:
         """The removed calls that name one of these files."""
-        names = "|".join(re.escape(base_name(path)) for path in paths)
-        naming = re.compile(rf"(?<![\w.-])(?:{names})(?![\w-]|\.\w)")
-        return [each for each in self._removed if naming.search(each.call)] if names else []
+        names = set(map(base_name, paths))
+        for name in names.difference(self._naming):
+            self._naming[name] = [each for each in self._removed if _names(each.call, name)]
+        return [each for name in names for each in self._naming[name]]
 
     def _share_brought_back(self, index: int) -> float:
         """The share of the result that had been removed and was nowhere in view. It is 0 where that is too little."""
@@ -157,7 +161,7 @@ class _Search:
         if not lines or item.body.attachments:
             looks = item.action.verb in (Verb.READ, Verb.SEARCH)
             return float(looks and whole in sources and whole not in self._in_view(index))
-        removed = _text_of(sources)
+        removed = self._removed_text if sources is self._removed else _text_of(sources)
         # Most results are new, and a few of their lines show that.
         if not any(line in removed for line in lines[::_LINES_TO_A_PROBE]):
             return 0
@@ -183,6 +187,16 @@ class _Search:
             return True
         shown = (each for at, each in enumerate(self._items[:index]) if at not in self._hidden)
         return item.action.verb is Verb.TEST and any(each.action.changes for each in shown)
+
+
+def _names(text: str, file: str) -> bool:
+    """Whether the file's name stands in the text, and not as a part of a longer one."""
+    at = text.find(file) if file else -1
+    while at >= 0:
+        if _NAME_STARTS.match(text, at) and _NAME_ENDS.match(text, at + len(file)):
+            return True
+        at = text.find(file, at + 1)
+    return False
 
 
 def _sampled_lines(text: str) -> list[str]:

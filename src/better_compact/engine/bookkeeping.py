@@ -16,7 +16,7 @@ from better_compact.core.policy import Policy
 from better_compact.core.prices import CLAUDE_WEIGHTS, Use
 from better_compact.core.refetches import tally
 from better_compact.engine.prompt_cache import PromptCache
-from better_compact.engine.refetches import newest_call, refetches_since
+from better_compact.engine.refetches import Refetches, newest_call
 from better_compact.engine.report import Report
 from better_compact.errors import StoreError
 from better_compact.formats import Conversation
@@ -37,8 +37,9 @@ class Bookkeeper:
     """An entry that cannot be written is lost: no request or compaction fails over it."""
 
     def __init__(self, store: Store, session: str, conversation: Conversation) -> None:
-        self._store, self._ledger, self._session, self._conversation = store, store.ledger, session, conversation
+        self._ledger, self._session, self._conversation = store.ledger, session, conversation
         self._spent = 0.0
+        self.refetches = Refetches(store, session)
 
     def account(self, host: HostState, requests: Sequence[Request] | None = None) -> Account:
         """A host that stores our cuts shows us no request, and gives the `requests` that its file records."""
@@ -123,13 +124,11 @@ class Bookkeeper:
         history = self._conversation.history
         # A fork, or a ledger of an earlier release, has not been followed so far.
         start = balance.judged or len(history.items)
-        return tally(
-            history, refetches_since(None, self._store, self._session, history, plan, start), calibration.scale
-        )
+        return tally(history, self.refetches.since(None, history, plan, start), calibration.scale)
 
     def _refetched_in_rewritten(self, cuts: Sequence[Cut], calibration: Calibration) -> Refetched:
         history = self._conversation.history
-        refetches = refetches_since(cuts[-1], self._store, self._session, history, None) if cuts else []
+        refetches = self.refetches.since(cuts[-1], history, None) if cuts else []
         return tally(history, refetches, calibration.scale)
 
     def _since_last_cut(self, total: Refetched) -> Refetched:

@@ -20,6 +20,7 @@ from better_compact.core.policy import Reason
 from better_compact.engine.earlier_cuts import StoredPlans
 from better_compact.engine.fit_config import FitConfig
 from better_compact.engine.planning import Planning, policy_for
+from better_compact.engine.refetches import Refetches
 from better_compact.engine.report import Report
 from better_compact.engine.session_archive import with_parts
 from better_compact.engine.side_work import SideWork
@@ -192,6 +193,7 @@ def fit(
         record=(store.sessions.get(id) or plans.record)._replace(transcript=plans.record.transcript),
         conversation=conversation,
         policy=policy_for(options, HostState(window=limit, model=model), None),
+        refetches=Refetches(store, id),
         summarizer=side_work.summarizer,
         jobs=side_work.jobs,
     )

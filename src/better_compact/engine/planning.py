@@ -36,7 +36,7 @@ from better_compact.engine.earlier_cuts import StoredPlans
 from better_compact.engine.pins import Pins
 from better_compact.engine.prompt_cache import PromptCache
 from better_compact.engine.refetch_rate import expected_refetching
-from better_compact.engine.refetches import refetches_since_last_cut
+from better_compact.engine.refetches import Refetches
 from better_compact.engine.report import Report, shares_of
 from better_compact.engine.session_archive import Originals
 from better_compact.engine.workspace import Folder
@@ -118,6 +118,7 @@ class Planning:
     record: SessionRecord
     conversation: Conversation
     policy: Policy
+    refetches: Refetches
     workspace: Folder | None = None
     """The folder that the agent works in, where we run beside its files."""
     summarizer: "Summarizer | None" = None
@@ -358,7 +359,7 @@ class Planning:
         return (item for item in items if item.kind is not Kind.SYSTEM and self._original(item) is item)
 
     def _refetched(self, previous: Plan | None) -> frozenset[int]:
-        found = refetches_since_last_cut(self.store, self.record.id, self.conversation.history, previous)
+        found = self.refetches.since_the_last_cut(self.conversation.history, previous)
         return frozenset(refetch.item for refetch in found if refetch.way in (Way.READ, Way.COMMAND, Way.RECALL))
 
     def _goal(self, reason: Reason, previous: Plan | None) -> Goal:

@@ -9,7 +9,7 @@ from better_compact.core.history import History, Item, Kind
 from better_compact.core.ledger import Cut
 from better_compact.core.markup import NOTICE_TOPIC
 from better_compact.core.plan import Plan
-from better_compact.core.refetches import Refetch, Removed, find_refetches
+from better_compact.core.refetches import Refetch, Removal, Removed
 from better_compact.core.refs import REF
 from better_compact.engine.session_archive import Originals
 from better_compact.store import Store, key_of
@@ -19,46 +19,44 @@ _MOST_FETCHED = 500
 _LEADS_TO_A_LIST = re.compile(r"\S+ (?:list of |record: |event: )")
 
 
-def refetches_since_last_cut(store: Store, session: str, history: History, plan: Plan | None) -> list[Refetch]:
-    """`plan` is the one in force. With none, the last cut is the one whose stubs and records the history holds."""
-    cuts = store.ledger.cuts(session)
-    return refetches_since(cuts[-1] if cuts else None, store, session, history, plan) if cuts or plan else []
+class Refetches:
+    """Of one session. A `plan` is the one in force. With none, the last cut is the one that the history holds."""
 
+    def __init__(self, store: Store, session: str) -> None:
+        self._store, self._session = store, session
+        self._under: tuple[Plan, Removal] | None = None
+        """Each request adds a call or two to judge, and the next cut asks about them all again."""
 
-def refetches_since(
-    cut: Cut | None, store: Store, session: str, history: History, plan: Plan | None, start: int = 0
-) -> list[Refetch]:
-    """The items before `start` have been judged already."""
-    items = history.items
-    if plan:
-        start = start or _after(cut, history, plan.tail)
-        hidden = _hidden_by(plan, history) if any(item.result for item in items[start:]) else set()
-        return find_refetches(
-            history,
-            start,
-            lambda: [Removed.of(items[index]) for index in sorted(hidden) if items[index].result],
-            hidden=hidden,
-            transcript=key_of(session),
-        )
-    if not history.notice:
-        return []
-    text_of = partial(text_within, store, scope=[key_of(session)])
-    originals = Originals(text_of)
+    def since_the_last_cut(self, history: History, plan: Plan | None) -> list[Refetch]:
+        cuts = self._store.ledger.cuts(self._session)
+        return self.since(cuts[-1] if cuts else None, history, plan) if cuts or plan else []
 
-    def removed() -> list[Removed]:
-        calls: list[Removed] = []
-        for item in (originals(items[index]) for index in reversed(ours)):
-            most = _MOST_FETCHED - len(calls)
-            calls += [Removed.of(item)] if item.result else reversed(calls_behind(item.part.text, text_of, most=most))
-        return calls[::-1]
+    def since(self, cut: Cut | None, history: History, plan: Plan | None, start: int = 0) -> list[Refetch]:
+        """The items before `start` have been counted already."""
+        if plan is None:
+            return self._in_rewritten(cut, history, start) if history.notice else []
+        if self._under is None or self._under[0] is not plan:
+            hidden = _hidden_by(plan, history)
+            calls = [item for index in sorted(hidden, reverse=True) if (item := history.items[index]).result]
+            self._under = plan, Removal(lambda: map(Removed.of, calls), hidden, key_of(self._session))
+        return self._under[1].refetches(history, start or _after(cut, history, plan.tail))
 
-    ours = [index for index, item in enumerate(items) if _is_a_note(item) or originals(item) is not item]
-    return find_refetches(
-        history,
-        start or _after(cut, history, ours[-1]),
-        removed,
-        transcript=key_of(session),
-    )
+    def _in_rewritten(self, cut: Cut | None, history: History, start: int) -> list[Refetch]:
+        items, transcript = history.items, key_of(self._session)
+        text_of = partial(text_within, self._store, scope=[transcript])
+        originals = Originals(text_of)
+        ours = [index for index, item in enumerate(items) if _is_a_note(item) or originals(item) is not item]
+
+        def removed() -> list[Removed]:
+            calls: list[Removed] = []
+            for item in (originals(items[index]) for index in reversed(ours)):
+                if item.result:
+                    calls.append(Removed.of(item))
+                else:
+                    calls += reversed(calls_behind(item.part.text, text_of, most=_MOST_FETCHED - len(calls)))
+            return calls
+
+        return Removal(removed, transcript=transcript).refetches(history, start or _after(cut, history, ours[-1]))
 
 
 def newest_call(history: History) -> str:

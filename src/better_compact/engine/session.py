@@ -390,6 +390,7 @@ class Session:
             record=record,
             conversation=self.conversation,
             policy=policy_for(options, host, last),
+            refetches=self._books.refetches,
             workspace=self._workspace,
             summarizer=self.side_work.summarizer,
             jobs=self.side_work.jobs,
