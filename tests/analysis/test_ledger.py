@@ -6,7 +6,8 @@ from better_compact.core.options import PRESETS, Options
 from better_compact.core.policy import Reason
 from better_compact.core.prices import Prices, Tier
 from better_compact.core.timing import Moment
-from better_compact.engine.session import Rewrite, Session
+from better_compact.engine.outcome import Rewrite
+from better_compact.engine.session import Session
 from better_compact.formats.anthropic import FORMAT
 from better_compact.store import key_of
 from better_compact.store.folder import FolderStore

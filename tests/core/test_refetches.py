@@ -8,8 +8,9 @@ from better_compact.core.options import Options
 from better_compact.core.policy import Reason
 from better_compact.core.refetches import Way, tally
 from better_compact.core.timing import Moment
+from better_compact.engine.outcome import Rewrite
 from better_compact.engine.refetches import Refetches, newest_call
-from better_compact.engine.session import Rewrite, Session
+from better_compact.engine.session import Session
 from better_compact.formats import apply_patches
 from better_compact.formats.anthropic import FORMAT
 from better_compact.store import key_of

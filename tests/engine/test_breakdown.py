@@ -2,7 +2,8 @@ from better_compact.core.calibration import Calibration
 from better_compact.core.host_state import HostState
 from better_compact.core.policy import Reason
 from better_compact.engine.breakdown import break_down
-from better_compact.engine.session import Rewrite, Session
+from better_compact.engine.outcome import Rewrite
+from better_compact.engine.session import Session
 from better_compact.formats import Conversation, apply_patches, format_named
 from better_compact.store.folder import FolderStore
 from support.opencode_messages import assistant, filler, tool, user

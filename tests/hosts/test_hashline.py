@@ -5,7 +5,8 @@ import pytest
 from better_compact.core.actions import WHOLE_FILE, FileEdit, Read
 from better_compact.core.host_state import HostState
 from better_compact.core.policy import Reason
-from better_compact.engine.session import Rewrite, Session
+from better_compact.engine.outcome import Rewrite
+from better_compact.engine.session import Session
 from better_compact.formats import apply_patches
 from better_compact.formats.tools.hashline import hashline_edits, hashline_read
 from better_compact.hosts.pi.format import FORMAT

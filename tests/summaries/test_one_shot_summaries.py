@@ -12,7 +12,8 @@ from better_compact.core.host_state import HostState
 from better_compact.core.options import Options
 from better_compact.core.plan import Fold, allot
 from better_compact.core.policy import Reason
-from better_compact.engine.session import Rewrite, Session
+from better_compact.engine.outcome import Rewrite
+from better_compact.engine.session import Session
 from better_compact.formats import read_wire
 from better_compact.store.folder import FolderStore
 from better_compact.summaries.exchange import Cancellation, nearest_effort, reply_from

@@ -215,7 +215,7 @@ def _compact(search: _Search, wait: float, warnings: Warnings) -> Plan:
     room = min(room, search.limit - size)
     if Stage.CONVERSATION in dict(proposal.plan.stages):
         planning.warn_of_the_limit(proposal.plan, warnings)
-    plan = planning.commit(proposal, room, wait)
+    plan = planning.archive(proposal, room, wait)
     planning.abandon_summaries(wait, warnings)
     # The room is an estimate. With none at all, the plan is the one that was measured.
     while (excess := sum(search.sizes(plan)) - search.limit) > 0:

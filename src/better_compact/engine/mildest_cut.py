@@ -6,7 +6,8 @@ from dataclasses import replace
 from better_compact.core.host_state import HostState
 from better_compact.core.options import Options
 from better_compact.core.policy import Reason
-from better_compact.engine.session import Outcome, Rewrite, Session
+from better_compact.engine.outcome import Outcome, Rewrite
+from better_compact.engine.session import Session
 
 _NEAR_ENOUGH = 1.1
 

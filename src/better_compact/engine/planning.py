@@ -30,11 +30,12 @@ from better_compact.core.policy import Policy, Reason
 from better_compact.core.prices import Prices
 from better_compact.core.refetches import Way
 from better_compact.core.rules import Rule
-from better_compact.core.timing import Moment, Situation
+from better_compact.core.timing import Decision, Moment, Situation
 from better_compact.core.tokens import estimate_tokens
 from better_compact.engine.earlier_cuts import StoredPlans
+from better_compact.engine.outcome import Outcome
 from better_compact.engine.pins import Pins
-from better_compact.engine.prompt_cache import PromptCache
+from better_compact.engine.prompt_cache import PromptCache, instructions_in, summed_up
 from better_compact.engine.refetch_rate import expected_refetching
 from better_compact.engine.refetches import Refetches
 from better_compact.engine.report import Report, shares_of
@@ -119,6 +120,8 @@ class Planning:
     conversation: Conversation
     policy: Policy
     refetches: Refetches
+    stated_window: int = 0
+    """The host's word, which a refusal may have shown to be too large."""
     workspace: Folder | None = None
     """The folder that the agent works in, where we run beside its files."""
     summarizer: "Summarizer | None" = None
@@ -246,7 +249,7 @@ class Planning:
         room = room_for(self._goal(Reason.TRIGGER, plan).target) if room is None else room
         self.jobs.run_only(self.summaries.jobs(plan, room, self.summarizer, self.jobs.spent))
 
-    def commit(self, proposal: Proposal, room: int, wait: float, cancellation: "Cancellation | None" = None) -> Plan:
+    def archive(self, proposal: Proposal, room: int, wait: float, cancellation: "Cancellation | None" = None) -> Plan:
         """Archive what a cut removes, and give its plan with the summaries that are ready in time and fit `room`.
 
         This must have returned before the plan is used. The transcript takes the whole range, so it reads in order.
@@ -297,6 +300,16 @@ class Planning:
         )
         return self._with_side_work(report, self.jobs) if self.jobs else report
 
+    def outcome(self, plan: Plan | None, reason: Reason | None) -> Outcome:
+        """Of a rewrite, for its host to judge."""
+        return Outcome(self.conversation, plan, self.report(None, plan, reason), Decision(reason))
+
+    def as_last_request(self, plan: Plan | None, staying: int) -> LastRequest:
+        policy, host, (sent, thoughts) = self.policy, self.policy.host, self.size(plan)
+        request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, staying)
+        instructions = summed_up(instructions_in(self.conversation.history, policy))
+        return request._replace(instructions=instructions, windows=(self.stated_window, host.window))
+
     def _with_side_work(self, report: Report, jobs: "SummaryJobs") -> Report:
         transport = self.summarizer and self.summarizer.transport
         spending = transport.spending if isinstance(transport, Relay) else jobs.spent.spending
@@ -332,6 +345,10 @@ class Planning:
         if self.policy.options.strict:
             raise failure if isinstance(failure, BetterCompactError) else DoesNotFit(text) from failure
         return [text] if failure else []
+
+    def why_over_the_limit(self, plan: Plan | None) -> DoesNotFit | None:
+        limit = self.policy.options.target_tokens or self.policy.host.window
+        return self.does_not_fit(plan, limit) if self.tokens(plan) > limit else None
 
     def does_not_fit(self, plan: Plan | None, limit: int) -> DoesNotFit:
         parts = _remaining(self.conversation.history, plan)

@@ -3,37 +3,35 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from better_compact.core.handover import Note
 from better_compact.core.history import Kind
 from better_compact.core.host_state import HostState
-from better_compact.core.ladder import Proposal
 from better_compact.core.options import Options
-from better_compact.core.plan import Plan, Stage
+from better_compact.core.plan import Plan
 from better_compact.core.policy import Reason
-from better_compact.core.timing import Decision, Moment, Situation, decide
+from better_compact.core.timing import Moment
 from better_compact.engine.bookkeeping import Bookkeeper
 from better_compact.engine.controls import Controls
-from better_compact.engine.cutting import Cut, ModelUse, amend, make_cut
+from better_compact.engine.cutting import Attempt, ModelUse, amend, attempt_cut
 from better_compact.engine.description import ONLY_REASONING
 from better_compact.engine.earlier_cuts import StoredPlans
 from better_compact.engine.handover import Answer
 from better_compact.engine.offers import Offers
+from better_compact.engine.outcome import Outcome, Rewrite
 from better_compact.engine.planning import Planning, policy_for
-from better_compact.engine.prompt_cache import PromptCache, instructions_in, summed_up
+from better_compact.engine.prompt_cache import PromptCache, instructions_in
 from better_compact.engine.refetch_rate import tell_the_project
 from better_compact.engine.report import Report
 from better_compact.engine.side_work import SideWork
 from better_compact.engine.status import Status
 from better_compact.engine.workspace import Folder, folder_at
 from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
-from better_compact.formats import Conversation, Format, Patches
+from better_compact.formats import Conversation, Format
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
-from better_compact.summaries.relay import Unanswered
 
 if TYPE_CHECKING:
     # These are imported on use: most compactions of a file need none of them, and they would take a fifth of its time.
@@ -43,45 +41,6 @@ if TYPE_CHECKING:
 
 SUMMARY_WAIT = 120
 """Seconds that a rewrite usually gives its summaries."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    conversation: Conversation
-    plan: Plan | None
-    report: Report
-    decision: Decision = Decision()  # noqa: RUF009
-    """The cut that was made, or when to ask again."""
-    error: BetterCompactError | None = None
-    """Why the result is too large. Its patches are still those of the last valid plan."""
-
-    @cached_property
-    def patches(self) -> Patches:
-        """Ask before the conversation is next updated."""
-        return self.conversation.patches(self.plan)
-
-    def checked(self) -> Self:
-        """For a driver that does not send a request which is too large."""
-        if self.error:
-            raise self.error
-        return self
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rewrite:
-    """A closed file, or a host that stores what we return, has its history rewritten. No plan is replayed."""
-
-    dry_run: bool = False
-    options: Options | None = None
-    """They stand in for the session's own, this once."""
-    size_after: Callable[[Outcome], int] | None = None
-    """Measures the result, for a host that cannot carry out all of a plan."""
-    is_taken: Callable[[Outcome], bool] = lambda outcome: True
-    """Whether the result becomes the host's history. Only then does it count as a cut."""
-    file: str = ""
-    """The host's file that will hold the refs."""
-    keeps_plan: bool = False
-    """Whether the plan is stored for the status to tell of. A host that replays plans must not ask for that."""
 
 
 class Session:
@@ -165,9 +124,9 @@ class Session:
         """
         models = ModelUse(own_model, wait, cancellation)
         if rewrite:
-            return self._rewrite(host, reason, moment, rewrite, models)
+            return self._prepare(host, reason, moment, rewrite, models)
         if moment is not Moment.REQUEST:
-            outcome = self._replay(host, reason, moment, models)
+            outcome = self._prepare(host, reason, moment, None, models)
             self._unsent = None if reason is Reason.UNDO else outcome.decision.cut or self._unsent
             if outcome.decision.cut:
                 text = outcome.report.note
@@ -180,7 +139,7 @@ class Session:
         self.conversation.note_request(host.now)
         try:
             with self._store.batched(self.id, self.warnings.add_failure):
-                outcome = self._replay(host, reason, moment, models)
+                outcome = self._prepare(host, reason, moment, None, models)
         except BetterCompactError as error:
             planning = self._planning(host, self._options, None, self._plans.record)
             return Outcome(self.conversation, self._plan, planning.report(self._plan, self._plan, None), error=error)
@@ -219,121 +178,104 @@ class Session:
             self._plans.update(lambda record: record.held_by(file))
         return self._store.archive.location(transcript)
 
-    def _replay(self, host: HostState, asked: Reason | None, moment: Moment, models: ModelUse) -> Outcome:
-        """The history stays whole in its host, and a plan is laid over it."""
-        options, sending = self._options, moment is Moment.REQUEST
-        last, plan_was_lost = None, False
+    def _prepare(
+        self, host: HostState, asked: Reason | None, moment: Moment, rewrite: Rewrite | None, models: ModelUse
+    ) -> Outcome:
+        sending = moment is Moment.REQUEST and not rewrite
+        if rewrite:
+            planning, cache = self._plan_a_rewrite(host, rewrite, models)
+        else:
+            planning, cache, asked = self._plan_a_replay(host, asked, sending)
+        previous = None if rewrite else self._plan
+        if asked is Reason.UNDO:
+            return self._undo_rewrite(planning, rewrite) if rewrite else self._undo(planning, cache, previous)
+
+        attempt, failure, is_committed = Attempt(previous, staying=cache.last.staying if cache.last else 0), None, False
+        with self._surviving(sending):
+            try:
+                made = attempt_cut(planning, cache, moment, previous, asked, rewrite, models, self.warnings)
+                is_committed = made.is_archived and self._commit(planning, made, rewrite)
+                attempt = made
+            except Exception as error:
+                failure = error
+                raise
+        too_large = [] if rewrite else self._replay(planning, attempt, models, failure, sending)
+
+        warnings = self.warnings.take() if attempt.is_archived or not rewrite else ()
+        report = attempt.told_in(planning.report(previous, attempt.plan, attempt.reason, *warnings, *too_large))
+        with self._surviving(sending):
+            if not rewrite:
+                was_undone = planning.record.quiet_turns > 0
+                self._books.note(report, planning.policy, cache, previous, sending=sending, was_undone=was_undone)
+            elif is_committed:
+                self._books.note_rewrite(report, planning.policy)
+            if is_committed:
+                tell_the_project(self._store, planning.record)
+        error_of_size = planning.why_over_the_limit(attempt.plan) if rewrite else None
+        return Outcome(self.conversation, attempt.plan, report, attempt.decision, error_of_size)
+
+    def _commit(self, planning: Planning, attempt: Attempt, rewrite: Rewrite | None) -> bool:
+        """Make an archived plan the session's own, unless the host does not take its result."""
+        plan, reason = attempt.plan, attempt.reason
+        if not (plan and reason):
+            return False
+        if rewrite is None:
+            self._store.archive.index(planning.record.transcript)
+            self._plans.keep(plan, in_place=planning.only_amends(reason))
+        elif rewrite.is_taken(planning.outcome(plan, reason)):
+            file, kept = rewrite.file, plan if rewrite.keeps_plan else None
+            self._plans.update(lambda record: record.held_by(file) if file else record, kept)
+        else:
+            return False
+        return True
+
+    def _plan_a_rewrite(self, host: HostState, rewrite: Rewrite, models: ModelUse) -> tuple[Planning, PromptCache]:
+        options = rewrite.options or self._options
+        planning = self._planning(host, options, None, self._stored_record())
+        # Late summaries have no next plan to wait for, so they get jobs of their own, and none with no time to wait.
+        summarizer = planning.summarizer if models.wait else None
+        jobs = self.side_work.separate_jobs() if summarizer else None
+        return replace(planning, summarizer=summarizer, jobs=jobs), PromptCache(options, host, None)
+
+    def _plan_a_replay(
+        self, host: HostState, asked: Reason | None, sending: bool
+    ) -> tuple[Planning, PromptCache, Reason | None]:
+        """Settles on the stored plan that fits, and gives any reason why it cannot be used as it is."""
+        options, last, plan_was_lost = self._options, None, False
         with self._surviving(sending):
             last = self._store.sessions.last_request(self.id)
         if sending and last:
             host = replace(host, usage=last.reported) if last.reported and not host.usage else host
             asked = Reason.OVERFLOW if last.overflowed and options.automatic else asked
         planning = self._planning(host, options, last, self._plans.record)
-        policy, history = planning.policy, self.conversation.history
+        policy, history, cache = planning.policy, self.conversation.history, PromptCache(options, host, last)
         with self._surviving(sending):
-            plan_was_lost = self._plans.refresh(history, policy.host.window)
-        previous = plan = self._plan
-        cache, instructions = PromptCache(options, host, last), instructions_in(history, policy)
-        # A caller that stores what we return has the plan in its history, and has not lost it.
-        plan_was_lost = plan_was_lost and not history.notice
-        stale = cache.why_reasoning_is_stale(policy, instructions, previous, plan_was_lost=plan_was_lost)
+            # A caller that stores what we return has the plan in its history, and has not lost it.
+            plan_was_lost = self._plans.refresh(history, policy.host.window) and not history.notice
+        instructions = instructions_in(history, policy)
+        stale = cache.why_reasoning_is_stale(policy, instructions, self._plan, plan_was_lost=plan_was_lost)
         is_stale = stale is not None or asked is Reason.HISTORY_CHANGE
-        planning = replace(planning, record=self._plans.record, reasoning_is_stale=is_stale)
+        return replace(planning, record=self._plans.record, reasoning_is_stale=is_stale), cache, asked or stale
 
-        if asked is Reason.UNDO:
-            return self._undo(planning, cache, previous)
-
-        decision, staying, failure, cut = Decision(), last.staying if last else 0, None, Cut()
+    def _replay(
+        self, planning: Planning, attempt: Attempt, models: ModelUse, failure: Exception | None, sending: bool
+    ) -> list[str]:
+        """Does what goes with a plan that is laid over its history, and warns of a request that is too large."""
+        plan, policy = attempt.plan, planning.policy
         with self._surviving(sending):
-            try:
-                situation = planning.situation(cache, moment, previous, asked or stale)
-                decision = decide(situation)
-                if reason := decision.cut:
-                    proposal = planning.propose(reason, previous)
-                    planning.ensure_it_fits(proposal.plan if proposal else previous, self.warnings)
-                    decision, staying = _decide_on(situation, proposal, planning)
-                    if proposal and decision.cut:
-                        plan, cut = make_cut(planning, cache, proposal, reason, previous, models, self.warnings)
-                        self._store.archive.index(planning.record.transcript)
-                        self._plans.keep(plan, in_place=planning.only_amends(reason))
-            except Exception as error:
-                plan, decision, failure = previous, Decision(), error
-                raise
-        with self._surviving(sending):
-            room = policy.host.window - planning.tokens(plan) if sending and options.offers else 0
+            room = policy.host.window - planning.tokens(plan) if sending and policy.options.offers else 0
             self._offers.place(self.conversation, plan, self._plans.record, room)
-        too_large = planning.too_large(plan, failure) if sending else ()
+        too_large = planning.too_large(plan, failure) if sending else []
         # Summaries start once for each plan, so that one which failed is not tried again on every request.
         if self._summarizing[0] is not plan or self._summarizing[1] is not planning.summarizer:
             self._summarizing = plan, planning.summarizer
-            if not (models.wait > 0 and plan is not previous):
+            if not (models.wait > 0 and attempt.is_archived):
                 with self._surviving(sending):
                     planning.start_summaries(plan)
         if sending:
             with self._surviving(sending):
-                sent, thoughts = planning.size(plan)
-                request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, staying)
-                request = request._replace(
-                    instructions=summed_up(instructions), windows=(host.window, policy.host.window)
-                )
-                self._store.sessions.put_last_request(self.id, request)
-        report = planning.report(previous, plan, decision.cut, *self.warnings.take(), *too_large)
-        report = cut.told_in(report)
-        with self._surviving(sending):
-            was_undone = planning.record.quiet_turns > 0
-            self._books.note(report, policy, cache, previous, sending=sending, was_undone=was_undone)
-            if report.compacted:
-                tell_the_project(self._store, planning.record)
-        return Outcome(self.conversation, plan, report, decision)
-
-    def _rewrite(
-        self,
-        host: HostState,
-        asked: Reason | None,
-        moment: Moment,
-        rewrite: Rewrite,
-        models: ModelUse,
-    ) -> Outcome:
-        options = rewrite.options or self._options
-        planning = self._planning(host, options, None, self._stored_record())
-        if asked is Reason.UNDO:
-            return self._undo_rewrite(planning, rewrite)
-        # Late summaries have no next plan to wait for, so they get jobs of their own, and none with no time to wait.
-        summarizer = planning.summarizer if models.wait else None
-        planning = replace(planning, summarizer=summarizer, jobs=self.side_work.separate_jobs() if summarizer else None)
-        cache = PromptCache(options, host, None)
-        situation = planning.situation(cache, moment, None, asked)
-        situation = replace(situation, must_cut=asked is not None)
-        decision, proposal = decide(situation), None
-        if reason := decision.cut:
-            proposal = planning.propose(reason)
-            after = None
-            if proposal and rewrite.size_after:
-                after = rewrite.size_after(self._rewritten(planning, proposal.plan, decision, reason))
-            decision = _decide_on(situation, proposal, planning, after)[0]
-        if not (proposal and reason and decision.cut):
-            return self._rewritten(planning, None, decision, reason)
-        if rewrite.dry_run:
-            return self._rewritten(planning, proposal.plan, decision, reason)
-
-        if Stage.CONVERSATION in dict(proposal.plan.stages):
-            planning.warn_of_the_limit(proposal.plan, self.warnings)
-        try:
-            plan, cut = make_cut(planning, cache, proposal, reason, None, models, self.warnings)
-        except Unanswered:
-            # The host is to fetch the hand-over note and come back, so nothing is archived yet.
-            return self._rewritten(planning, proposal.plan, decision, reason)
-        planning.abandon_summaries(models.wait, self.warnings)
-        outcome = self._rewritten(planning, plan, decision, reason, *self.warnings.take())
-        outcome = replace(outcome, report=cut.told_in(outcome.report))
-        if rewrite.is_taken(outcome):
-            file = rewrite.file
-            self._plans.update(
-                lambda record: record.held_by(file) if file else record, plan if rewrite.keeps_plan else None
-            )
-            self._books.note_rewrite(outcome.report, planning.policy)
-            tell_the_project(self._store, planning.record)
-        return outcome
+                self._store.sessions.put_last_request(self.id, planning.as_last_request(plan, attempt.staying))
+        return too_large
 
     def _undo(self, planning: Planning, cache: PromptCache, previous: Plan | None) -> Outcome:
         if previous is None or previous.description == ONLY_REASONING:
@@ -354,7 +296,7 @@ class Session:
 
     def _undo_rewrite(self, planning: Planning, rewrite: Rewrite) -> Outcome:
         """The host's own count tells the size with the cut."""
-        outcome = Outcome(self.conversation, None, planning.report(None, None, None))
+        outcome = planning.outcome(None, None)
         after = rewrite.size_after(outcome) if rewrite.size_after else outcome.report.tokens_after
         planning.ensure_an_undo_fits(after)
         before = planning.policy.host.tokens or 0
@@ -363,14 +305,6 @@ class Session:
             self.controls.hold()
             self._books.note_rewrite(report, planning.policy)
         return replace(outcome, report=report)
-
-    def _rewritten(
-        self, planning: Planning, plan: Plan | None, decision: Decision, reason: Reason | None, *warnings: str
-    ) -> Outcome:
-        report = planning.report(None, plan, reason, *warnings)
-        limit = planning.policy.options.target_tokens or report.window
-        error = planning.does_not_fit(plan, limit) if report.tokens_after > limit else None
-        return Outcome(self.conversation, plan, report, decision, error)
 
     @property
     def _plan(self) -> Plan | None:
@@ -390,6 +324,7 @@ class Session:
             record=record,
             conversation=self.conversation,
             policy=policy_for(options, host, last),
+            stated_window=host.window,
             refetches=self._books.refetches,
             workspace=self._workspace,
             summarizer=self.side_work.summarizer,
@@ -413,18 +348,3 @@ class Session:
             if not sending or (isinstance(error, BetterCompactError) and not isinstance(error, StoreError)):
                 raise
             self.warnings.add_failure(error)
-
-
-def _decide_on(
-    situation: Situation, proposal: Proposal | None, planning: Planning, after: int | None = None
-) -> tuple[Decision, int]:
-    """Whether to make a cut that has been planned, and if not, how much of the Work it would have kept."""
-    before = situation.tokens or 0
-    if proposal is None:
-        situation, after = replace(situation, must_cut=False, has_new_summaries=False), before
-    elif after is None:
-        after = planning.tokens(proposal.plan)
-    decision = decide(situation, before - after)
-    if decision.cut or situation.carried is None:
-        return decision, 0
-    return decision, max(round(situation.carried.work) - (before - after), 1)

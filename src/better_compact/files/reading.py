@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from better_compact.core.calibration import Calibration
 from better_compact.core.host_state import HostState
 from better_compact.core.tokens import overhead_tokens
-from better_compact.engine.session import Outcome
+from better_compact.engine.outcome import Outcome
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.files.source import Source, encode
 from better_compact.formats import Conversation, Format, Message, apply_patches, format_of

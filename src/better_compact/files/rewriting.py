@@ -12,8 +12,9 @@ from better_compact.core.history import Kind
 from better_compact.core.host_state import HostState
 from better_compact.core.options import PRESETS, Options, Preset
 from better_compact.core.policy import Reason
+from better_compact.engine.outcome import Outcome, Rewrite
 from better_compact.engine.report import Report
-from better_compact.engine.session import SUMMARY_WAIT, Outcome, Rewrite, Session
+from better_compact.engine.session import SUMMARY_WAIT, Session
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.files.reading import LinesFile, SessionFile, nesting_errors, read_session, reading_errors
 from better_compact.files.restoring import (

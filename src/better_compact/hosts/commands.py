@@ -12,7 +12,8 @@ from better_compact.core.options import PRESETS
 from better_compact.core.policy import Reason
 from better_compact.core.text import one_line
 from better_compact.core.timing import Moment
-from better_compact.engine.session import Outcome, Session
+from better_compact.engine.outcome import Outcome
+from better_compact.engine.session import Session
 from better_compact.engine.status import Status
 from better_compact.hosts import settings_dialog, status_text
 from better_compact.settings import SettingsSource

@@ -9,8 +9,9 @@ from typing import Any
 from better_compact.core.markup import RECORD_OPENING
 from better_compact.core.policy import Reason
 from better_compact.engine.mildest_cut import mildest_options
+from better_compact.engine.outcome import Outcome, Rewrite
 from better_compact.engine.report import Report
-from better_compact.engine.session import SUMMARY_WAIT, Outcome, Rewrite, Session
+from better_compact.engine.session import SUMMARY_WAIT, Session
 from better_compact.engine.session_archive import list_archived
 from better_compact.errors import DoesNotFit
 from better_compact.hosts import status_text

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Decision, Moment
-from better_compact.engine.session import Rewrite
+from better_compact.engine.outcome import Rewrite
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.cutting import REASONS, is_exposed, size_after
 from better_compact.hosts.claude_code.events import BeforeMessage, BeforeStep, Due, Watch

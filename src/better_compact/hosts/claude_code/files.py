@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Self
 
 from better_compact.core.calibration import Calibration
-from better_compact.engine.session import Outcome
+from better_compact.engine.outcome import Outcome
 from better_compact.errors import InvalidInput, SessionInUse
 from better_compact.files.reading import Earlier, LinesFile
 from better_compact.files.source import Source, entry_of

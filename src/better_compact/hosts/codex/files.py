@@ -10,7 +10,7 @@ from functools import cached_property
 
 from better_compact.core.calibration import Calibration, Metered
 from better_compact.core.tokens import overhead_tokens
-from better_compact.engine.session import Outcome
+from better_compact.engine.outcome import Outcome
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import Earlier, SessionFile
 from better_compact.files.source import Source

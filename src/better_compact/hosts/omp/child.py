@@ -8,7 +8,7 @@ from better_compact.core.options import PRESETS
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
 from better_compact.core.tokens import overhead_tokens
-from better_compact.engine.session import Outcome, Rewrite
+from better_compact.engine.outcome import Outcome, Rewrite
 from better_compact.formats import Message
 from better_compact.hosts.bridge.child import Mirror, serve
 from better_compact.hosts.bridge.protocol import Method, Request

@@ -13,8 +13,9 @@ from typing import Any
 from better_compact.core.host_state import CacheUse, HostState
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
+from better_compact.engine.outcome import Rewrite
 from better_compact.engine.report import Report
-from better_compact.engine.session import Rewrite, Session
+from better_compact.engine.session import Session
 from better_compact.errors import InvalidInput
 from better_compact.formats import apply_patches
 from better_compact.formats.models import UNKNOWN_WINDOW

@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from better_compact.core.calibration import Calibration, Metered, tokens_before
-from better_compact.engine.session import Outcome
+from better_compact.engine.outcome import Outcome
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import DocumentFile
 from better_compact.files.source import Source

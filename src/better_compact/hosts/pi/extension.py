@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostState
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
-from better_compact.engine.session import Outcome
+from better_compact.engine.outcome import Outcome
 from better_compact.formats import Message, seconds_of
 from better_compact.formats.models import UNKNOWN_WINDOW, load_table
 from better_compact.hosts import settings_dialog, status_text

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from better_compact.core.text import to_bytes
-from better_compact.engine.session import Outcome
+from better_compact.engine.outcome import Outcome
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import Earlier, LinesFile
 from better_compact.files.source import Source

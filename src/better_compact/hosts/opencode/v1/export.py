@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from better_compact.engine.session import Outcome
+from better_compact.engine.outcome import Outcome
 from better_compact.formats import Message, apply_patches, without
 from better_compact.formats.blocks import Block
 from better_compact.hosts.opencode.replies import replies_newest_first

@@ -16,7 +16,8 @@ from pathlib import Path
 from better_compact.core.host_state import HostState
 from better_compact.core.policy import Reason
 from better_compact.core.rules import Rule
-from better_compact.engine.session import Rewrite, Session
+from better_compact.engine.outcome import Rewrite
+from better_compact.engine.session import Session
 from better_compact.errors import BetterCompactError
 from better_compact.files.reading import read_session
 from better_compact.files.rewriting import USUAL_WINDOW, FileOptions
