@@ -10,6 +10,7 @@ from better_compact.core.rules import Rule
 
 UNSEEN_ID = "\0"
 """The id of a call that is given only by reference. It takes a result that no other call claims."""
+_ON_REASONING = Rule.REASONING_BINDS_PREFIX | Rule.REASONING_STAYS_WITH_REPLY
 
 
 class Assembler:
@@ -77,8 +78,7 @@ class Assembler:
 
     def _under_rules(self, part: Part) -> Part:
         """A rule on reasoning overrides what the format took it for."""
-        on_reasoning = Rule.REASONING_BINDS_PREFIX | Rule.REASONING_STAYS_WITH_REPLY
-        if part.kind is not Kind.REASONING or not self._rules & on_reasoning:
+        if part.kind is not Kind.REASONING or not self._rules & _ON_REASONING:
             return part
         bound = Rule.REASONING_STAYS_WITH_REPLY in self._rules
         return part if part.bound == bound else replace(part, bound=bound)

@@ -8,6 +8,7 @@ from functools import cached_property
 from better_compact.core import markup, refs
 from better_compact.core.history import History, Item, Kind
 from better_compact.core.paths import may_be_one_file, normal
+from better_compact.core.patterns import regex
 from better_compact.core.plan import Plan, sizes_under
 from better_compact.core.text import one_line
 from better_compact.core.tokens import estimate_tokens
@@ -46,9 +47,9 @@ or recalled again. If your next steps need a few more parts word for word, end w
 Keep: src/app.py:120-180, README.md"""
 _OFFERED = "That line may also name up to three of these results, by their refs:"
 
-_KEEP_LINE = re.compile(r"^[\s>*_#-]*keep[*_]*:[*_]*(.*(?:\n[ \t]*[-*] .*)*)", re.IGNORECASE | re.MULTILINE)
-_SEPARATOR = re.compile(r"[,;]|\n[ \t]*[-*] ")
-_RANGE = re.compile(r"(?:(.+?):)?L?(\d{1,7})(?:\s*[-–]\s*L?(\d{1,7}))?")
+_KEEP_LINE = regex(r"^[\s>*_#-]*keep[*_]*:[*_]*(.*(?:\n[ \t]*[-*] .*)*)", re.IGNORECASE | re.MULTILINE)
+_SEPARATOR = regex(r"[,;]|\n[ \t]*[-*] ")
+_RANGE = regex(r"(?:(.+?):)?L?(\d{1,7})(?:\s*[-–]\s*L?(\d{1,7}))?")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from better_compact.core import refs
+from better_compact.core.patterns import regex
 from better_compact.core.text import one_line
 from better_compact.core.tokens import estimate_tokens
 
@@ -69,32 +70,39 @@ _LINE_OPENINGS = (
 """A new kind of line that carries authority belongs here, so that no quoted text can imitate it."""
 
 _BREAKS = "\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
-_LINE_START = f"(?<![^{_BREAKS}])"
 _OUR_LINE = rf"(?=\\*(?:{'|'.join(map(re.escape, _LINE_OPENINGS))}))"
 _TAG_END = r"(?![\w-])"
 _CLOSERS = {tag: tag if tag in (FILE, CALL) else "|".join(_TAGS) for tag in _TAGS}
 """A model copies from a file or a command, so there only the quote's own closing tag is changed."""
-_IN_A_QUOTE = {tag: rf"(?:{_LINE_START}{_OUR_LINE}|(?<=<)(?=\\*\s*/\s*(?:{_CLOSERS[tag]}){_TAG_END}))" for tag in _TAGS}
-"""Where a backslash goes. Text that has some there already gets one more, so that reading takes exactly one away."""
-_ESCAPE = {tag: re.compile(place, re.IGNORECASE) for tag, place in _IN_A_QUOTE.items()}
-_UNESCAPE = {tag: re.compile(rf"{place}\\", re.IGNORECASE) for tag, place in _IN_A_QUOTE.items()}
-_ESCAPE_UNQUOTED = re.compile(
-    rf"{_LINE_START}{_OUR_LINE}|(?<=<)(?=\\*(?:\s*/\s*)?(?:{'|'.join(_TAGS)}){_TAG_END})", re.IGNORECASE
-)
+
+
+def _before_a_backslash(after_a_bracket: str) -> str:
+    """Text that has some there already gets one more, so that reading takes exactly one away.
+
+    A pattern that opens with a set of characters is found many times faster, so a text is searched behind a line break.
+    """
+    return rf"([<{_BREAKS}])(?i:(?<=<)(?=\\*{after_a_bracket}{_TAG_END})|(?<!<){_OUR_LINE})"
+
+
+_IN_A_QUOTE = {tag: _before_a_backslash(rf"\s*/\s*(?:{_CLOSERS[tag]})") for tag in _TAGS}
+_ESCAPE = {tag: regex(place) for tag, place in _IN_A_QUOTE.items()}
+_UNESCAPE = {tag: regex(rf"{place}\\") for tag, place in _IN_A_QUOTE.items()}
+_ESCAPE_UNQUOTED = regex(_before_a_backslash(rf"(?:\s*/\s*)?(?:{'|'.join(_TAGS)})"))
+_ESCAPE_OUR_LINES = regex(f"([{_BREAKS}]){_OUR_LINE}")
 _ESCAPED = {"escaped": "a backslash was added to each look-alike of our markup"}
 """The attribute of a quote whose text is not exactly the original's."""
 
-_IN_AN_ATTRIBUTE = re.compile(rf'["<{_BREAKS}]|&(?=#\d+;)')
-_ENTITY = re.compile(r"&#(\d{1,4});")
-_ATTRIBUTE = re.compile(r' (\w+)(?:="([^"\n]*)")?')
-_TAG = re.compile(rf'<({"|".join(_TAGS)})((?: \w+(?:="[^"\n]*")?)*)>')
+_IN_AN_ATTRIBUTE = regex(rf'["<{_BREAKS}]|&(?=#\d+;)')
+_ENTITY = regex(r"&#(\d{1,4});")
+_ATTRIBUTE = regex(r' (\w+)(?:="([^"\n]*)")?')
+_TAG = regex(rf'<({"|".join(_TAGS)})((?: \w+(?:="[^"\n]*")?)*)>')
 
-_LINE_OF_A_RECORD = re.compile(rf"(?:{_TAG.pattern}(?s:.*?)(?:</\1>|\Z)|.)+")
+_LINE_OF_A_RECORD = regex(rf"(?:{_TAG.pattern}(?s:.*?)(?:</\1>|\Z)|.)+")
 
-_STUB_LINE = re.compile(rf"^\[archived\b[^\n]{{0,400}}?({refs.PATTERN})\]$", re.MULTILINE)
-_RECORD_LINE = re.compile(rf"^\[Archive record of \d+ earlier steps?: ({refs.PATTERN})\]$", re.MULTILINE)
-_ATTACHMENT_MARK = re.compile(rf"^\[[^\n]{{0,200}} ({refs.PATTERN})\]$", re.MULTILINE)
-_FILE_PART = re.compile(r"@@ lines (\d{1,9})-(\d{1,9})")
+_STUB_LINE = regex(rf"^\[archived\b[^\n]{{0,400}}?({refs.PATTERN})\]$", re.MULTILINE)
+_RECORD_LINE = regex(rf"^\[Archive record of \d+ earlier steps?: ({refs.PATTERN})\]$", re.MULTILINE)
+_ATTACHMENT_MARK = regex(rf"^\[[^\n]{{0,200}} ({refs.PATTERN})\]$", re.MULTILINE)
+_FILE_PART = regex(r"@@ lines (\d{1,9})-(\d{1,9})")
 
 
 class Quote(NamedTuple):
@@ -138,7 +146,7 @@ def inline(text: str, limit: int = 300) -> str:
 
 def unquoted(text: str) -> str:
     """For text that stands in no tag, and so may not open one either."""
-    return _ESCAPE_UNQUOTED.sub(r"\\", text)
+    return _with_backslashes(_ESCAPE_UNQUOTED, text)
 
 
 def stub_line(what: str, ref: str) -> str:
@@ -160,7 +168,7 @@ def shortened(text: str, tokens: int, ref: str) -> str:
 
 def without_our_lines(text: str) -> str:
     """For what stays of a message, beside a stub's line."""
-    return re.sub(_LINE_START + _OUR_LINE, r"\\", text)
+    return _with_backslashes(_ESCAPE_OUR_LINES, text)
 
 
 def attachment_mark(media_type: str, ref: str) -> str:
@@ -339,7 +347,7 @@ def note_in(notice: str) -> str:
     """The hand-over note, as it was written. Empty if there is none."""
     for tag, attributes, text in quotes_in(notice):
         if tag == NOTE:
-            return _UNESCAPE[NOTE].sub("", text) if _ESCAPED.keys() <= attributes.keys() else text
+            return _unescape(NOTE, text) if _ESCAPED.keys() <= attributes.keys() else text
     return ""
 
 
@@ -359,12 +367,20 @@ def _file_parts(text: str, *, is_escaped: bool) -> Iterator[tuple[int, list[str]
         part = lines[at + 1 : at + 1 + count]
         if not part or len(part) != count:
             return
-        yield first, _UNESCAPE[FILE].sub("", "\n".join(part)).split("\n") if is_escaped else part
+        yield first, _unescape(FILE, "\n".join(part)).split("\n") if is_escaped else part
         at += 1 + count
 
 
 def _escape(tag: str, text: str) -> str:
-    return _ESCAPE[tag].sub(r"\\", text)
+    return _with_backslashes(_ESCAPE[tag], text)
+
+
+def _with_backslashes(places: re.Pattern[str], text: str) -> str:
+    return places.sub(lambda place: f"{place[1]}\\", f"\n{text}")[1:]
+
+
+def _unescape(tag: str, text: str) -> str:
+    return _UNESCAPE[tag].sub(r"\1", f"\n{text}")[1:]
 
 
 def _element(tag: str, content: str, attributes: Mapping[str, str], *, is_escaped: bool) -> str:

@@ -1,19 +1,19 @@
 """Says which file a path names, as far as that can be known without a disk."""
 
 import posixpath
-import re
 from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from better_compact.core.actions import Action
 from better_compact.core.history import Item
+from better_compact.core.patterns import regex
 
 UNSURE = "[…]"
 """Ends the name of a folder that the shell may or may not be in."""
 
-_DRIVE = re.compile(r"[A-Za-z]:[\\/]")
-_DRIVE_IN_GIT_BASH = re.compile(r"/([a-z])/")
+_DRIVE = regex(r"[A-Za-z]:[\\/]")
+_DRIVE_IN_GIT_BASH = regex(r"/([a-z])/")
 
 
 def normal(path: str) -> str:

@@ -1,6 +1,5 @@
 """How deeply to cut: the sizes that follow from the options and the host's limits."""
 
-import re
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -9,6 +8,7 @@ from better_compact.core.calibration import Calibration
 from better_compact.core.host_state import HostState
 from better_compact.core.ladder.goal import Goal
 from better_compact.core.options import Options
+from better_compact.core.patterns import regex
 from better_compact.core.prices import CLAUDE_WEIGHTS
 
 _AHEAD_OF_HOST = 0.95
@@ -20,7 +20,7 @@ _AUTO_TAIL = 4_000
 _TAIL_SHARE = 0.2
 _LONGEST_TAIL = 25_000
 _RECENT_TOOLS_SHARE = 0.75
-_INSTRUCTION_WORD = re.compile(r"\w[\w./-]{2,}\w|\w{3}")
+_INSTRUCTION_WORD = regex(r"\w[\w./-]{2,}\w|\w{3}")
 _EMPTY_WORDS = (
     "the and for with that this from about keep focus preserve retain remember please details everything anything "
     "only all any what not but are was our your into them they how why make sure related important"

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from better_compact.core.actions import Verb
 from better_compact.core.history import History, Item, Kind
 from better_compact.core.ledger import Refetched
+from better_compact.core.patterns import regex
 from better_compact.core.refs import REF
 from better_compact.core.text import base_name
 
@@ -24,13 +25,13 @@ _MANY_TOKENS = 1_000
 _MOST_SEARCHED = 1_500_000
 """Characters of removed text, newest first. It bounds the time that one result takes."""
 
-_LINE_PREFIX = re.compile(r"\s*(?:(?:[\w./@-]{1,200}\.\w{1,8}[:-])?\d{1,7}(?:→|\t|[:|-]))?[+-]?\s*")
+_LINE_PREFIX = regex(r"\s*(?:(?:[\w./@-]{1,200}\.\w{1,8}[:-])?\d{1,7}(?:→|\t|[:|-]))?[+-]?\s*")
 """What a read, a search or a diff puts before a file's line."""
-_NAME_STARTS, _NAME_ENDS = re.compile(r"(?<![\w.-])"), re.compile(r"(?![\w-]|\.\w)")
-_BEFORE_THE_RESULT = re.compile(r"\n--- (result|error) ---\n")
-_OUR_TOOL = re.compile(r"recall|.*better[-_]compact.*(?:recall|search)")
-_OUR_COMMAND = re.compile(r"better[-_]compact\w*(?: |_+|\.)(?:recall|search)\b")
-_REFUSED_AS_UNREAD = re.compile(r"(?:not|n't|never)(?: yet)?(?: been)? read\b|must (?:first )?read\b", re.IGNORECASE)
+_NAME_STARTS, _NAME_ENDS = regex(r"(?<![\w.-])"), regex(r"(?![\w-]|\.\w)")
+_BEFORE_THE_RESULT = regex(r"\n--- (result|error) ---\n")
+_OUR_TOOL = regex(r"recall|.*better[-_]compact.*(?:recall|search)")
+_OUR_COMMAND = regex(r"better[-_]compact\w*(?: |_+|\.)(?:recall|search)\b")
+_REFUSED_AS_UNREAD = regex(r"(?:not|n't|never)(?: yet)?(?: been)? read\b|must (?:first )?read\b", re.IGNORECASE)
 
 
 class Way(StrEnum):

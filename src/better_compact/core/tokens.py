@@ -1,8 +1,8 @@
 """A token estimate that costs a few passes over the bytes and needs no vocabulary."""
 
 import json
-import re
 import string
+from collections import Counter
 from functools import lru_cache
 
 BLOCK_TOKENS = 8
@@ -26,23 +26,25 @@ _CLASSES = bytes(
 _SPACED_WORD = bytes([_SPACE, _LOWER])
 _JOINED_WORD = bytes([_MARK, _LOWER])
 _ASCII = bytes(range(128))
-_SCRIPTS = [
-    (re.compile(f"[{ranges}]+"), extra)
-    for ranges, extra in (
-        # Greek, Armenian, Hebrew, Gurmukhi, Sinhala, Myanmar, Korean
-        (r"\u0370-\u03ff\u0530-\u05ff\u0a00-\u0a7f\u0d80-\u0dff\u1000-\u109f\uac00-\ud7ff", 0.2),
-        # Khmer, box drawing, Chinese, Japanese
-        (r"\u1780-\u17ff\u2500-\u259f\u3000-\u9fff\uf900-\uffff", 0.4),
-        # Odia, symbols
-        (r"\u0b00-\u0b7f\u2100-\u24ff\u25a0-\u27ff", 0.9),
-        # Syriac, Thaana, Lao, Tibetan, Ethiopic, emoji
-        (r"\u0700-\u07ff\u0e80-\u0fff\u1200-\u139f\U0001f300-\U0001faff", 1.8),
-        # The vocabulary has nothing for these, so each byte is a token.
-        (r"\u0800-\u08ff\u1100-\u11ff\u13a0-\u177f\u1800-\u1dff\u2800-\u2fff\ua000-\uabff", 2.7),
-        (r"\U00010000-\U0001f2ff\U00020000-\U0010ffff", 3.4),
-    )
+_SCRIPTS = (
+    # Greek, Armenian, Hebrew, Gurmukhi, Sinhala, Myanmar, Korean
+    ("0370-03ff 0530-05ff 0a00-0a7f 0d80-0dff 1000-109f ac00-d7ff", 0.2),
+    # Khmer, box drawing, Chinese, Japanese
+    ("1780-17ff 2500-259f 3000-9fff f900-ffff", 0.4),
+    # Odia, symbols
+    ("0b00-0b7f 2100-24ff 25a0-27ff", 0.9),
+    # Syriac, Thaana, Lao, Tibetan, Ethiopic, emoji
+    ("0700-07ff 0e80-0fff 1200-139f 1f300-1faff", 1.8),
+    # The vocabulary has nothing for these, so each byte is a token.
+    ("0800-08ff 1100-11ff 13a0-177f 1800-1dff 2800-2fff a000-abff", 2.7),
+    ("10000-1f2ff 20000-10ffff", 3.4),
+)
+"""What a character of each script takes beyond its bytes' share, by ranges of code points."""
+_RANGES = [
+    (int(first, 16), int(last, 16), extra)
+    for ranges, extra in _SCRIPTS
+    for first, _, last in (each.partition("-") for each in ranges.split())
 ]
-"""What a character of each script takes beyond its bytes' share."""
 
 
 def estimate_tokens(text: str) -> int:
@@ -65,7 +67,7 @@ def estimate_tokens(text: str) -> int:
     )
     if not data.isascii():
         wide = data.translate(None, _ASCII).decode("utf-8", "surrogatepass")
-        tokens += sum(extra * (len(wide) - len(script.sub("", wide))) for script, extra in _SCRIPTS)
+        tokens += sum(_extra_for(character) * count for character, count in Counter(wide).items())
     return round(tokens)
 
 
@@ -83,6 +85,11 @@ def overhead_tokens(*parts: object) -> int:
 
 
 _remembered_estimate = lru_cache(maxsize=16)(estimate_tokens)
+
+
+@lru_cache(maxsize=1 << 15)
+def _extra_for(character: str) -> float:
+    return next((extra for first, last, extra in _RANGES if first <= ord(character) <= last), 0)
 
 
 def _count(data: bytes, members: bytes) -> int:

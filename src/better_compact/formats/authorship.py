@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from better_compact.core.history import OWN_COMMAND, Kind, Part
 from better_compact.core.markup import NOTICE_TOPIC
+from better_compact.core.patterns import regex
 from better_compact.core.text import base_name
 
 
@@ -53,11 +54,11 @@ _ON_THE_WIRE = Marks(tags={**CLAUDE_CODE.tags, "environment_details": Kind.REMIN
 _BESIDE_RESULTS = _ON_THE_WIRE._replace(openings={"Base directory for this skill: ": Kind.SKILL})
 _AFTER_A_PROMPT = ("<bash-std", "<local-command-std", "<environment_details", "<system_reminder")
 
-_FIRST_TAG = re.compile(r"\s*<([\w-]+)[\s>]")
-_SKILL_NAME = re.compile(r'Base directory for this skill: (.+)|<skill>\n<name>([^<]+)|<skill name="([^"]+)')
-_ATTACHED = re.compile(r'(?:<system-reminder>\n)?Called the Read tool with the following input: \{"\w+": ?"([^"]+)"')
-_TODO_REMINDER = re.compile(r"TodoWrite tool hasn't been used|task tools haven't been used")
-_INSTRUCTS = re.compile(
+_FIRST_TAG = regex(r"\s*<([\w-]+)[\s>]")
+_SKILL_NAME = regex(r'Base directory for this skill: (.+)|<skill>\n<name>([^<]+)|<skill name="([^"]+)')
+_ATTACHED = regex(r'(?:<system-reminder>\n)?Called the Read tool with the following input: \{"\w+": ?"([^"]+)"')
+_TODO_REMINDER = regex(r"TodoWrite tool hasn't been used|task tools haven't been used")
+_INSTRUCTS = regex(
     r"Contents of [^\n]{1,500}\.md|AGENTS\.md|Instructions from:|[Tt]he user (?:has )?(?:sent|typed|wrote|said)"
     r"|while you were working"
 )
@@ -74,24 +75,24 @@ _RAN_BY_THE_PERSON = "The following tool was executed by the user"
 """OpenCode 1 then gives the person's command as a call of the agent's."""
 _ADDED_TO_PROMPTS = ("system-reminder", "system_reminder", "environment_details", "ide_selection", "bash-stdout")
 
-_ASKS_A_PERSON = re.compile(
+_ASKS_A_PERSON = regex(
     r"(?:ask|request|prompt|get|consult|contact|waitfor)(?:the|a)?(?:user|human)(?:input|question|feedback|response)?s?"
     r"|askfollowupquestion|human(?:input|question|intheloop|assistance|approval)?"
 )
-_MAY_ASK_A_PERSON = re.compile(
+_MAY_ASK_A_PERSON = regex(
     r"ask|(?:ask)?(?:followup|clarifying)?questions?|(?:ask)?(?:for)?clarif\w+|elicit\w*"
     r"|(?:user|human)(?:input|feedback|question|response|intheloop|assistance|approval)"
 )
-CLAUDE_CODE_REFUSAL = re.compile(
+CLAUDE_CODE_REFUSAL = regex(
     r"(?:The user doesn't want to proceed|Permission for this tool use was denied)[^\n]{0,400}[Tt]he user said:"
 )
-OPENCODE_REFUSAL = re.compile(r"(?:Error: )?The user rejected permission[^\n]{0,400}the following feedback:")
-_LANGCHAIN_REFUSAL = re.compile(r"User rejected the tool call for `[^`\n]{1,200}` with reason: ")
+OPENCODE_REFUSAL = regex(r"(?:Error: )?The user rejected permission[^\n]{0,400}the following feedback:")
+_LANGCHAIN_REFUSAL = regex(r"User rejected the tool call for `[^`\n]{1,200}` with reason: ")
 _REFUSALS = (CLAUDE_CODE_REFUSAL, OPENCODE_REFUSAL, _LANGCHAIN_REFUSAL)
 _REMINDER_TAGS = ("system-reminder", "system_reminder")
 _WORDS_TAGS = ("user_message", "feedback", "steering")
-_HERMES_ADDITION = re.compile(r"\n\[(?:OUT-OF-BAND USER MESSAGE|Subdirectory context discovered)")
-_HERMES_MESSAGE = re.compile(r"^\[OUT-OF-BAND USER MESSAGE.*\[/OUT-OF-BAND USER MESSAGE\]", re.MULTILINE | re.DOTALL)
+_HERMES_ADDITION = regex(r"\n\[(?:OUT-OF-BAND USER MESSAGE|Subdirectory context discovered)")
+_HERMES_MESSAGE = regex(r"^\[OUT-OF-BAND USER MESSAGE.*\[/OUT-OF-BAND USER MESSAGE\]", re.MULTILINE | re.DOTALL)
 
 _NARRATION = b"B\tnarration"
 """A field of the open header of Claude's signature. Reasoning has "thinking" there, or nothing."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 from msgspec import Raw
 
+from better_compact.core.patterns import regex
 from better_compact.core.prices import SHORT_TTL
 from better_compact.errors import InvalidInput
 from better_compact.formats import Message, Patches
@@ -36,8 +37,8 @@ _APIS = {
     "/chat/completions": Api("openai-chat", "messages"),
     "/responses": Api("openai-responses", "input"),
 }
-_BEDROCK = re.compile(r"/model/(.{1,300})/invoke(?:-with-response-stream)?$")
-_VERTEX = re.compile(r"/publishers/(anthropic|mistralai)/models/(?!count-tokens)([^/:]{1,200}):(?:r|streamR)awPredict$")
+_BEDROCK = regex(r"/model/(.{1,300})/invoke(?:-with-response-stream)?$")
+_VERTEX = regex(r"/publishers/(anthropic|mistralai)/models/(?!count-tokens)([^/:]{1,200}):(?:r|streamR)awPredict$")
 
 
 def api_at(path: str) -> Api | None:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from better_compact.core.patterns import regex
 from better_compact.core.prices import LONG_TTL, Prices, Tier
 from better_compact.core.rules import Rule
 from better_compact.errors import InvalidInput
@@ -40,12 +41,12 @@ _FAMILIES = {
     "minimax": "minimax",
     "qwen": "qwen",
 }
-_FAMILY = re.compile(rf"(?<![a-z0-9])(?:{'|'.join(f'(?P<{name}>{words})' for name, words in _FAMILIES.items())})")
-_VERSION = re.compile(r"(?<![a-z\d])[vkm]?(\d{1,2})(?:[-.](\d{1,2}))?(?![\da-z])")
-_PLATFORM_SUFFIX = re.compile(r"(?:-v?\d+(?::\d+)+|(?<=\d)-v1|@[\w-]+|:[a-z]+|:\d+)$")
-_SIZE = re.compile(r"\d+b\b")
-_DATE = re.compile(r"-\d{4}-\d\d-\d\d")
-_SELF_HOSTED = re.compile(
+_FAMILY = regex(rf"(?<![a-z0-9])(?:{'|'.join(f'(?P<{name}>{words})' for name, words in _FAMILIES.items())})")
+_VERSION = regex(r"(?<![a-z\d])[vkm]?(\d{1,2})(?:[-.](\d{1,2}))?(?![\da-z])")
+_PLATFORM_SUFFIX = regex(r"(?:-v?\d+(?::\d+)+|(?<=\d)-v1|@[\w-]+|:[a-z]+|:\d+)$")
+_SIZE = regex(r"\d+b\b")
+_DATE = regex(r"-\d{4}-\d\d-\d\d")
+_SELF_HOSTED = regex(
     r"(?:^|/)(?:ollama|lm[-_]?studio|llama[-_.]?cpp|(?:hosted_)?vllm|hf\.co)\w*[/:]"
     r"|:(?:latest|cloud|e?[\d.x]+b)(?![a-z])"
     r"|(?<![a-z0-9])(?:gguf|mlx|awq|gptq|distill|i?q\d_\w+|bf16|fp16)(?![a-z0-9])"

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from better_compact.core.patterns import regex
 from better_compact.core.rules import Payload, Rule
 
 _NUMBER = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,10})"
@@ -58,7 +59,7 @@ _MANY_BYTES = _any_of(
     r"request_too_large|(?:entity|payload|body|request)(?: is)? too (?:large|big)",
     r"(?:body|payload|request)(?: size)? (?:exceeds|exceeded|is larger)|total image size",
 )
-_BYTES = re.compile(rf"{_NUMBER}(?:\.\d+)? ?(bytes|Ki?B|Mi?B)", re.IGNORECASE)
+_BYTES = regex(rf"{_NUMBER}(?:\.\d+)? ?(bytes|Ki?B|Mi?B)", re.IGNORECASE)
 _STALE_THINKING = _any_of(r"signature.{0,20}thinking|thinking.{0,80}prefix")
 _BROKEN_RULES = {
     Rule.ROLES_ALTERNATE: _any_of(r"unexpected role .{1,3}user.{1,3} after role .{1,3}tool|roles must alternate"),

@@ -13,6 +13,7 @@ from better_compact.core import markup
 from better_compact.core.actions import Verb
 from better_compact.core.history import Item
 from better_compact.core.ladder.excerpts import GAP
+from better_compact.core.patterns import regex
 from better_compact.core.refs import without_cut_ref
 from better_compact.core.text import one_line
 
@@ -21,7 +22,7 @@ WIDTH, BRIEF = 300, 100
 
 _LEAST_VALUE = 60
 _LONGEST_SCANNED = 20_000
-_DATA = re.compile(
+_DATA = regex(
     r"""<<-? ?['"]?(?P<end>\w++)['"]?[^\n]*+\n(?P<document>.*?)\n\t*(?P=end)\b"""
     r"""|"(?!\$\(cat <<)(?P<double>(?:[^"\\]|\\.)*+)"|'(?P<single>[^']*+)'""",
     re.DOTALL,

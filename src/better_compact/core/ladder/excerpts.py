@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from better_compact.core.actions import Verb
 from better_compact.core.history import Item
+from better_compact.core.patterns import regex
 from better_compact.core.text import one_line
 from better_compact.core.tokens import estimate_tokens
 
@@ -17,50 +18,48 @@ _SCANNED_FOR_EVIDENCE = 200_000
 _LINE_WIDTH, _EVIDENCE_WIDTH = 160, 300
 
 _LINE_NUMBER = r" *\d+(?:→|\t|:)"
-_DEFINITION = re.compile(
+_DEFINITION = regex(
     rf"\n(?:{_LINE_NUMBER})?[ \t]{{0,4}}(?:(?:export|default|pub|async|public|private|static|abstract) ){{0,3}}"
     r"(?:def|class|func|function|fn|type|interface|struct|enum|trait|module) (?:\([^)\n]{0,80}\) )?(\w{1,80})"
 )
 """A pattern that opens with a line break is found many times faster than one that opens with `^`."""
-_HIT_FILE = re.compile(r"^([\w./@+-]{1,200}\.\w{1,8})(?::|$)", re.MULTILINE)
+_HIT_FILE = regex(r"^([\w./@+-]{1,200}\.\w{1,8})(?::|$)", re.MULTILINE)
 
-_COMMIT = re.compile(r"\n(?: [ +] (?=[0-9a-f]{7,40}\.\.\.?[0-9a-f]{7,40} )|(?=\[[^\]\n]{1,200} [0-9a-f]{7,40}\] ))(.*)")
-_LOGGED = re.compile(r"\n([0-9a-f]{7,40} .{1,200})")
-_URL_OR_ID = re.compile(
+_COMMIT = regex(r"\n(?: [ +] (?=[0-9a-f]{7,40}\.\.\.?[0-9a-f]{7,40} )|(?=\[[^\]\n]{1,200} [0-9a-f]{7,40}\] ))(.*)")
+_LOGGED = regex(r"\n([0-9a-f]{7,40} .{1,200})")
+_URL_OR_ID = regex(
     r"""https?://[^\s"'<>)\]\\]{4,300}|(?<![\w/\\-])[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?![\w/\\])"""
     r"""|"?\b(?:\w*(?:ID|Id|_id)|id|identifier)"?: ?"?[\w.-]{3,79}\w"?"""
 )
-_MAKES = re.compile(r"(?<![a-z])(?:creat|publish|deploy|upload|submit|push|release|save|comment|post|start|launch)")
+_MAKES = regex(r"(?<![a-z])(?:creat|publish|deploy|upload|submit|push|release|save|comment|post|start|launch)")
 _MOST_MADE = 6
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_FAILING_TEST = re.compile(
-    r"^\s{0,8}(?:--- FAIL:|FAILED|FAIL:?|not ok \d+|\(fail\)|[✗✘✕×●❌]) +(.{1,200})", re.MULTILINE
-)
-_DID_NOT_FAIL = re.compile(
+_COLOUR = regex(r"\x1b\[[0-9;]*[A-Za-z]")
+_FAILING_TEST = regex(r"^\s{0,8}(?:--- FAIL:|FAILED|FAIL:?|not ok \d+|\(fail\)|[✗✘✕×●❌]) +(.{1,200})", re.MULTILINE)
+_DID_NOT_FAIL = regex(
     r"\s*(?:[✓✔√○↓»]|ok\b|(?:--- )?(?:PASS|SKIP)|=== (?:RUN|PAUSE|CONT)|\((?:pass|skip|todo)\)|- +\d+ +\S)"
     r"|.*\b(?:PASSED|SKIPPED|XFAIL)\b|.* \.\.\. (?:ok|ignored|skipped)\b"
 )
 """The name of a test that passed or was skipped can hold any word."""
-_ERROR = re.compile(
+_ERROR = regex(
     r"^\W{0,8}(?:error|fatal|panic|E  |not ok|\d+\) )|\b(?:FAIL(?:ED|URE)?|ERROR)\b|(?:Error|Exception)(?::|$| in )"
     r"|\berror(?::|\[| [A-Z]+\d)|panicked|[✗✘✕×●❌]|\(fail\)|\w:\d+(?::\d+)?: "
 )
-_TROUBLE = re.compile(r"[Ee]rror|[Ff]ail|denied|not found|undefined|cannot |[Ee]xpected|timed out")
+_TROUBLE = regex(r"[Ee]rror|[Ff]ail|denied|not found|undefined|cannot |[Ee]xpected|timed out")
 _LINES_AFTER_AN_ERROR = 3
 
-_DIGITS = re.compile(r"\d+")
+_DIGITS = regex(r"\d+")
 _NUMBER = r"\d{1,15}(?:,\d{3}){0,5}(?:\.\d{1,20})?(?:e[+-]?\d{1,3})?"
 _UNIT = r" ?(?:%|[x×]|[nµμum]?s|secs?|seconds|min|[kKMGT]i?B|bytes|[kKM]|[qrtf]ps|\w{1,8}/(?:s|sec|op))"
-_FIGURE = re.compile(
+_FIGURE = regex(
     rf"(?<![\w.:/@-])-?(?:{_NUMBER}{_UNIT}|\d{{1,15}}\.\d{{1,20}}|\d{{1,3}}(?:,\d{{3}}){{1,5}}|\d{{1,9}}/\d{{1,9}})"
     r"(?![\w/]|\.\w)"
 )
-_CELL_BORDER = re.compile(r"\s*[|│┃\t]\s*| {2,}|(?<=\S)[,;](?=\S)")
-_BORDER_SIGN = re.compile(r"[|│┃\t,;]")
-_NUMERIC_CELL = re.compile(rf"[*`]*[$€£~+±-]?{_NUMBER}(?:{_UNIT})?(?: ?± ?{_NUMBER}(?:{_UNIT})?)?[*`]*")
-_COUNT = re.compile(r"(?<![\w.:/-])\d{2,15}(?![\w:/-])")
-_READ_PREFIX = re.compile(rf"^{_LINE_NUMBER}", re.MULTILINE)
+_CELL_BORDER = regex(r"\s*[|│┃\t]\s*| {2,}|(?<=\S)[,;](?=\S)")
+_BORDER_SIGN = regex(r"[|│┃\t,;]")
+_NUMERIC_CELL = regex(rf"[*`]*[$€£~+±-]?{_NUMBER}(?:{_UNIT})?(?: ?± ?{_NUMBER}(?:{_UNIT})?)?[*`]*")
+_COUNT = regex(r"(?<![\w.:/-])\d{2,15}(?![\w:/-])")
+_READ_PREFIX = regex(rf"^{_LINE_NUMBER}", re.MULTILINE)
 _SHORT_RESULT = 400
 _MOST_ALIKE = 12
 """More lines of prose than this that differ only in their numbers report progress, and no result."""

@@ -1,6 +1,5 @@
 """Chooses what the records will say: the lines of the old Work that are still worth their room."""
 
-import re
 from collections.abc import Iterator, Sequence
 from math import inf, sqrt
 from operator import attrgetter
@@ -18,6 +17,7 @@ from better_compact.core.ladder.draft import Draft
 from better_compact.core.ladder.ranking import Rank, is_conversation, is_own_record
 from better_compact.core.ladder.records import LASTING, LONG, Findings, Line
 from better_compact.core.paths import UNSURE, is_absolute, located, may_be_one_file, under
+from better_compact.core.patterns import regex
 
 _USUAL_LINE = 30
 """Tokens. Longer lines expire sooner."""
@@ -36,9 +36,9 @@ _START_REMARK = 300
 """So short a result of a call that starts a process holds its id, and no measurement."""
 
 _RUNS = (Verb.RUN, Verb.TEST, Verb.OTHER)
-_DATA_FILE = re.compile(r"\.(?:csv|tsv|log|txt|out|output|dat|jsonl?)\Z")
-_PREAMBLE = re.compile(r"""\A(?:(?:cd |echo |(?:export )?\w+=)(?:"[^"]*"|[^\s;"]+)(?: &&|;|\n)[\s(]*|#.*\n\s*)+""")
-_COMMAND_WORD = re.compile(r"(?<!\S)[A-Za-z][\w:-]*(?!\S)")
+_DATA_FILE = regex(r"\.(?:csv|tsv|log|txt|out|output|dat|jsonl?)\Z")
+_PREAMBLE = regex(r"""\A(?:(?:cd |echo |(?:export )?\w+=)(?:"[^"]*"|[^\s;"]+)(?: &&|;|\n)[\s(]*|#.*\n\s*)+""")
+_COMMAND_WORD = regex(r"(?<!\S)[A-Za-z][\w:-]*(?!\S)")
 
 _known: WeakKeyDictionary[Item, list[Line]] = WeakKeyDictionary()
 _measured: WeakKeyDictionary[Item, tuple[int, excerpts.Measurements | None]] = WeakKeyDictionary()

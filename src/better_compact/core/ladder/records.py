@@ -15,6 +15,7 @@ from better_compact.core.history import Item, Kind
 from better_compact.core.ladder import excerpts
 from better_compact.core.ladder.calls import BRIEF, WIDTH, script_by_purpose, shown_call
 from better_compact.core.ladder.ranking import is_own_record, name_of
+from better_compact.core.patterns import regex
 from better_compact.core.text import base_name, one_line
 from better_compact.core.tokens import estimate_tokens
 
@@ -34,18 +35,16 @@ _OWN_FOLDER = "the shell's own folder"
 _ANNOUNCEMENT_LIFETIME, _LONGEST_ANNOUNCEMENT = SHORT, 120
 _NARRATION_TOKENS, _REPORT_OPENING_TOKENS = 600, 200
 _SHORT_OUTPUT, _SHORT_ANSWER = 300, 120
-_COMMIT_MESSAGE = re.compile(
-    r"""git commit[^\n]*<<-? ?['"]?(\w+)['"]?\n(.*?)\n\1|git commit[^\n]*? -a?m "([^"]+)""", re.S
-)
-_TRAILER = re.compile(r"^(?:\w+(?:-\w+)+: |.{0,3}Generated with).*", re.MULTILINE)
-_SHOWS_THE_LOG = re.compile(r"(?:cd \S+ && )?git log\b")
-_SHOWS_THE_TREE = re.compile(r"(?:cd \S+ && )?git (?:status|diff|show|log|blame)\b")
+_COMMIT_MESSAGE = regex(r"""git commit[^\n]*<<-? ?['"]?(\w+)['"]?\n(.*?)\n\1|git commit[^\n]*? -a?m "([^"]+)""", re.S)
+_TRAILER = regex(r"^(?:\w+(?:-\w+)+: |.{0,3}Generated with).*", re.MULTILINE)
+_SHOWS_THE_LOG = regex(r"(?:cd \S+ && )?git log\b")
+_SHOWS_THE_TREE = regex(r"(?:cd \S+ && )?git (?:status|diff|show|log|blame)\b")
 """Such answers are soon out of date, and easy to have again."""
-_VERDICT = re.compile(r"\d+ [a-z]{2}|\b(?:ok|pass(?:ed)?|fail(?:ed)?|done|finished|success\w*|error)\b", re.IGNORECASE)
-_FOUND_NOTHING = re.compile(r"No (?:matches|files|results)\b")
-_TOOL_CALLED = re.compile(rf"{_CALLED}([^\s,]+)")
-_COUNT_OF_CALLS = re.compile(r" (\d{1,5}) calls? of ([^\s,]+)")
-_SENTENCE_END = re.compile(r"[.!?。—;] ")
+_VERDICT = regex(r"\d+ [a-z]{2}|\b(?:ok|pass(?:ed)?|fail(?:ed)?|done|finished|success\w*|error)\b", re.IGNORECASE)
+_FOUND_NOTHING = regex(r"No (?:matches|files|results)\b")
+_TOOL_CALLED = regex(rf"{_CALLED}([^\s,]+)")
+_COUNT_OF_CALLS = regex(r" (\d{1,5}) calls? of ([^\s,]+)")
+_SENTENCE_END = regex(r"[.!?。—;] ")
 
 
 class Line(NamedTuple):

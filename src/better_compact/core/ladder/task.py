@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from better_compact.core.actions import Verb
 from better_compact.core.history import OWN_COMMAND, Item, Kind
+from better_compact.core.patterns import regex
 from better_compact.core.text import base_name, words_in
 
 _MOST_FETCHES = 4
@@ -26,22 +27,20 @@ _PROMPTS_SEARCHED = 3
 """A fetch follows its mention closely, though a question and its answer may come between."""
 _SHORT_PROMPT, _LONGEST_PROMPT, _LONGEST_CALL = 600, 20_000, 600
 
-_CODE = re.compile(
+_CODE = regex(
     r"\.(?:py|pyi|[cm]?[jt]sx?|go|rs|java|kt|scala|swift|[ch](?:pp|c|xx)?|cs|rb|php|lua|exs?|sh|s?css|vue|svelte|log)\Z"
 )
-_DOCUMENT = re.compile(r"\.(?:md|mdx|markdown|txt|rst|adoc|org|pdf|docx?|odt|rtf|feature)\Z")
-_DATA = re.compile(r"\.(?:json|ya?ml|toml|xml|html?|csv|xlsx?|proto|graphql|sql|ipynb)\Z")
-_URL = re.compile(r"https?://([^\s\"'<>()\[\]\\#`]+)")
-_FILE_NAME = re.compile(r"[\w.-]+\.[a-z]{1,8}\b")
-_TICKET = re.compile(r"(?<![a-z0-9])[a-z][a-z0-9]{1,9}-\d{1,7}(?![a-z0-9])")
-_OPAQUE_ID = re.compile(r"(?<![a-z0-9])(?=[a-z]*\d)[a-z0-9]{7,64}(?![a-z0-9])")
-_NUMBER = re.compile(r"(?<![a-z0-9.>&-])\d{1,7}(?![a-z0-9>]|\.\d)")
-_TRACKER = re.compile(
-    r"(?<![a-z])(?:issue|pr|pull|mr|merge.?request|ticket|bug|story|work.?item|discussion)s?(?![a-z])"
-)
-_ONE_ELEMENT = re.compile(r"<([\w-]+-[\w-]+|\w+_\w+)>.*</\1>\s*", re.DOTALL)
-_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
-_UUID_DASHES = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-([0-9a-f]{4})-([0-9a-f]{4})-([0-9a-f]{12})")
+_DOCUMENT = regex(r"\.(?:md|mdx|markdown|txt|rst|adoc|org|pdf|docx?|odt|rtf|feature)\Z")
+_DATA = regex(r"\.(?:json|ya?ml|toml|xml|html?|csv|xlsx?|proto|graphql|sql|ipynb)\Z")
+_URL = regex(r"https?://([^\s\"'<>()\[\]\\#`]+)")
+_FILE_NAME = regex(r"[\w.-]+\.[a-z]{1,8}\b")
+_TICKET = regex(r"(?<![a-z0-9])[a-z][a-z0-9]{1,9}-\d{1,7}(?![a-z0-9])")
+_OPAQUE_ID = regex(r"(?<![a-z0-9])(?=[a-z]*\d)[a-z0-9]{7,64}(?![a-z0-9])")
+_NUMBER = regex(r"(?<![a-z0-9.>&-])\d{1,7}(?![a-z0-9>]|\.\d)")
+_TRACKER = regex(r"(?<![a-z])(?:issue|pr|pull|mr|merge.?request|ticket|bug|story|work.?item|discussion)s?(?![a-z])")
+_ONE_ELEMENT = regex(r"<([\w-]+-[\w-]+|\w+_\w+)>.*</\1>\s*", re.DOTALL)
+_CAMEL_CASE = regex(r"(?<=[a-z])(?=[A-Z])")
+_UUID_DASHES = regex(r"([0-9a-f]{8})-([0-9a-f]{4})-([0-9a-f]{4})-([0-9a-f]{4})-([0-9a-f]{12})")
 
 
 class Fetch(NamedTuple):

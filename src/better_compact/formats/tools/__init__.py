@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from better_compact.core.actions import Action, Verb
 from better_compact.core.history import Part
 from better_compact.core.paths import UNSURE, normal
+from better_compact.core.patterns import regex
 from better_compact.formats import authorship
 from better_compact.formats.authorship import plain_name
 from better_compact.formats.tools.acts import script_may_act, tool_only_looks
@@ -36,31 +37,31 @@ _SUBAGENTS = {"task", "agent", "subagent", "taskoutput", "delegate", "delegateta
 _FINAL_ANSWERS = {"finalanswer", "attemptcompletion", "finish"}
 _SUBJECT_KEYS = ("description", "query", "url", "pattern", "name", "skill", "prompt")
 
-_TASK_NUMBER = re.compile(r"#(\w+)")
-_FAILURE = re.compile(
+_TASK_NUMBER = regex(r"#(\w+)")
+_FAILURE = regex(
     r"\A(?:Error\b|error:|Traceback |apply_patch verification failed)"
     r'|(?:^Exit code:? |exited with code |"exit_code": ?)-?[1-9]',
     re.MULTILINE,
 )
-_SAYS_FAILED = re.compile(
+_SAYS_FAILED = regex(
     r"""(?:exit(?:ed)?(?: with)?[ _]?(?:code|status)|return[ _]?code)["'>:= ]{1,4}-?[1-9]"""
     r"""|["'](?:success|ok)["']: ?false|["'](?:is_?error)["']: ?true|\A\{\s*"error": ?["{]"""
     r'|"status": ?"(?:error|failed)"'
 )
 """For lower-case text."""
-_TESTS_FAILED = re.compile(r"\b[1-9]\d* (?:failed|failing|failures?|fail)\b|^(?:--- )?FAIL(?:ED)?\b", re.MULTILINE)
+_TESTS_FAILED = regex(r"\b[1-9]\d* (?:failed|failing|failures?|fail)\b|^(?:--- )?FAIL(?:ED)?\b", re.MULTILINE)
 """A pipe into `tail` hides the runner's exit status."""
 _INCIDENTAL = {"command", "cmd", "workdir", "cwd", "description", "i", "justification", "prefix_rule", "timeout"}
 _INCIDENTAL |= {"timeout_ms", "yield_time_ms", "max_output_tokens", "max_tokens", "sandbox_permissions", "login", "tty"}
 """The arguments of a shell that are shown elsewhere, or do not change what a command does."""
-_NEVER_RAN = re.compile(r"<tool_use_error>(?:Sibling tool call errored|Cancelled: parallel tool call)")
+_NEVER_RAN = regex(r"<tool_use_error>(?:Sibling tool call errored|Cancelled: parallel tool call)")
 """Claude Code drops the other calls of a step when one fails. They tell no more than a failed search does."""
-_SHELL_WAS_RESET = re.compile(r"^Shell cwd was reset to (.+)$", re.MULTILINE)
+_SHELL_WAS_RESET = regex(r"^Shell cwd was reset to (.+)$", re.MULTILINE)
 _FRESH_SHELLS = {"shell", "execcommand", "shellcommand"}
 """Each command starts in the project's folder."""
 _LEAVE_FILES_ALONE = {"webfetch", "websearch", "toolsearch", "tasklist", "taskget", "todoread", "recall", "think"}
 _MAY_WRITE = (Verb.RUN, Verb.TEST, Verb.DELEGATE, Verb.OTHER, Verb.EDIT)
-_HOSTS_NEWS = re.compile(r"<system-reminder>[^<]{0,1000}?(?:was modified|changed on disk)")
+_HOSTS_NEWS = regex(r"<system-reminder>[^<]{0,1000}?(?:was modified|changed on disk)")
 """Claude Code tells older models of the person's edit inside the next result."""
 
 

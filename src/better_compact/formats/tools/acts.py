@@ -1,33 +1,31 @@
 """Whether a call may have changed something outside the files. Only one that is known not to is no act."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from better_compact.core.patterns import regex
 from better_compact.core.text import base_name
 from better_compact.formats.tools import programs
 from better_compact.formats.tools.shell_syntax import Command, commands_in
 
-_LOOKS = re.compile(r"get|list|search|read|fetch|find|view|show|describe|lookup|retrieve|recall|think|screenshot")
+_LOOKS = regex(r"get|list|search|read|fetch|find|view|show|describe|lookup|retrieve|recall|think|screenshot")
 _LOOKS_BY_NAME = {"webfetch", "websearch", "webextract", "toolsearch", "tasklist", "taskget", "todoread", "lsp"}
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_WORD = regex(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
-_STAYS_IN_THE_FILES = re.compile(
+_STAYS_IN_THE_FILES = regex(
     r"awk|black|chmod|cp|eslint|fd|gcc|gofmt|goimports|golangci-lint|ln|lsof|mv|mypy|pdftotext|pgrep|prettier|pyright"
     r"|rg|ruff|rustfmt|sed|shellcheck|sort|strings|tar|tee|touch|tree|tsc|uniq|unzip|xxd|yq|apply_patch"
 )
-_CHECKS_THE_CODE = re.compile(r"(?:build|check|clippy|doc|env|fmt|format|lint|list|typecheck|version|vet)(?::.*)?")
+_CHECKS_THE_CODE = regex(r"(?:build|check|clippy|doc|env|fmt|format|lint|list|typecheck|version|vet)(?::.*)?")
 _TASK_RUNNERS = {"bun", "cargo", "dotnet", "go", "just", "make", "mise", "npm", "pnpm", "yarn"}
 _RUNS_THE_NEXT_WORD = (["uv", "run"], ["poetry", "run"], ["npx"], ["bunx"], ["uvx"], ["xargs"])
-_GIT_LOOKS = re.compile(
-    r"add|blame|cat-file|describe|diff|fetch|grep|log|ls-\w+|merge-base|rev-\w+|shortlog|show|status"
-)
-_GIT_LISTS = re.compile(
+_GIT_LOOKS = regex(r"add|blame|cat-file|describe|diff|fetch|grep|log|ls-\w+|merge-base|rev-\w+|shortlog|show|status")
+_GIT_LISTS = regex(
     r"(?:branch|remote|tag)(?: (?:-[arvl]+|--show-current|--list))*|(?:stash|worktree) list|remote get-url \S+"
 )
 _TRACKER_LOOKS = {"view", "list", "diff", "checks", "status", "watch"}
-_SENDS_DATA = re.compile(r"-[a-zA-Z]*[XdfFT]|--(?:data|field|form|input|json|method|raw-field|request|upload-file)")
-_CURL_SENDS_DATA = re.compile(r"-[a-zA-Z]*[XdFTK]|--(?:config|data|form|json|request|upload-file)")
+_SENDS_DATA = regex(r"-[a-zA-Z]*[XdfFT]|--(?:data|field|form|input|json|method|raw-field|request|upload-file)")
+_CURL_SENDS_DATA = regex(r"-[a-zA-Z]*[XdFTK]|--(?:config|data|form|json|request|upload-file)")
 
 
 def tool_only_looks(name: str, method: object = None) -> bool:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from better_compact.core.actions import Action, FileEdit, Passage, Verb
 from better_compact.core.history import Part
+from better_compact.core.patterns import regex
 from better_compact.formats.tools.arguments import first_text
 from better_compact.formats.tools.output import unframed
 
@@ -18,24 +19,24 @@ OLD_TEXT_KEYS = ("old_string", "oldString", "oldText", "old_str", "old_text")
 _NEW_TEXT_KEYS = ("new_string", "newString", "newText", "new_str", "new_text")
 _WHOLE_TEXT_KEYS = ("content", "file_text", "contents")
 _EVERYWHERE_KEYS = ("replace_all", "replaceAll")
-_DRY_RUN = re.compile(r"dry.?run|preview(?:.?only)?|check.?only|simulate", re.IGNORECASE)
-_PLACES_TEXT = re.compile(r"append|prepend|insert|line|offset|position|range|regex|cell|occurrence|count", re.I)
+_DRY_RUN = regex(r"dry.?run|preview(?:.?only)?|check.?only|simulate", re.IGNORECASE)
+_PLACES_TEXT = regex(r"append|prepend|insert|line|offset|position|range|regex|cell|occurrence|count", re.I)
 """An argument with such a name gives the texts another meaning than the usual one."""
 _PLAIN_MODES = ("replace", "write", "rewrite", "overwrite", "create", "str_replace", "w")
 
-_NAME_OR_QUOTE = re.compile(r"""\[.*#\w{4}\]|\S*[/\\]\S*|\S+\.\w+|`[^`]*`|'[^']*'|"\w+": ?(?:null|"")""")
-_DONE = re.compile(
+_NAME_OR_QUOTE = regex(r"""\[.*#\w{4}\]|\S*[/\\]\S*|\S+\.\w+|`[^`]*`|'[^']*'|"\w+": ?(?:null|"")""")
+_DONE = regex(
     r"\b(?:ok|done|success\w*|succeeded|updated|edited|wrote|(?:over|bytes_)?written|created|applied|replaced|saved|patched)\b"
     r"|\A(?:```diff|--- )"
 )
-_NOT_DONE = re.compile(
+_NOT_DONE = regex(
     r"(?:\w+ )?\b0 (?:occ|repl|match|change|edit|file)|(?:error|exception)\b|\b(?:errno|traceback|fail\w*|denied"
     r'|refused|rejected|declined|cancel+ed|aborted|invalid|unable|cannot|dry.?run)\b|"(?:success|ok)": ?false'
 )
-_HEDGED = re.compile(r"\b(?:no|not|nothing|never|would|will|if|pending|await\w*)\b|n't\b")
+_HEDGED = regex(r"\b(?:no|not|nothing|never|would|will|if|pending|await\w*)\b|n't\b")
 _CHANGED_BY_THE_PERSON = "user modified your proposed changes"
-_SNIPPET = re.compile(r"Here's the result of running `cat -n` on a snippet.*\n")
-_NUMBERED_LINE = re.compile(r" *(\d{1,9})[→\t](.*)")
+_SNIPPET = regex(r"Here's the result of running `cat -n` on a snippet.*\n")
+_NUMBERED_LINE = regex(r" *(\d{1,9})[→\t](.*)")
 _OPENING = 300
 
 

@@ -7,12 +7,13 @@ from itertools import groupby
 
 from better_compact.core.actions import WHOLE_FILE, Action, FileEdit, Passage, Read, Verb
 from better_compact.core.paths import normal
+from better_compact.core.patterns import regex
 
-_HEADER = re.compile(r"^\[([^\n]{1,1000})#[0-9A-Fa-f]{4}\][ \r]*$", re.MULTILINE)
-_NUMBER = re.compile(r"^(\d{1,6}):", re.MULTILINE)
-_NUMBERED_LINE = re.compile(r"^(\d{1,6}):(.*)", re.MULTILINE)
-_BY_NUMBER = re.compile(r"(?:PUT|CUT) (\d{1,6})\.=(\d{1,6}):?|PUT ([<>])(\d{1,6}):")
-_MENDED = re.compile(r"^warnings?:", re.MULTILINE | re.IGNORECASE)
+_HEADER = regex(r"^\[([^\n]{1,1000})#[0-9A-Fa-f]{4}\][ \r]*$", re.MULTILINE)
+_NUMBER = regex(r"^(\d{1,6}):", re.MULTILINE)
+_NUMBERED_LINE = regex(r"^(\d{1,6}):(.*)", re.MULTILINE)
+_BY_NUMBER = regex(r"(?:PUT|CUT) (\d{1,6})\.=(\d{1,6}):?|PUT ([<>])(\d{1,6}):")
+_MENDED = regex(r"^warnings?:", re.MULTILINE | re.IGNORECASE)
 """The host has moved or repaired the edit, so it did not land as written."""
 
 

@@ -1,30 +1,31 @@
 """What hosts put around a tool's own output, and how they say that they have left some of it out."""
 
 import json
-import re
+
+from better_compact.core.patterns import regex
 
 EDGE = 300
 """Hosts put their remarks within this many characters of either end."""
 
-_FRAME = re.compile(
+_FRAME = regex(
     r"\A(?:Command: (?s:.{0,20000}?)\n(?=Chunk ID: ))?"
     r"(?:(?:Chunk ID|Wall time|Process (?:exited|running)|Original token|Exit code|Total output lines).*\n)+Output:\n"
     r"|\AScript (?:completed|failed|running.*)\n.*\nOutput:\n\n?"
     r"|\ACommand running in background with ID: [\w-]+\.? ?"
 )
-_TRAILER = re.compile(
+_TRAILER = regex(
     r"(?:\n+Wall time: [\d.]+ seconds|\n*Shell cwd was reset to .+|\. You will be notified when it completes.*)\Z"
 )
-_NO_OUTPUT = re.compile(r"\((?:no output|\w+ completed with no output)\)")
-_NOT_SHOWN = re.compile(
+_NO_OUTPUT = regex(r"\((?:no output|\w+ completed with no output)\)")
+_NOT_SHOWN = regex(
     r"unchanged since|<persisted-output>|\[superseded|\[archived|content cleared|output (?:was )?(?:saved|too large)"
     r"|\A\W*(?:file (?:is |has |was )?(?:unchanged|not (?:changed|been modified)|already)"
     r"|(?:\w+ )?already read|wasted call)"
     r'|"status": ?"unchanged"'
 )
-_CUT_SHORT = re.compile(r'truncated(?!": ?false)|showing lines|more lines|lines? omitted|use offset')
+_CUT_SHORT = regex(r'truncated(?!": ?false)|showing lines|more lines|lines? omitted|use offset')
 """Both are for lower-case text: to ignore case would make them several times slower."""
-_CUT_IN_THE_MIDDLE = re.compile(r"(?:tokens|chars|characters|lines) truncated")
+_CUT_IN_THE_MIDDLE = regex(r"(?:tokens|chars|characters|lines) truncated")
 _JSON_FRAMES = {"output": {"exit_code", "metadata", "chunk_id"}, "content": {"total_lines"}}
 """The key of the output, and keys beside it that show the object to be a host's."""
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from better_compact.core.actions import FileEdit
 from better_compact.core.paths import normal
+from better_compact.core.patterns import regex
 
-_PATCHED_FILE = re.compile(r"^\*\*\* (Update|Add|Delete) File: (.+)$", re.MULTILINE)
-_MOVED = re.compile(r"^\*\*\* Move to: (.+)$", re.MULTILINE)
+_PATCHED_FILE = regex(r"^\*\*\* (Update|Add|Delete) File: (.+)$", re.MULTILINE)
+_MOVED = regex(r"^\*\*\* Move to: (.+)$", re.MULTILINE)
 _AT_THE_END = "*** End of File"
 
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from better_compact.core.actions import Process
+from better_compact.core.patterns import regex
 from better_compact.formats.tools.output import without_command
 
 _OPENING = 600
-_LEFT_RUNNING = re.compile(
+_LEFT_RUNNING = regex(
     r"\A(?:Chunk ID.*\n)?(?:Wall time.*\n)?Process running with session ID (\d+)"
     r"|\AScript running with cell ID (\w+)"
     r'|\AScript completed\n.*\nOutput:\n+\{\s*"chunk_id":[^{}]{0,100}?"session_id": ?(\d+)'
@@ -17,12 +18,10 @@ _LEFT_RUNNING = re.compile(
     r"|\AAsync agent launched.*\nagentId: ([\w-]+)"
     r"|\AMonitor started \(task ([\w-]+)"
 )
-_SENT_TO_THE_BACKGROUND = re.compile(
-    r"\b(?:[Jj]ob|ID|[Ii]d|[Ss]hell|[Ss]ession|[Tt]ask)\b[:= \"]{1,4}((?=\S*\d)[\w-]+)"
-)
+_SENT_TO_THE_BACKGROUND = regex(r"\b(?:[Jj]ob|ID|[Ii]d|[Ss]hell|[Ss]ession|[Tt]ask)\b[:= \"]{1,4}((?=\S*\d)[\w-]+)")
 """For a call that asked for the background, in any host."""
 _BACKGROUND_KEYS = ("run_in_background", "background", "async", "is_background")
-_HAS_ENDED = re.compile(
+_HAS_ENDED = regex(
     r"^(?:Process exited|Script (?:completed|failed|terminated))|<status>(?:completed|failed|killed)<"
     r'|"status": ?"(?:exited|killed|already_exited)"|Successfully (?:stopped|killed)',
     re.MULTILINE,

@@ -1,37 +1,37 @@
 """What the programs in a shell command are known to do. One that is not listed may do anything."""
 
-import re
 from collections.abc import Sequence
 
+from better_compact.core.patterns import regex
 from better_compact.core.text import base_name
 from better_compact.formats.tools.shell_syntax import Command
 
-_NEVER_WRITES = re.compile(
+_NEVER_WRITES = regex(
     r"|\[|basename|cat|cd|cmp|column|cut|date|df|diff|dirname|du|echo|[ef]?grep|exit|false|file|for|head|hexdump|id|jq"
     r"|ls|md5sum|mkdir|nl|od|printf|ps|pwd|readlink|realpath|sha\d*sum|sleep|stat|tac|tail|test|tr|true|type|uname|wc"
     r"|which|whoami"
 )
 _WRITE_IF_GIVEN = {
-    "fd": re.compile(r"-\w*[xX]|--exec"),
-    "find": re.compile(r"-(?:exec|ok|delete|fprint|fls)"),
-    "rg": re.compile(r"--pre\b"),
-    "sort": re.compile(r"-\w*o|--o|--compress"),
-    "tree": re.compile(r"-\w*o"),
-    "uniq": re.compile(r"[^-]"),
+    "fd": regex(r"-\w*[xX]|--exec"),
+    "find": regex(r"-(?:exec|ok|delete|fprint|fls)"),
+    "rg": regex(r"--pre\b"),
+    "sort": regex(r"-\w*o|--o|--compress"),
+    "tree": regex(r"-\w*o"),
+    "uniq": regex(r"[^-]"),
 }
-_GIT_ONLY_LOOKS = re.compile(
+_GIT_ONLY_LOOKS = regex(
     r"add|blame|branch|cat-file|describe|diff|fetch|grep|log|ls-\w+|merge-base|remote|rev-\w+|shortlog|show|status|tag"
 )
 """`commit` and `push` are missing because they run the project's hooks, which often format files."""
-_PRINTS_LINES = re.compile(r"(?:(?:\d+|\$|/[^/]*/)(?:,(?:\+?\d+|\$|/[^/]*/))?p;?)+")
+_PRINTS_LINES = regex(r"(?:(?:\d+|\$|/[^/]*/)(?:,(?:\+?\d+|\$|/[^/]*/))?p;?)+")
 _NO_FILE = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _SEARCHERS = ("rg", "grep", "find", "fd", "ls", "tree")
 
 _TEST_RUNNERS = {"pytest", "py.test", "jest", "vitest", "rspec", "phpunit", "ctest", "tox", "unittest", "mocha"}
-_RUNS_TESTS_IF_ASKED = re.compile(r"bun|cargo|deno|dotnet|go|gradlew?|make|mise|mix|mvn|p?npm|playwright|swift|yarn")
-_ASKS_FOR_TESTS = re.compile(r"(?:test|nextest|check)(?:[:_-].*)?")
+_RUNS_TESTS_IF_ASKED = regex(r"bun|cargo|deno|dotnet|go|gradlew?|make|mise|mix|mvn|p?npm|playwright|swift|yarn")
+_ASKS_FOR_TESTS = regex(r"(?:test|nextest|check)(?:[:_-].*)?")
 _TAKES_A_PACKAGE = {"install", "add", "i", "remove", "get", "new", "init"}
-_COMES_BEFORE_A_PROGRAM = re.compile(
+_COMES_BEFORE_A_PROGRAM = regex(
     r"bundle|bunx|command|env|exec|nice|npx|pdm|pipenv|poetry|python[\d.]*|run|sudo|time|timeout|uvx?"
     r"|-.*|\w+=.*|[\d.]+[smh]?"
 )

@@ -7,17 +7,18 @@ from itertools import takewhile
 from typing import Any
 
 from better_compact.core.actions import WHOLE_FILE, Action, Passage, Read, Verb
+from better_compact.core.patterns import regex
 from better_compact.formats.authorship import without_reminders
 from better_compact.formats.tools.arguments import PATH_KEYS
 from better_compact.formats.tools.output import EDGE, has_a_gap, is_cut_short, is_not_shown, unframed
 
-_NUMBERED_LINE = re.compile(r"^ *(\d{1,9})(?:→|\t|: ?|\| ?)(.*)", re.MULTILINE)
-_NUMBERED_TIGHTLY = re.compile(r"^ *(\d{1,9})(?:→|\t|:|\|)(.*)", re.MULTILINE)
-_WITH_A_BAR = re.compile(r" *[1-9]\d*\|")
-_HEADER = re.compile(r"<path>.*\n<type>.*\n<content>\n?|<file>\n|Here's the result of running `cat -n` on .*\n")
-_READ_MORE = re.compile(r"\n+\[[^\n]*(?:[Uu]se offset|more lines)[^\n]*\]\s*\Z")
+_NUMBERED_LINE = regex(r"^ *(\d{1,9})(?:→|\t|: ?|\| ?)(.*)", re.MULTILINE)
+_NUMBERED_TIGHTLY = regex(r"^ *(\d{1,9})(?:→|\t|:|\|)(.*)", re.MULTILINE)
+_WITH_A_BAR = regex(r" *[1-9]\d*\|")
+_HEADER = regex(r"<path>.*\n<type>.*\n<content>\n?|<file>\n|Here's the result of running `cat -n` on .*\n")
+_READ_MORE = regex(r"\n+\[[^\n]*(?:[Uu]se offset|more lines)[^\n]*\]\s*\Z")
 _REFUSED = ("Error:", "error:", "<tool_use_error>", '{"error"', '{"success": false')
-_MAY_BE_AN_ERROR = re.compile(r"error|errno|exception|not found|no such|not exist|denied|cannot|unable|fail", re.I)
+_MAY_BE_AN_ERROR = regex(r"error|errno|exception|not found|no such|not exist|denied|cannot|unable|fail", re.I)
 _USUAL_PAGE = 2_000
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from better_compact.core.actions import WHOLE_FILE, Action, FileEdit, Passage, Read, Verb
 from better_compact.core.paths import UNSURE, under
+from better_compact.core.patterns import regex
 from better_compact.formats.tools import programs
 from better_compact.formats.tools.edits import uncertain
 from better_compact.formats.tools.output import EDGE, has_a_gap, is_cut_short, is_not_shown, unframed
@@ -15,12 +16,12 @@ from better_compact.formats.tools.patches import edits_in_patch
 from better_compact.formats.tools.reads import without_numbers
 from better_compact.formats.tools.shell_syntax import Command, commands_in
 
-_RANGE = re.compile(r"(\d{1,9})(?:,(\d{1,9}|\$))?p")
-_COUNT = re.compile(r"-(?:n ?)?(\d{1,9})")
+_RANGE = regex(r"(\d{1,9})(?:,(\d{1,9}|\$))?p")
+_COUNT = regex(r"-(?:n ?)?(\d{1,9})")
 _NUMBERS_LINES = (["cat", "-n"], ["nl", "-ba"])
-_NUMBER = re.compile(r" *\d+\t")
-_COMPLAINT = re.compile(r"^(?:cat|sed|nl|head|cd|(?:/\S+/)?(?:ba|z)?sh): ", re.MULTILINE)
-_EXIT_STATUS = re.compile(r'^Exit code:? -?\d|exited with code -?\d|"exit_code": ?-?\d', re.MULTILINE)
+_NUMBER = regex(r" *\d+\t")
+_COMPLAINT = regex(r"^(?:cat|sed|nl|head|cd|(?:/\S+/)?(?:ba|z)?sh): ", re.MULTILINE)
+_EXIT_STATUS = regex(r'^Exit code:? -?\d|exited with code -?\d|"exit_code": ?-?\d', re.MULTILINE)
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,22 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from better_compact.core.patterns import regex
+
 _LONGEST_SCRIPT = 200_000
 _MOST_COMMANDS = 500
 _DEEPEST = 20
 
-_SPACE = re.compile(r"(?:[ \t\r]|\\\n)*+(?:#[^\n]*+)?")
-_REDIRECTION = re.compile(r"\d?(?:<<<|<<-?|&?>>|[<>]&|&>|>\||<>|[<>])(?!\()")
-_OPERATOR = re.compile(r"&&|\|\||\|&?|[;&\n]")
-_OPENS_A_LIST = re.compile(r"[<>]?\(")
-_PLAIN = re.compile(r"""[^\s'"\\;&|()<>`$]++""")
-_SIMPLE_WORD = re.compile(r"[\w./=:,+@%~-]++(?=[ \n;]|\Z)")
+_SPACE = regex(r"(?:[ \t\r]|\\\n)*+(?:#[^\n]*+)?")
+_REDIRECTION = regex(r"\d?(?:<<<|<<-?|&?>>|[<>]&|&>|>\||<>|[<>])(?!\()")
+_OPERATOR = regex(r"&&|\|\||\|&?|[;&\n]")
+_OPENS_A_LIST = regex(r"[<>]?\(")
+_PLAIN = regex(r"""[^\s'"\\;&|()<>`$]++""")
+_SIMPLE_WORD = regex(r"[\w./=:,+@%~-]++(?=[ \n;]|\Z)")
 """Most words are such, and need none of the work below."""
-_PLAIN_IN_QUOTES = re.compile(r"""[^"\\`$]++""")
-_GLOB = re.compile(r"[*?]|\[.*\]|\{.*(?:,|\.\.).*\}")
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=")
+_PLAIN_IN_QUOTES = regex(r"""[^"\\`$]++""")
+_GLOB = regex(r"[*?]|\[.*\]|\{.*(?:,|\.\.).*\}")
+_ASSIGNMENT = regex(r"[A-Za-z_]\w*\+?=")
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "{", "}", "!", "time"}
 
 
