@@ -20,7 +20,10 @@ class Prices(NamedTuple):
     tiers: tuple[Tier, ...]
 
     def at(self, tokens: int) -> Tier:
-        return next((tier for tier in reversed(self.tiers) if tokens > tier.above), self.tiers[0])
+        for tier in reversed(self.tiers):
+            if tokens > tier.above:
+                return tier
+        return self.tiers[0]
 
     @classmethod
     def usual(cls, cache_ttl: float | None) -> Self:

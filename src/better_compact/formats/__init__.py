@@ -124,7 +124,8 @@ class Conversation:
         """Catch up with the whole history. Unless `owned`, keep copies, so that an edit in place is noticed."""
         known = self.messages
         changed = [at for at in compress(count(), map(is_not, messages, known)) if messages[at] != known[at]]
-        if changed and self._patches and changed[0] <= max(self._patches):
+        # A format may adjust a patch to the message that follows it.
+        if self._patches and min([*changed, len(known)]) <= max(self._patches) + 1:
             self._patches = None
         fresh = {
             at: read_message(self.format, at, messages[at], owned=owned)
@@ -192,10 +193,17 @@ class Conversation:
     def patches(self, plan: Plan | None) -> Patches:
         """What to change so that the messages follow `plan` and form a valid request."""
         if self._layout is None or self._layout[0] is not plan:
-            self._layout = plan, self._lay_out(plan)
-        elif self.reuses_patches and self._patches is not None:
+            self._layout, self._patches = (plan, self._lay_out(plan)), None
+        if self._patches is None:
+            self._patches = self._patches_for(self._layout[1])
+        if self.reuses_patches:
             return self._patches
-        layout = self._layout[1]
+        return {
+            at: [each if each is self.messages[at] else _copy_of(each) for each in patch] if patch else []
+            for at, patch in self._patches.items()
+        }
+
+    def _patches_for(self, layout: Layout) -> Patches:
         patches: Patches = {}
         for at, changes in layout.changes.items():
             parts = self._parts[at]
@@ -214,7 +222,6 @@ class Conversation:
                 patches[at] = [*before, *patches.get(at, [self.messages[at]]), *after]
         if patches:
             self.format.finish(self.messages, patches)
-        self._patches = patches if self.reuses_patches else None
         return patches
 
     def repeated(self, plan: Plan | None, stop: int, question: str) -> Patches:
@@ -285,6 +292,12 @@ def apply_patches(messages: Sequence[Any], patches: Patches) -> list[Any]:
 
 def _identity(parts: Sequence[Part]) -> list[tuple[object, ...]]:
     return [(part.kind, part.content, part.call_id, part.failed, part.pinned, part.typed) for part in parts]
+
+
+def _copy_of(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: inner if type(inner) is str else _copy_of(inner) for key, inner in value.items()}
+    return list(map(_copy_of, value)) if type(value) is list else value
 
 
 def _plain_copy(value: Any, depth: int) -> Any:
