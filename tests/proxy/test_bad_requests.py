@@ -13,7 +13,8 @@ from better_compact.formats.http import RequestBody, api_at
 from better_compact.formats.models import UNKNOWN_WINDOW
 from better_compact.formats.refusals import MAX_MESSAGES, MAX_VALUES, TooLong, refusal_in
 from better_compact.proxy import conversations
-from better_compact.proxy.rewriter import MAX_BODY, Console, ProxyOptions, Rewriter
+from better_compact.proxy.console import Console
+from better_compact.proxy.rewriter import MAX_BODY, ProxyOptions, Rewriter
 from better_compact.settings import SettingsSource
 from better_compact.store.folder import FolderStore
 from support.dialects import AnthropicDialect, ChatDialect, ResponsesDialect

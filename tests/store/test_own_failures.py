@@ -12,7 +12,8 @@ from better_compact import Compactor
 from better_compact.engine import planning
 from better_compact.engine.bookkeeping import Bookkeeper
 from better_compact.hosts import host_named
-from better_compact.hosts.bridge.protocol import Peer, encode
+from better_compact.hosts.bridge.peer import Peer
+from better_compact.hosts.bridge.protocol import encode
 from better_compact.store.folder import FolderStore
 from support import closed
 from support.agent import Agent

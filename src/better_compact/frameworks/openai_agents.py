@@ -6,10 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import groupby, takewhile
+from itertools import takewhile
 from typing import Any
 from uuid import uuid4
 
@@ -17,7 +15,7 @@ from better_compact.core.history import Part
 from better_compact.core.layout import Change
 from better_compact.engine import recall
 from better_compact.errors import InvalidInput, how_to_install
-from better_compact.formats import Message, Patches, apply_patches, authorship, repeats, without
+from better_compact.formats import Message, Patches, authorship, repeats, without
 from better_compact.formats.openai_chat import parse_arguments
 from better_compact.formats.openai_responses import OpenAIResponsesFormat
 from better_compact.frameworks import Answered, Identity, Integration, ModelCall, answer_of, too_long
@@ -38,6 +36,8 @@ try:
     )
     from agents.models import get_default_model
     from agents.run import CallModelData, ModelInputData
+
+    from better_compact.frameworks.openai_agents_packs import UnpackedInput
 except ImportError as error:
     raise ImportError(f"The runner needs the Agents SDK. {how_to_install('openai-agents')}") from error
 
@@ -46,8 +46,6 @@ _SAID = ("role", "content", "name", "arguments", "call_id", "output")
 """The fields of an item that stay the same from one run to the next."""
 _MOST_ATTEMPTS = 100
 """Only so that our policy is asked. It holds the caller's policy to the caller's limit."""
-_PACKED = "better_compact_packed"
-_PACK_OPENING = "For context, here is the conversation so far"
 _REFUSED = "better_compact_refused"
 
 
@@ -122,7 +120,7 @@ class _Request:
     runner: BetterCompactRunner
     agent: Agent[Any]
     call: ModelCall
-    history: "_History"
+    history: UnpackedInput
     patches: Patches
     data: ModelInputData
     """The SDK reads it again for each attempt."""
@@ -147,14 +145,14 @@ class _Run:
     async def filter(self, data: CallModelData[Any]) -> ModelInputData:
         agent, given = data.agent, data.model_data
         # The caller's filter may add something new to every request, so this comes before it.
-        identity = self._identity_of(_History(given.input).items)
+        identity = self._identity_of(UnpackedInput(given.input).items)
         self._opening = self._opening or identity.marks[:1]
         session = self._session if identity.marks[:1] == self._opening else None
         if theirs := self._config.call_model_input_filter:
             given = await _awaited(theirs(data))
         # For the agents that no hook is told of.
         _add_recall(agent)
-        model, history = self._config.model or agent.model or get_default_model(), _History(given.input)
+        model, history = self._config.model or agent.model or get_default_model(), UnpackedInput(given.input)
         name = model if isinstance(model, str) else getattr(model, "model", None)
         name = name if isinstance(name, str) else None
         tools = [tool for tool in agent.tools if isinstance(tool, FunctionTool)]
@@ -293,10 +291,6 @@ async def _awaited(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-# The recall tool. A run cannot bring tools of its own, and a clone would not be the caller's `last_agent`.
-# So it joins the agent's list, and is off in any run that is not ours.
-
-
 async def _recall(context: Any, arguments: str) -> Any:
     runner, call = _REQUEST.get().runner, _REQUEST.get().call
     asked = call.identity, _FORMAT, call.messages, parse_arguments(arguments)
@@ -320,6 +314,10 @@ _RECALL = FunctionTool(
 
 
 def _add_recall(agent: Agent[Any]) -> None:
+    """A run cannot bring tools of its own, and a clone would not be the caller's `last_agent`.
+
+    So the tool joins the agent's list, and is off in any run that is not ours.
+    """
     namesake = next((tool for tool in agent.tools if tool.name == _RECALL.name), None)
     if namesake is None:
         # Not `append`: other agents may share the list.
@@ -328,56 +326,3 @@ def _add_recall(agent: Agent[Any]) -> None:
             _add_recall(inner)
     elif getattr(namesake, "is_enabled", None) is not _is_on:
         raise InvalidInput(f"Agent {agent.name!r} has a tool named {_RECALL.name!r}, as ours is. Rename it.")
-
-
-# With `nest_handoff_history` the SDK packs the history into one assistant message.
-
-
-class _History:
-    """The input with each pack opened, so that its prompts stay and its work can go."""
-
-    def __init__(self, input: Sequence[Any]) -> None:
-        self._input = input
-        self._opened = [_unpacked(item) for item in input]
-        self.items: list[Message] = [
-            each for item, opened in zip(input, self._opened, strict=True) for each in opened or [item]
-        ]
-
-    def patched(self, patches: Patches) -> list[Any]:
-        by_input: Patches = {}
-        start = 0
-        for at, opened in enumerate(self._opened):
-            places = range(start, start := start + (len(opened) or 1))
-            if inner := {place - places.start: patches[place] for place in places if place in patches}:
-                by_input[at] = _packed(apply_patches(opened, inner)) if opened else inner[0]
-        return apply_patches(self._input, by_input)
-
-
-def _unpacked(item: Message) -> Sequence[Message]:
-    content = item.get("content") if item.get("role") == "assistant" else None
-    # A run that was saved and resumed has the text in a block.
-    text = content[0].get("text") if isinstance(content, list) and len(content) == 1 else content
-    return _items_in(text) if isinstance(text, str) and text.startswith(_PACK_OPENING) else ()
-
-
-@lru_cache(maxsize=16)
-def _items_in(text: str) -> Sequence[Message]:
-    pack: Any = {"role": "assistant", "content": text}
-    opened = agents.nest_handoff_history(agents.HandoffInputData((pack,), (), ()), history_mapper=copy).input_history
-    items: list[Any] = list(opened)
-    return () if items == [pack] else [{**_as_text(item), _PACKED: True} for item in items]
-
-
-def _as_text(item: Message) -> Message:
-    """In a pack a picture is its base64, and costs as much."""
-    output = item.get("output")
-    return {**item, "output": json.dumps(output, ensure_ascii=False)} if isinstance(output, list) else item
-
-
-def _packed(items: Sequence[Message]) -> list[Message]:
-    """Our own notes stay outside, in the user's role."""
-    outgoing: list[Any] = []
-    for is_note, run in groupby(items, key=lambda item: _PACKED not in item and "role" in item):
-        plain: list[Any] = [without(item, [_PACKED]) for item in run]
-        outgoing += plain if is_note else agents.default_handoff_history_mapper(plain)
-    return outgoing

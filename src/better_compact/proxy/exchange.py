@@ -15,9 +15,10 @@ from better_compact.formats.answers import UsageReader
 from better_compact.formats.http import api_at
 from better_compact.formats.refusals import Refusal, refusal_in
 from better_compact.proxy.codings import Unpacker, with_readable_codings
+from better_compact.proxy.console import Console
 from better_compact.proxy.conversations import session_named_in
 from better_compact.proxy.handover import Repeater
-from better_compact.proxy.rewriter import MAX_BODY, Console, Rewriter, Turn
+from better_compact.proxy.rewriter import MAX_BODY, Rewriter, Turn
 from better_compact.proxy.upstream import RawHeaders, Upstream, end_to_end
 
 Event = Mapping[str, Any]

@@ -1,12 +1,10 @@
 """Decides what goes upstream in place of a request. It blocks, and it never raises."""
 
 import json
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -22,7 +20,6 @@ from better_compact.core.rules import Payload, Rule
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.planning import trigger_of
 from better_compact.engine.report import Report
-from better_compact.errors import Log, Warnings
 from better_compact.formats import Format, format_named, repeats
 from better_compact.formats.answers import UsageReader
 from better_compact.formats.http import Api, RequestBody, Splicer, parse
@@ -30,6 +27,7 @@ from better_compact.formats.models import UNKNOWN_WINDOW, is_assumed, known_wind
 from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes
 from better_compact.hosts import ProxyClient, all_hosts
 from better_compact.proxy.codings import Unpacker
+from better_compact.proxy.console import Console
 from better_compact.proxy.conversations import Conversations, Reading, Tracked, session_named_in
 from better_compact.proxy.handover import Repeater
 from better_compact.settings import SettingsSource
@@ -37,81 +35,6 @@ from better_compact.store import Store
 from better_compact.store.folder import FolderStore
 from better_compact.store.leases import hold
 from better_compact.summaries.exchange import SummaryReply, SummaryRequest
-
-# What the proxy tells the person. Nothing here is ever given a header or a URL's query.
-
-
-class Console:
-    def __init__(
-        self, write: Callable[[str], None], *, shadow: bool = False, as_json: bool = False, log: Log | None = None
-    ) -> None:
-        self._write = write
-        self._shadow, self._as_json = shadow, as_json
-        self.warnings = Warnings(log)
-        self._lock = threading.Lock()
-        self._requests = self._raw_tokens = self._sent_tokens = 0
-
-    def say(self, line: str, event: str, **facts: object) -> None:
-        """`event` and `facts` are for programs that read the log."""
-        if self._as_json:
-            now = datetime.now(UTC).isoformat(timespec="milliseconds")
-            level = "warning" if event in ("warning", "broken") else "info"
-            line = json.dumps({"time": now, "level": level, "event": event, "message": line, **facts}, default=str)
-        elif event == "warning":
-            line = f"Warning: {line}"
-        # A closed terminal is no reason to fail a request.
-        with suppress(OSError, ValueError):
-            self._write(line)
-
-    def warn_once(self, line: str, topic: str = "") -> None:
-        self.warnings.add(line, topic)
-        self.warn()
-
-    def warn(self, *taken: str) -> None:
-        """Of all that is waiting, and of what a session has taken from there."""
-        for line in (*taken, *self.warnings.take()):
-            self.say(line, "warning")
-
-    def record(self, session: str, report: Report) -> None:
-        with self._lock:
-            self._requests += 1
-            self._raw_tokens += report.raw_tokens
-            self._sent_tokens += report.tokens_after
-        self.warn(*report.warnings)
-        if report.compacted:
-            verb = "would have compacted" if self._shadow else "compacted"
-            event, news = "cut", f"{verb} {report.tokens_before:,} to {report.tokens_after:,} tokens ({report.reason})"
-            if not self._shadow:
-                news += ", with a hand-over note" if report.note else f", with no hand-over note: {report.without_note}"
-        elif self._shadow and report.tokens_after < report.raw_tokens:
-            event, news = "replay", f"would have saved {report.raw_tokens - report.tokens_after:,} tokens"
-        else:
-            return
-        # A log must hold nothing of the conversation, since erasing a session does not reach it.
-        facts = asdict(report) | {"note": bool(report.note)}
-        self.say(f"{session}: {news}", event, session=session, shadow=self._shadow, report=facts)
-
-    def take_back(self, report: Report) -> None:
-        """A request that the provider refused has saved nothing."""
-        with self._lock:
-            self._requests -= 1
-            self._raw_tokens -= report.raw_tokens
-            self._sent_tokens -= report.tokens_after
-
-    def sum_up(self) -> None:
-        if self._raw_tokens:
-            saved = self._raw_tokens - self._sent_tokens
-            self.say(
-                f"{'Would have saved' if self._shadow else 'Saved'} about {saved:,} of {self._raw_tokens:,} input "
-                f"tokens ({saved / self._raw_tokens:.0%}) in {self._requests:,} requests.",
-                "total",
-                requests=self._requests,
-                raw_tokens=self._raw_tokens,
-                sent_tokens=self._sent_tokens,
-            )
-
-
-# One request.
 
 MAX_BODY = 64 * 2**20
 

@@ -13,8 +13,9 @@ import uvicorn
 from better_compact.errors import InvalidInput
 from better_compact.formats.models import load_table
 from better_compact.hosts.retention import tidy_in_background
+from better_compact.proxy.console import Console
 from better_compact.proxy.exchange import Proxy
-from better_compact.proxy.rewriter import Console, ProxyOptions, Rewriter
+from better_compact.proxy.rewriter import ProxyOptions, Rewriter
 from better_compact.proxy.upstream import Upstream
 from better_compact.settings import SettingsSource
 from better_compact.store import Store, open_store

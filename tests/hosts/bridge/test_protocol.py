@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from better_compact.hosts.bridge import protocol
 from better_compact.hosts.bridge.child import Mirrors, common_methods
-from better_compact.hosts.bridge.protocol import VERSION, Peer, encode
+from better_compact.hosts.bridge.peer import Peer
+from better_compact.hosts.bridge.protocol import VERSION, encode
 from better_compact.hosts.pi.child import PiService
 from better_compact.hosts.pi.format import FORMAT
 from better_compact.store.folder import FolderStore

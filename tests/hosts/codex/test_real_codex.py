@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from better_compact.files.reading import read_session
-from better_compact.hosts.codex.sessions import writer_lock
+from better_compact.hosts.codex.locks import writer_lock
 from support import corpus
 from support.model_server import Hang, Reply, ToolCall, Usage, in_order, prefix_changes
 from support.proxy import reachable_from

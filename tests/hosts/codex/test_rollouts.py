@@ -14,7 +14,7 @@ from better_compact.files.restoring import restore_file
 from better_compact.files.rewriting import FileOptions, compact_file
 from better_compact.hosts import host_named
 from better_compact.hosts.codex.format import FORMAT
-from better_compact.hosts.codex.sessions import writer_lock
+from better_compact.hosts.codex.locks import writer_lock
 from better_compact.store.disk import zstd
 from better_compact.store.folder import FolderStore
 from support import corpus

@@ -9,7 +9,8 @@ import pytest
 from better_compact import InvalidInput
 from better_compact.formats import Conversation
 from better_compact.hosts.bridge.child import Mirrors
-from better_compact.hosts.bridge.protocol import Peer, Request
+from better_compact.hosts.bridge.peer import Peer
+from better_compact.hosts.bridge.protocol import Request
 from better_compact.hosts.opencode import child
 from better_compact.hosts.opencode.events import Facts
 from better_compact.hosts.opencode.format import FORMAT

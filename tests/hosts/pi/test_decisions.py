@@ -7,7 +7,8 @@ import pytest
 
 from better_compact.errors import BetterCompactError
 from better_compact.hosts.bridge.child import Mirrors
-from better_compact.hosts.bridge.protocol import Peer, Request
+from better_compact.hosts.bridge.peer import Peer
+from better_compact.hosts.bridge.protocol import Request
 from better_compact.hosts.omp.child import OmpService
 from better_compact.hosts.pi.child import PiService
 from better_compact.hosts.pi.format import FORMAT

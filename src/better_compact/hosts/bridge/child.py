@@ -19,7 +19,8 @@ from better_compact.engine.session_cache import SessionCache
 from better_compact.errors import BetterCompactError, InvalidInput, StoreError
 from better_compact.formats import Format, Message, Patches
 from better_compact.hosts.bridge.installation import Shim
-from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Event, Method, PatchChanges, Peer, Request
+from better_compact.hosts.bridge.peer import Peer
+from better_compact.hosts.bridge.protocol import VERSION, BridgeError, Code, Event, Method, PatchChanges, Request
 from better_compact.hosts.retention import tidy_in_background
 from better_compact.hosts.status_text import WRITING_THE_NOTE
 from better_compact.store import Store

@@ -12,8 +12,9 @@ from better_compact.cli.closed_sessions import max_tokens, reopen, show, with_se
 from better_compact.core.options import PRESETS
 from better_compact.files.rewriting import FileOptions, compact_file
 from better_compact.hosts.codex.host import HOST
+from better_compact.hosts.codex.locks import wait_for_release
 from better_compact.hosts.codex.run import run_wrapped
-from better_compact.hosts.codex.sessions import find_session, wait_for_release
+from better_compact.hosts.codex.sessions import find_session
 from better_compact.hosts.outgrown import shrink_outgrown
 from better_compact.store.folder import FolderStore
 

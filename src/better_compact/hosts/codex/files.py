@@ -17,15 +17,9 @@ from better_compact.files.source import Source
 from better_compact.formats import Conversation, Message, apply_patches
 from better_compact.hosts.codex.forks import inherited_entries
 from better_compact.hosts.codex.format import FORMAT, ITEM_LINE, RECALL_HINT
+from better_compact.hosts.codex.locks import ensure_not_open, writer_lock
 from better_compact.hosts.codex.replay import COMPACTED, RESTORED, State, listed, our_message, replay
-from better_compact.hosts.codex.sessions import (
-    ID,
-    ensure_not_open,
-    home_of,
-    id_of,
-    rollouts_of,
-    writer_lock,
-)
+from better_compact.hosts.codex.sessions import ID, home_of, id_of, rollouts_of
 
 _WINDOW_FIELDS = ("window_number", "first_window_id", "previous_window_id", "window_id")
 

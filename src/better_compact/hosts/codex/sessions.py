@@ -1,14 +1,11 @@
-"""Where Codex keeps its sessions, and whether one is open."""
+"""Finds the files of Codex's sessions."""
 
 import os
 import re
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from pathlib import Path
 
-from better_compact.errors import InvalidInput, SessionInUse
+from better_compact.errors import InvalidInput
 from better_compact.files.source import entry_of
 from better_compact.store.disk import zstd
 from better_compact.store.projects import is_same_folder
@@ -18,13 +15,6 @@ _ID_IN_NAME = re.compile(r"rollout-\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-([^_.]+)")
 ID = re.compile(r"[0-9A-Za-z-]{1,100}")
 
 _LONGEST_FIRST_LINE = 10_000_000
-_SERVER_SOCKET = "app-server-control/app-server-control.sock"
-_RELEASE_SECONDS = 90
-
-_REMEDY = "Nothing was changed. Quit Codex and retry."
-
-
-# Where Codex keeps its rollouts.
 
 
 def codex_home() -> Path:
@@ -66,9 +56,6 @@ def rollouts_of(home: Path, opening: str) -> list[Path]:
     )
 
 
-# Finds Codex's sessions, and waits for one that was just closed.
-
-
 def session_files(project: Path) -> Iterator[Path]:
     """Newest first, without subagents' sessions. Compressed ones are among them."""
     seen = set()
@@ -99,26 +86,6 @@ def session_named(session: str) -> Path | None:
     return files[-1] if files else None
 
 
-def wait_for_release(rollout: Path, tell: Callable[[str], None]) -> None:
-    """Codex's background server holds a session for a minute after its terminal closes. Gives up in silence."""
-    home, session, deadline = codex_home(), id_of(rollout), time.monotonic() + _RELEASE_SECONDS
-    if os.path.lexists(home / _SERVER_SOCKET) and _is_held(home, session):
-        tell("Codex holds this session until about a minute after you quit it. Waiting; Ctrl-C gives up.")
-        while time.monotonic() < deadline and _is_held(home, session):
-            time.sleep(0.5)
-
-
-def _is_held(home: Path, session: str) -> bool:
-    try:
-        with writer_lock(home, session):
-            return False
-    except SessionInUse:
-        return True
-    except OSError:
-        # Taking the lock in earnest will name the cause.
-        return False
-
-
 def _folder_of(path: Path) -> str | None:
     try:
         with zstd.open(path) if path.suffix == ".zst" else path.open("rb") as file:
@@ -127,45 +94,3 @@ def _folder_of(path: Path) -> str | None:
         return None if is_subagent else str(meta["cwd"])
     except (OSError, EOFError, zstd.ZstdError, KeyError, AttributeError, ValueError, RecursionError):
         return None
-
-
-# Codex's own lock on a session. While we hold it, Codex refuses to resume that session.
-
-
-@contextmanager
-def writer_lock(home: Path, session: str) -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    path = home / "thread-writer-locks" / f"{session}.lock"
-    path.parent.mkdir(exist_ok=True)
-    # Lock files are deleted on release. The second lock keeps anyone from locking one that is about to go.
-    with path.with_name(".coordination.lock").open("ab") as coordination:
-        fcntl.flock(coordination, fcntl.LOCK_EX)
-        with path.open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SessionInUse(
-                    f"Session {session} is open in Codex. {_REMEDY} "
-                    "Its background server lets a session go about a minute after that."
-                ) from None
-            fcntl.flock(coordination, fcntl.LOCK_UN)
-            try:
-                yield
-            finally:
-                fcntl.flock(coordination, fcntl.LOCK_EX)
-                path.unlink(missing_ok=True)
-
-
-def ensure_not_open(rollout: Path) -> None:
-    """Older releases take no lock, but they keep the file open."""
-    import psutil
-
-    for process in psutil.process_iter(["name"]):
-        if process.pid != os.getpid() and (process.info["name"] or "").lower().startswith("codex"):
-            with suppress(psutil.Error):
-                if any(Path(opened.path) == rollout for opened in process.open_files()):
-                    raise SessionInUse(f"{rollout} is open in Codex (pid {process.pid}). {_REMEDY}")

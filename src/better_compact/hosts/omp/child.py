@@ -15,9 +15,9 @@ from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.omp.entry import compaction_entry
 from better_compact.hosts.omp.host import HOST
 from better_compact.hosts.omp.pruned import as_planned, refs_entry
+from better_compact.hosts.pi.entries import snapcompact_text
 from better_compact.hosts.pi.events import Answer, Facts, Hooks, HooksAnswer, HostCompaction, NativeCompaction
 from better_compact.hosts.pi.extension import Call, Limits, Service
-from better_compact.hosts.pi.files import snapcompact_text
 from better_compact.hosts.pi.format import FORMAT
 
 _REASONS = {

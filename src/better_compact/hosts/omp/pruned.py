@@ -9,7 +9,7 @@ from better_compact.core.plan import Plan
 from better_compact.errors import UnknownRef
 from better_compact.formats import Message
 from better_compact.hosts.bridge.child import Mirror
-from better_compact.hosts.bridge.protocol import Peer
+from better_compact.hosts.bridge.peer import Peer
 from better_compact.store import EVERYWHERE
 from better_compact.summaries.exchange import Cancellation
 

@@ -36,8 +36,9 @@ from better_compact.hosts.opencode.events import (
     Save,
     Sessions,
 )
+from better_compact.hosts.opencode.folders import database_path, settings_for
 from better_compact.hosts.opencode.format import FORMAT
-from better_compact.hosts.opencode.host import RECALL_TOOL, SHIM, database_path, settings_for
+from better_compact.hosts.opencode.host import RECALL_TOOL, SHIM
 from better_compact.hosts.opencode.state import Call, Model
 from better_compact.hosts.opencode.v1.export import in_context
 from better_compact.settings import SettingsSource

@@ -15,7 +15,8 @@ from better_compact.core.options import Options
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
 from better_compact.hosts.bridge.child import Mirror
 from better_compact.hosts.opencode.events import Facts, Limit, ModelFacts
-from better_compact.hosts.opencode.host import RECALL_TOOL, compaction_buffer
+from better_compact.hosts.opencode.folders import compaction_buffer
+from better_compact.hosts.opencode.host import RECALL_TOOL
 from better_compact.hosts.opencode.replies import Reply, replies_newest_first, reply_to
 from better_compact.settings import SettingsSource
 from better_compact.settings.model import Settings

@@ -6,7 +6,7 @@ from better_compact.analysis.usage import Listed, Reply, Summary, Usage, UsageRe
 from better_compact.files.reading import SessionFile
 from better_compact.formats import Message
 from better_compact.hosts.opencode.database import all_sessions
-from better_compact.hosts.opencode.host import database_path
+from better_compact.hosts.opencode.folders import database_path
 
 
 class OpenCodeUsage(UsageReader):

@@ -19,8 +19,8 @@ from better_compact.hosts.bridge.child import NO_CACHE, UNCACHED_REPLIES, Mirror
 from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.commands import Commands
 from better_compact.hosts.pi.events import Answer, Command, Facts, Idle, IdleAnswer, Save, SettingsAnswer
-from better_compact.hosts.pi.format import has_used_no_cache, usage_since
 from better_compact.hosts.pi.host import RECALL_TOOL, spelling
+from better_compact.hosts.pi.replies import has_used_no_cache, usage_since
 from better_compact.settings import Loaded, SettingsSource
 from better_compact.settings.files import pi_files
 from better_compact.summaries.exchange import Cancellation

@@ -11,7 +11,7 @@ from better_compact.files.source import entry_of
 from better_compact.hosts import Finding, Host, LoadTrial
 from better_compact.hosts.bridge.installation import Shim
 from better_compact.hosts.commands import COMMANDS
-from better_compact.hosts.pi.files import header_of
+from better_compact.hosts.pi.entries import header_of
 from better_compact.settings import SettingsSource
 from better_compact.settings.files import pi_files
 from better_compact.store.projects import is_same_folder

@@ -11,7 +11,7 @@ from better_compact.files.reading import SessionFile
 from better_compact.files.source import entry_of
 from better_compact.formats import Message, seconds_of
 from better_compact.formats.models import family_of
-from better_compact.hosts.pi.files import header_of
+from better_compact.hosts.pi.entries import header_of
 from better_compact.hosts.pi.host import HOST, PiFamilyHost
 
 _HEADER_BYTES = 1 << 16
