@@ -157,6 +157,20 @@ def test_copies_of_one_file_do_not_crowd_out_other_matches(tmp_path):
     assert store.search("limit of an upload")[1].snippet == "MAX_UPLOAD_LIMIT=25"
 
 
+def test_a_call_that_resembles_the_best_hit_still_comes_before_weak_matches(tmp_path):
+    command = "grep parser version /home/me/work/shop/services/billing/vendor/modules.txt"
+    weak = [shell(f"./job {n}", f"{log(n, 15)}\nversion") for n in range(10)]
+    sought, alike = shell(command, "parser v6.1"), shell(f"{command} --count", "found 1 line")
+    store = Indexed(tmp_path, sought, *noise(30), alike, *noise(9, 30), *weak)
+    assert all(hit.subject.startswith("grep") for hit in store.search("version of the parser")[:2])
+
+
+def test_a_call_that_failed_comes_before_the_same_that_worked(tmp_path):
+    failed = Call("Bash", {"command": "./publish the docs"}, "the server said 404", failed=True)
+    store = Indexed(tmp_path, failed, *noise(9), shell("./publish the docs", "200"))
+    assert store.best("docs published").endswith("404")
+
+
 @pytest.mark.parametrize(
     "earlier",
     [

@@ -4,6 +4,7 @@ A store numbers the records that are `Entry.is_searchable` in order, indexes the
 `Index`. The index only says which passages have a term. The likeliest are then read and ranked.
 """
 
+import heapq
 import math
 import re
 from collections import Counter, defaultdict
@@ -39,13 +40,13 @@ _KIN, _KIN_LETTERS = 0.5, 4
 """How often a term counts as found where only a longer or shorter one is, as "bench" is for "benchmark"."""
 _CONTEXT, _CONTEXT_RECORDS = 0.2, 3
 """The share that a record gets of the best score nearby. An output seldom repeats the words that led to it."""
-_ALIKE = 0.5
-"""The share of their terms past which two passages say the same, so that the second is shown later."""
-_PLACES_KEPT_DISTINCT = 10
+_REPETITION = 0.5
+"""The share of its score that a hit loses for saying just what a better one says."""
 
 # What a session found out is asked for more often than the files that it had open, which can also be read again.
 _KIND_WEIGHTS: dict[str, float] = {NARRATION: 1.15, Kind.REASONING: 0.75, Kind.SKILL: 0.75, Kind.REMINDER: 0.75}
 _SAID, _SAID_AND_IN_VIEW = 1.15, 0.8
+_FAILED = 1.15
 _TOOL_WEIGHTS = (
     (re.compile("(?i)todo|task.?(?:create|update|list)|update.?plan"), 0.7),
     (re.compile("(?i)read|view|edit|write|patch|grep|glob|^ls$|^find$"), 0.95),
@@ -179,7 +180,7 @@ class _Ranked(NamedTuple):
     """Of its kind of content."""
     entry: Entry
     passage: int
-    terms: Collection[str]
+    terms: set[str]
 
 
 class _Ranker(NamedTuple):
@@ -196,14 +197,14 @@ class _Ranker(NamedTuple):
             ranked[match.record] = self._rank(match.entry, match.passages[:_READ_OF_ONE_RECORD])
             left -= len(match.passages[:_READ_OF_ONE_RECORD])
 
-        def merit(record: int) -> tuple[int, float, int]:
+        def merit(record: int) -> float:
             around = range(record - _CONTEXT_RECORDS, record + _CONTEXT_RECORDS + 1)
             context = max((ranked[near].score for near in around if near != record and near in ranked), default=0)
             own = ranked[record]
-            return own.closeness, (own.score + (0 if own.closeness else _CONTEXT * context)) * own.weight, record
+            return (own.score + (0 if own.closeness else _CONTEXT * context)) * own.weight
 
-        best_first = [ranked[record] for record in sorted(ranked, key=merit, reverse=True)]
-        yield from ((each.entry, each.passage) for each in _distinct_first(best_first))
+        merits = {record: merit(record) for record in ranked}
+        yield from ((each.entry, each.passage) for each in _diversified(ranked, merits))
         yield from ((match.entry, match.passages[0]) for match in matches)
 
     def _rank(self, entry: Entry, numbers: list[int]) -> _Ranked:
@@ -218,9 +219,8 @@ class _Ranker(NamedTuple):
         score, number, terms = max(scored)
         whole = from_bytes(entry.data)
         closeness = 2 if self.text in whole else 1 if self.text.lower() in whole.lower() else 0
-        return _Ranked(
-            closeness, score, _weight_of(entry.kind, call.tool, self.sees_conversation), entry, -number, terms
-        )
+        weight = _weight_of(entry.kind, call.tool, self.sees_conversation) * (_FAILED if call.failed else 1)
+        return _Ranked(closeness, score, weight, entry, -number, set(terms))
 
     def _weight_as_asked(self, passage: bytes) -> float:
         lowered = passage.lower()
@@ -253,18 +253,29 @@ def _weight_of(kind: str, tool: str, sees_conversation: bool) -> float:
     return next((weight for pattern, weight in _TOOL_WEIGHTS if pattern.search(tool)), _KIND_WEIGHTS.get(kind, 1))
 
 
-def _distinct_first(ranked: list[_Ranked]) -> Iterator[_Ranked]:
-    """A file that was read five times must not take five places. Exact matches all keep theirs."""
-    seen: list[set[str]] = []
-    repeats = []
-    for each in ranked:
-        if each.closeness or len(seen) >= _PLACES_KEPT_DISTINCT:
-            yield each
-            continue
-        terms = set(each.terms)
-        if any(len(terms & other) > _ALIKE * len(terms | other) for other in seen):
-            repeats.append(each)
+def _diversified(ranked: Mapping[int, _Ranked], merits: Mapping[int, float]) -> Iterator[_Ranked]:
+    """By maximal marginal relevance, so that neither five reads of a file nor five runs of a command take five places.
+
+    What only resembles a better hit loses a little, since the answer may be in the one line that differs.
+    """
+
+    def place(record: int) -> tuple[int, float, int]:
+        likeness = max((_likeness(ranked[record].terms, other) for other in shown), default=0)
+        return -ranked[record].closeness, -merits[record] * (1 - _REPETITION * likeness), -record
+
+    shown: list[set[str]] = []
+    waiting = sorted(map(place, ranked))
+    while waiting:
+        # A place only ever worsens, so one that has not changed since it was queued is the best.
+        record = -waiting[0][-1]
+        if (now := place(record)) == waiting[0]:
+            heapq.heappop(waiting)
+            shown.append(ranked[record].terms)
+            yield ranked[record]
         else:
-            seen.append(terms)
-            yield each
-    yield from repeats
+            heapq.heapreplace(waiting, now)
+
+
+def _likeness(terms: set[str], other: set[str]) -> float:
+    shared = len(terms & other)
+    return shared / max(len(terms) + len(other) - shared, 1)
