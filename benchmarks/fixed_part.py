@@ -10,8 +10,9 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.measure import Measurement, Skipped
+from better_compact.core.descriptions import short_line
 from better_compact.core.tokens import estimate_tokens
-from better_compact.core.unused import is_among, short_line
+from better_compact.core.unused import is_among
 from better_compact.formats import blocks
 from better_compact.hosts.claude_code import listings
 from better_compact.hosts.claude_code.evidence import uses_in

@@ -1,12 +1,7 @@
-"""Which tools, skills and agents a person does not use, the line that stays of each, and which a prompt calls for."""
+"""Which tools, skills and agents a person does not use."""
 
-import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from math import log
 from typing import Literal, NamedTuple
-
-from better_compact.core.terms import distinct_terms_in
 
 Sort = Literal["tool", "skill", "agent"]
 SORTS: tuple[Sort, ...] = ("tool", "skill", "agent")
@@ -78,62 +73,9 @@ def is_among(name: str, names: Collection[str]) -> bool:
     return name in names or name.rpartition(":")[2] in names
 
 
-# What stays in view.
-
-ELLIPSIS = "…"
-_LONGEST_LINE, _LEAST_GAIN = 90, 40
-_SENTENCE_END = re.compile(r"(?<!\be\.g)(?<!\bi\.e)(?<!\bvs)[.!?](?=\s)|[。！？\n]")
-
-
-def short_line(description: str) -> str:
-    """The first sentence, or its start. A description that is hardly longer stays as it is."""
-    text = description.strip()
-    end = _SENTENCE_END.search(text, _LONGEST_LINE // 4, _LONGEST_LINE)
-    line = text[: end.end()] if end else text[:_LONGEST_LINE].rpartition(" ")[0] or text[:_LONGEST_LINE]
-    return f"{' '.join(line.split())} {ELLIPSIS}" if len(text) - len(line) > _LEAST_GAIN else description
-
-
 def moved_in_words(moved: Mapping[Sort, Collection[str]], why_not: str = "") -> str:
     titles = {"tool": "Tools behind the host's search", "skill": "Skills shortened", "agent": "Agents shortened"}
     lines = [f"- {titles[sort]} ({len(names)}): {', '.join(names)}" for sort in SORTS if (names := moved.get(sort))]
     if not lines:
         return f"Nothing of the fixed part was moved out of view{f': {why_not}' if why_not else ''}."
     return "\n".join(["Unused, so out of view and still in reach:", *lines])
-
-
-# What a prompt calls for.
-
-_RARE_IN, _MOST_BROUGHT = 3, 4
-_EVERYDAY = """add again agent already always another anything ask back better both call case change check claude code
-come command current different directory done each else even every example existing file find first fix folder follow
-full get give go good help include instead issue keep know last let like line list look made make many may might more
-most much must name need never new next now off once one only open other out over own part project put read really
-right run same say see set show since skill something start state step still sure take task tell thing think through
-time tool try two up update use user want way well whether without work write"""
-_EVERYDAY_TERMS = distinct_terms_in(_EVERYDAY.encode())
-
-
-def called_for(prompt: str, descriptions: Mapping[str, str], hidden: Collection[str]) -> list[str]:
-    """Those of `hidden` that the prompt names, and those that it matches best. All are keys of `descriptions`.
-
-    One word is a match if few descriptions have it and it is no everyday word. Of other words it takes several.
-    """
-    asked = _terms(prompt)
-    shared = {name: asked & _terms(f"{name} {text}") for name, text in descriptions.items()}
-    spread = Counter(term for terms in shared.values() for term in terms)
-
-    def is_match(terms: set[str]) -> bool:
-        telling = terms - _EVERYDAY_TERMS
-        return any(spread[term] <= _RARE_IN for term in telling) or len(telling) > 1
-
-    def score(name: str) -> float:
-        return sum(log(1 + len(shared) / spread[term]) for term in sorted(shared[name] - _EVERYDAY_TERMS))
-
-    words = set(re.findall(r"\w(?:[\w:-]*\w)?", prompt.casefold()))
-    named = [name for name in hidden if is_among(name.casefold(), words) and _terms(name) - _EVERYDAY_TERMS]
-    matched = sorted((name for name in hidden if name not in named and is_match(shared[name])), key=score, reverse=True)
-    return named + matched[:_MOST_BROUGHT]
-
-
-def _terms(text: str) -> set[str]:
-    return {term for term in distinct_terms_in(text.encode(errors="replace")) if not term.isdigit()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from better_compact.core.unused import called_for, short_line
+from better_compact.core.descriptions import called_for, short_line
 from better_compact.hosts.claude_code import listings, trimming
 from better_compact.hosts.claude_code.evidence import History
 from support.claude_history import (

@@ -10,9 +10,10 @@ from typing import Any
 
 from better_compact.analysis.fixed_part import AGENTS, HOOKS, SKILLS, SYSTEM_PROMPT, TOOLS, Source, Switch, Told
 from better_compact.analysis.usage import text
+from better_compact.core.descriptions import ELLIPSIS
 from better_compact.core.text import strings_in
 from better_compact.core.tokens import estimate_tokens
-from better_compact.core.unused import ELLIPSIS, Sort
+from better_compact.core.unused import Sort
 from better_compact.files.reading import SessionFile
 from better_compact.formats import seconds_of
 from better_compact.hosts.claude_code import listings

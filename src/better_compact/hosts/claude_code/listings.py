@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from better_compact.core.unused import ELLIPSIS, Sort, short_line
+from better_compact.core.descriptions import ELLIPSIS, short_line
+from better_compact.core.unused import Sort
 
 SORT_OF: dict[str, Sort] = {"skill_listing": "skill", "agent_listing_delta": "agent"}
 """By the type of the attachment."""

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
+from better_compact.core.descriptions import called_for, short_line
 from better_compact.core.tokens import estimate_tokens
-from better_compact.core.unused import SORTS, Sort, called_for, is_among, moved_in_words, short_line
+from better_compact.core.unused import SORTS, Sort, is_among, moved_in_words
 from better_compact.errors import InvalidInput
 from better_compact.hosts.claude_code import listings
 
