@@ -20,11 +20,6 @@ _AUTO_TAIL = 4_000
 _TAIL_SHARE = 0.2
 _LONGEST_TAIL = 25_000
 _RECENT_TOOLS_SHARE = 0.75
-_INSTRUCTION_WORD = regex(r"\w[\w./-]{2,}\w|\w{3}")
-_EMPTY_WORDS = (
-    "the and for with that this from about keep focus preserve retain remember please details everything anything "
-    "only all any what not but are was our your into them they how why make sure related important"
-)
 
 
 class Reason(StrEnum):
@@ -129,7 +124,5 @@ class Policy:
             unseen_reasoning=round(self.calibration.thought / scale),
             binds_reasoning=self.binds_reasoning,
             payload=self.host.payload,
-            keep_words=frozenset(_INSTRUCTION_WORD.findall(options.instructions.lower())).difference(
-                _EMPTY_WORDS.split()
-            ),
+            instructions=options.instructions,
         )

@@ -43,8 +43,8 @@ class Goal:
     """Left free when folding, for a side model's summaries."""
     off_topic: frozenset[int] = frozenset()
     """Items that relevance filtering leaves out of the records. They are archived and listed all the same."""
-    keep_words: frozenset[str] = frozenset()
-    """Lower-case words from the person's instructions. The newest tool traffic that mentions them stays."""
+    instructions: str = ""
+    """What the person asked to keep, in their own words. The tool traffic that is most about that stays."""
     keep: tuple[str, ...] = ()
     """Patterns for the tools and the paths whose results stay."""
     refetched: frozenset[int] = frozenset()

@@ -53,7 +53,7 @@ class Ranking:
         self._keep_reminders(min(_MOST_REMINDERS, limit * _REMINDERS_SHARE))
         self.results = KeptResults(history, sizes, tail, goal, workspace)
         self._share_out(limit)
-        self._keep_what_was_named(goal.keep_words, tail, goal.recent_tools / 2)
+        self._keep_what_was_named(goal.instructions, tail, goal.recent_tools / 2)
         self.kept_steps = self._steps_with_words(longest_call)
         for index, item in self._in_view if pins else ():
             if (
@@ -161,11 +161,16 @@ class Ranking:
         follows_name = index > 0 and before.subject and before.kind is not Kind.SKILL
         return item.ref if item.part.attachments or name_of(item) or follows_name else None
 
-    def _keep_what_was_named(self, words: Collection[str], tail: int, room: float) -> None:
-        for index, item in reversed(self._in_view) if words else ():
-            fits = index < tail and item.result and item.tokens == self._sizes[index] <= room
-            if fits and self._ranks[index] is Rank.WORK and any(map(item.content.lower().__contains__, words)):
-                self._ranks[index], room = Rank.STANDING, room - item.tokens
+    def _keep_what_was_named(self, instructions: str, tail: int, room: float) -> None:
+        if not instructions:
+            return
+        # Imported on use: few cuts come with instructions.
+        from better_compact.core.mentions import most_about
+
+        whole = {index: item for index, item in self._in_view if item.result and item.tokens == self._sizes[index]}
+        for index in most_about(instructions, {index: item.content for index, item in whole.items()}):
+            if index < tail and self._ranks[index] is Rank.WORK and self._sizes[index] <= room:
+                self._ranks[index], room = Rank.STANDING, room - self._sizes[index]
 
     def _steps_with_words(self, longest: float) -> set[int]:
         """A step stays for the person's words in it. Where its calls are long, a record quotes the words instead."""
