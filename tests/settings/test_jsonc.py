@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from better_compact import InvalidInput
-from better_compact.settings.jsonc import append_item, loads, remove_items, remove_key, set_value
+from better_compact.settings.jsonc import append_item, remove_items, remove_key, set_value
+from better_compact.settings.jsonc_parser import loads
 
 KEYS = st.sampled_from(["a", "b", "plugin", "//", "é"])
 SCALARS = st.sampled_from([1, -2.5, None, True, "x", "http://a/*b*/", '",]', "\\"])

@@ -123,9 +123,6 @@ def _lifetime(recording: Recording, file: SessionFile) -> float | None:
     return latest.ttl if latest and latest.written_long else file.cache_ttl
 
 
-# The proxy plans for requests, which open with instructions that the session's file holds elsewhere, or not at all.
-
-
 def _behind_the_proxy(store: Store, branches: list[str]) -> Iterator[tuple[Plan, LastRequest]]:
     """Latest first. Only a session that has seen requests replays its plan."""
     asked = [(request, name) for name in branches if (request := store.sessions.last_request(name))]
@@ -136,7 +133,10 @@ def _behind_the_proxy(store: Store, branches: list[str]) -> Iterator[tuple[Plan,
 
 
 def _placed(store: Store, plan: Plan, history: History) -> Plan | None:
-    """The plan with its items renumbered as the file has them. None if most are not found there."""
+    """The plan with its items renumbered as the file has them. None if most are not found there.
+
+    The proxy plans for requests, which open with instructions that the session's file holds elsewhere, or not at all.
+    """
     refs = {edit.item: frozenset([edit.ref]) for edit in plan.edits}
     for fold in plan.folds:
         with suppress(BetterCompactError):

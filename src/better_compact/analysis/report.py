@@ -3,34 +3,25 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import datetime
-from math import floor, log10
-from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from better_compact.analysis.context import Context, archived_in
+from better_compact.analysis.chart import Chart
+from better_compact.analysis.context import Context
+from better_compact.analysis.entries import entries_of
 from better_compact.analysis.paid import quota_in_words
 from better_compact.analysis.recording import Recording
 from better_compact.analysis.replay import Replay, as_it_ran, uncut
 from better_compact.analysis.rereads import Anchors
 from better_compact.analysis.savings import CAVEAT, Comparison, quota_changes
-from better_compact.core.history import Attachment, History, Item, Kind
 from better_compact.core.ledger import Account, Cut
 from better_compact.core.ledger_text import harm, money, percent_range, saving
 from better_compact.core.options import Options
-from better_compact.core.plan import Plan, Stage
-from better_compact.core.refs import listed_in
-from better_compact.core.text import one_line
-from better_compact.engine.recall import attachments_in
-from better_compact.errors import BetterCompactError
-from better_compact.store import EVERYWHERE
+from better_compact.core.plan import Stage
 from better_compact.store.folder import FolderStore
 
 _PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_LABEL_WIDTH = 110
-_SPEAKERS = {Kind.PROMPT: "you", Kind.SPEECH: "agent"}
 
 
 def report_page(store: FolderStore, now: Context, options: Options) -> bytes:
@@ -106,107 +97,3 @@ def _follows(recording: Recording, at: int, cut: Cut) -> bool:
 
 def _when(seconds: float) -> str:
     return f"{datetime.fromtimestamp(min(max(seconds, 0), 1e11)):%Y-%m-%d %H:%M}"
-
-
-# Where things go in the chart of context size by request, in percent, so that its text keeps its size.
-
-
-@dataclass(frozen=True)
-class Chart:
-    requests: int
-    most_tokens: int
-
-    def x(self, request: int) -> float:
-        return round(100 * request / max(self.requests - 1, 1), 2)
-
-    def y(self, tokens: float) -> float:
-        return round(100 * (1 - tokens / (1.08 * max(self.most_tokens, 1))), 2)
-
-    def points(self, sizes: Iterable[tuple[int, int]]) -> str:
-        return " ".join(f"{self.x(request)},{self.y(tokens)}" for request, tokens in sizes)
-
-    @property
-    def token_ticks(self) -> range:
-        return range(0, self.most_tokens + 1, _round_step(self.most_tokens / 5))
-
-    @property
-    def request_ticks(self) -> range:
-        step = _round_step(self.requests / 6)
-        return range(step, self.requests + 1, step)
-
-
-def _round_step(least: float) -> int:
-    power: int = 10 ** floor(log10(max(least, 1)))
-    return next(power * digit for digit in (1, 2, 5, 10) if power * digit >= least)
-
-
-# A context in order, with what each stub and record stands for.
-
-
-class Original(NamedTuple):
-    label: str
-    ref: str
-    text: str
-    attachments: tuple[Attachment, ...] = ()
-
-
-class Entry(NamedTuple):
-    label: str
-    shown: str
-    """What the model sees. Empty for what was removed outright."""
-    originals: list[Original]
-    """Empty for what stands as it was."""
-    is_conversation: bool = False
-
-
-def entries_of(history: History, plan: Plan | None, store: FolderStore) -> Iterator[Entry]:
-    """With the stubs of `plan`, and those that the history already holds."""
-    items, removed = history.items, list[Original]()
-    edits = {edit.item: edit for edit in plan.edits} if plan else {}
-    folds = {fold.items[-1 if fold.rolling else 0]: fold for fold in plan.folds} if plan else {}
-    folded = {index for fold in folds.values() for index in fold.items}
-
-    def archived(item: Item) -> list[Original]:
-        return [original for ref in archived_in(item) for original in _from_archive(store, ref, _label(item))]
-
-    def originals_of(item: Item) -> list[Original]:
-        return archived(item) or [Original(_label(item), item.ref, item.content, item.body.attachments)]
-
-    for index, item in enumerate(items):
-        if plan and index == plan.tail:
-            yield Entry("Better Compact's notice", plan.notice, [])
-        if fold := folds.get(index):
-            originals = [original for at in fold.items if items[at].content for original in originals_of(items[at])]
-            yield Entry(fold.text.partition("\n")[0], fold.text, originals)
-        elif index in folded or not item.content:
-            continue
-        elif (edit := edits.get(index)) is None:
-            yield Entry(_label(item), item.content, archived(item), item.kind in _SPEAKERS)
-        elif edit.text is None:
-            removed += originals_of(item)
-        else:
-            yield Entry(_label(item), edit.text, originals_of(item))
-    if removed:
-        yield Entry("Removed reasoning and reminders", "", removed)
-
-
-def _from_archive(store: FolderStore, ref: str, label: str) -> Iterator[Original]:
-    """A list gives what it names. A ref that is not in the archive was only mentioned, or has been erased."""
-    waiting, seen = [(ref, label)], {ref}
-    while waiting:
-        ref, label = waiting.pop()
-        try:
-            text = store.archive.text(ref, EVERYWHERE)
-        except BetterCompactError:
-            continue
-        if (listed := listed_in(text).items()) and all(map(listed_in, text.split("\n"))):
-            waiting += reversed([entry for entry in listed if entry[0] not in seen])
-            seen.update(entry[0] for entry in listed)
-        else:
-            yield Original(label, ref, text, tuple(attachments_in(store, text, EVERYWHERE)))
-
-
-def _label(item: Item) -> str:
-    said = f"{_SPEAKERS.get(item.kind, item.kind)}: {item.part.text[:500]}"
-    what = f"{item.part.name} {item.action.subject}" if item.kind is Kind.CALL else said
-    return one_line(what, _LABEL_WIDTH)

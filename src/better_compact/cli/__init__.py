@@ -49,7 +49,7 @@ def printable(text: str) -> str:
 # The commands.
 
 _COMMANDS = {
-    "demo": ("analysis", "Show a made-up session before and after a cut."),
+    "demo": ("demo", "Show a made-up session before and after a cut."),
     "compact": ("closed_sessions", "Compact a session file or a list of messages."),
     "restore": ("closed_sessions", "Undo every compaction of a session."),
     "recall": ("archive", "Print exactly what a ref stands for."),

@@ -101,7 +101,7 @@ def with_settings(options: FileOptions, preset: str | None, *, in_claude_code: b
 def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
     from better_compact.hosts.claude_code.project import settings_for
     from better_compact.settings import SettingsSource
-    from better_compact.settings.model import summarizer_for
+    from better_compact.settings.side_model import summarizer_for
 
     loaded = (settings_for(Path.cwd()) if in_claude_code else SettingsSource()).load()
     for problem in loaded.problems:

@@ -14,7 +14,7 @@ from better_compact.files.reading import MessageDocument, MessageLines, SessionF
 from better_compact.files.writing import write_copy
 from better_compact.formats import WIRE_NAMES
 from better_compact.settings import SettingsSource
-from better_compact.settings.model import summarizer_for
+from better_compact.settings.side_model import summarizer_for
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

@@ -8,7 +8,6 @@ from better_compact.core.calibration import Calibration
 from better_compact.core.host_state import HostState
 from better_compact.core.ladder.goal import Goal
 from better_compact.core.options import Options
-from better_compact.core.patterns import regex
 from better_compact.core.prices import CLAUDE_WEIGHTS
 
 _AHEAD_OF_HOST = 0.95

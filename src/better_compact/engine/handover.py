@@ -113,7 +113,7 @@ class Handover:
 
     def _call(self, request: SummaryRequest, repeated: int) -> Answer:
         # These are imported on use, because they take a tenth of the time of a cut that calls no model.
-        from better_compact.summaries.prompts import Rejected
+        from better_compact.summaries.exchange import Rejected
         from better_compact.summaries.summarizer import Summarizer, words_of
 
         try:

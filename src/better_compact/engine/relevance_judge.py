@@ -9,7 +9,7 @@ from better_compact.errors import InvalidInput
 from better_compact.formats import read_wire
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Transport
-from better_compact.summaries.relevance import groups_of, present_task, text_of
+from better_compact.summaries.groups import groups_of, present_task, text_of
 from better_compact.summaries.spending import Spending
 from better_compact.summaries.summarizer import Asker, SpendingTotal, Summarizer, as_summarizer
 

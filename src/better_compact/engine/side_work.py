@@ -32,7 +32,7 @@ class SideWork:
         return SummaryJobs(self._warnings)
 
     def follow(self, settings: "Loaded", lent: "Transport | None", model: str, window: int | None) -> None:
-        from better_compact.settings.model import summarizer_for
+        from better_compact.settings.side_model import summarizer_for
 
         if self._followed == (settings, lent, model, window):
             return

@@ -15,10 +15,10 @@ from better_compact.formats.models import known_window
 from better_compact.store import Store
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Cancellation
+from better_compact.summaries.groups import Group, groups_of, present_task, prompts_behind, text_of
 from better_compact.summaries.jobs import Job
-from better_compact.summaries.prompts import Summary
-from better_compact.summaries.relevance import Group, groups_of, present_task, prompts_behind, text_of
 from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, SpendingTotal, Summarizer
+from better_compact.summaries.summary import Summary
 from better_compact.summaries.transports import HttpModel
 from better_compact.summaries.writing import Brief, write
 

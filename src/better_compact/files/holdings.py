@@ -11,9 +11,9 @@ from better_compact.errors import BetterCompactError
 from better_compact.files.reading import SessionFile, read_session, reading_errors
 from better_compact.formats import Conversation, Message
 from better_compact.store import EVERYWHERE, SessionRecord, Store, key_of
-from better_compact.store.codecs import spans
 from better_compact.store.folder import FolderStore
 from better_compact.store.lineage import reach, refs_in_file, refs_shown_in
+from better_compact.store.transcript import spans
 
 _CONTENT = {Kind.PROMPT, Kind.SPEECH, Kind.REASONING, Kind.CALL, Kind.RESULT}
 

@@ -7,7 +7,8 @@ from typing import Any, TypedDict
 from better_compact.core.options import LEAST_MAX_TOKENS
 from better_compact.errors import InvalidInput
 from better_compact.settings import SettingsSource
-from better_compact.settings.model import ABOUT, RULES, Choice, Flag
+from better_compact.settings.model import ABOUT, RULES
+from better_compact.settings.rules import Choice, Flag
 
 _CUSTOM = "Custom preset"
 _SECTIONS = {

@@ -1,81 +1,14 @@
 """Every setting, with its default, its rule and the sentence that explains it."""
 
-import os
-import re
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Literal, TypeVar
 
-from better_compact.core.options import LEAST_MAX_TOKENS, MOST_KEPT_PATTERNS, PRESETS, Options, Preset, are_patterns
-from better_compact.errors import InvalidInput
-from better_compact.summaries.exchange import Transport
-from better_compact.summaries.summarizer import Summarizer
-from better_compact.summaries.transports import AnthropicModel, OpenAIModel
+from better_compact.core.options import LEAST_MAX_TOKENS, PRESETS, Options, Preset
+from better_compact.settings.rules import Choice, Flag, Number, Patterns, Rule, Text
 
 T = TypeVar("T")
 _LIGHT = PRESETS["light"]
-
-
-# What a setting may hold. One rule gives the check, its wording and its JSON schema.
-
-
-class Rule(Protocol):
-    wanted: str
-    """Completes "must be"."""
-    schema: dict[str, Any]
-
-    def accepts(self, value: object) -> bool: ...
-
-
-class Flag:
-    def __init__(self) -> None:
-        self.wanted = "true or false"
-        self.schema: dict[str, Any] = {"type": "boolean"}
-
-    def accepts(self, value: object) -> bool:
-        return isinstance(value, bool)
-
-
-class Choice:
-    def __init__(self, *options: str) -> None:
-        self.options = options
-        self.wanted = "one of " + ", ".join(f'"{option}"' for option in options)
-        self.schema: dict[str, Any] = {"enum": list(options)}
-
-    def accepts(self, value: object) -> bool:
-        return value in self.options
-
-
-class Number:
-    def __init__(self, least: int, most: int, *, whole: bool = False) -> None:
-        self.least, self.most, self.whole = least, most, whole
-        self.wanted = f"a {'whole ' if whole else ''}number from {least} to {most}"
-        self.schema: dict[str, Any] = {"type": "integer" if whole else "number", "minimum": least, "maximum": most}
-
-    def accepts(self, value: object) -> bool:
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            return False
-        return self.least <= value <= self.most and (not self.whole or value == int(value))
-
-
-class Text:
-    def __init__(self, pattern: str, wanted: str) -> None:
-        self.pattern = pattern
-        self.wanted = wanted
-        self.schema: dict[str, Any] = {"type": "string", "pattern": f"^{pattern}$"}
-
-    def accepts(self, value: object) -> bool:
-        return isinstance(value, str) and re.fullmatch(self.pattern, value) is not None
-
-
-class Patterns:
-    def __init__(self) -> None:
-        self.wanted = f"a list of at most {MOST_KEPT_PATTERNS} tool names and path patterns"
-        item = {"type": "string", "pattern": r"\S"}
-        self.schema: dict[str, Any] = {"type": "array", "items": item, "maxItems": MOST_KEPT_PATTERNS}
-
-    def accepts(self, value: object) -> bool:
-        return are_patterns(value)
 
 
 def _setting(default: T, rule: Rule, about: str) -> T:
@@ -183,23 +116,3 @@ class Settings:
 
 RULES: dict[str, Rule] = {each.name: each.metadata["rule"] for each in fields(Settings)}
 ABOUT: dict[str, str] = {each.name: each.metadata["about"] for each in fields(Settings)}
-
-
-# The side model that the settings ask for.
-
-
-def summarizer_for(settings: Settings, lent: Transport | None = None) -> Summarizer | None:
-    """The model that the person configured, else the one that a host lends, else none. Keep what it returns.
-
-    Raises InvalidInput for a side model that is configured by halves, or has no key.
-    """
-    if not (settings.side_provider or settings.side_model or settings.side_base_url):
-        return Summarizer(lent, effort=settings.summary_effort) if lent else None
-    if not (settings.side_provider and settings.side_model):
-        raise InvalidInput("A side model needs both sideModel.provider and sideModel.model in the global settings.")
-    key = os.environ.get(settings.side_key_variable) if settings.side_key_variable else None
-    if settings.side_key_variable and not key:
-        raise InvalidInput("The variable that sideModel.apiKeyEnv names is not set. Set it to the side model's key.")
-    kind = AnthropicModel if settings.side_provider == "anthropic" else OpenAIModel
-    model = kind(settings.side_model, base_url=settings.side_base_url, api_key=key)
-    return Summarizer(model, effort=settings.summary_effort, window=settings.side_window)

@@ -12,7 +12,9 @@ from better_compact.core.refs import is_ref, listed_in, ref_of
 from better_compact.core.text import from_bytes, to_bytes
 from better_compact.errors import StoreError, UnknownRef
 from better_compact.store import Archive, Clock, Hits, Query, Scope
-from better_compact.store.codecs import (
+from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_file, sync_folder
+from better_compact.store.ref_index import Index, read_index, update_index
+from better_compact.store.transcript import (
     LISTING,
     MOMENT,
     OPENING,
@@ -22,8 +24,6 @@ from better_compact.store.codecs import (
     encode_moment,
     spans,
 )
-from better_compact.store.disk import make_private_folder, open_private, store_errors, sync_file, sync_folder
-from better_compact.store.ref_index import Index, read_index, update_index
 
 if TYPE_CHECKING:
     from better_compact.store.search_index import WordIndex

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from better_compact.core.markup import RECORD_OPENING
 from better_compact.errors import StoreError
 from better_compact.store import key_of
-from better_compact.store.codecs import LISTING, OPENING, Record, spans
 from better_compact.store.disk import make_private_folder, remove_leftovers, replace_file, store_errors, zstd
+from better_compact.store.transcript import LISTING, OPENING, Record, spans
 
 BACKUP_VERSION = 1
 _DAMAGE = (zstd.ZstdError, EOFError, ValueError, KeyError, TypeError)

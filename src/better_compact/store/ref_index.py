@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from better_compact.core.refs import number_of, ref_numbered
-from better_compact.store.codecs import LISTING, MOMENT, Span
 from better_compact.store.disk import create_private
+from better_compact.store.transcript import LISTING, MOMENT, Span
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ from better_compact.core.refs import number_of, ref_numbered, ref_of
 from better_compact.core.terms import STEMMER_VERSION
 from better_compact.core.text import from_bytes, to_bytes
 from better_compact.store import Hits, Query
-from better_compact.store.codecs import LISTING, MOMENT, Moment, Span, decode_moment, spans
 from better_compact.store.disk import create_private
 from better_compact.store.entries import NARRATION, Call, Entry, last_component
 from better_compact.store.passages import PASSAGE_BITS
 from better_compact.store.search import Postings, find, terms_of
+from better_compact.store.transcript import LISTING, MOMENT, Moment, Span, decode_moment, spans
 
 _LOCK_WAIT_SECONDS = 60
 _RECORD_BITS = 24

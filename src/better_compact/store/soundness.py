@@ -11,9 +11,9 @@ from better_compact.core.text import from_bytes
 from better_compact.errors import StoreError
 from better_compact.store import SessionRecord
 from better_compact.store.backups import Backups
-from better_compact.store.codecs import damaged_bytes, spans
 from better_compact.store.folder import FolderStore
 from better_compact.store.lineage import refs_of, refs_within
+from better_compact.store.transcript import damaged_bytes, spans
 
 _LEAST_FREE = 200_000_000
 

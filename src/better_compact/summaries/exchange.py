@@ -123,6 +123,10 @@ class SummaryReply:
         return self.stop_reason.lower() in _FINISHED
 
 
+class Rejected(Exception):
+    """A reply cannot be used. The message completes "its reply ..."."""
+
+
 class SummaryError(BetterCompactError):
     """A side model did not answer. A transport raises it to say whether, and when, to try again."""
 

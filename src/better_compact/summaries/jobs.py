@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from better_compact.core.text import one_line
 from better_compact.errors import InvalidInput, StoreError, Warnings
-from better_compact.summaries.exchange import Cancellation, Cancelled, SummaryError
-from better_compact.summaries.prompts import Rejected
+from better_compact.summaries.exchange import Cancellation, Cancelled, Rejected, SummaryError
 from better_compact.summaries.relay import Unanswered
 from better_compact.summaries.summarizer import SpendingTotal, start_thread
 

@@ -18,12 +18,12 @@ from better_compact.summaries.exchange import (
     Cancellation,
     Cancelled,
     Effort,
+    Rejected,
     SummaryError,
     SummaryReply,
     SummaryRequest,
     Transport,
 )
-from better_compact.summaries.prompts import Rejected
 from better_compact.summaries.relay import Relay, Unanswered
 from better_compact.summaries.spending import Spending, spending_on
 

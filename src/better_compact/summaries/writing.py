@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from better_compact.core.tokens import estimate_tokens
 from better_compact.summaries import prompts
-from better_compact.summaries.exchange import SummaryError
-from better_compact.summaries.prompts import Rejected, Summary, ends_of, grounded, limits_for, packed
+from better_compact.summaries.exchange import Rejected, SummaryError
+from better_compact.summaries.grounding import grounded
+from better_compact.summaries.limits import ends_of, limits_for, packed
 from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, run_each
+from better_compact.summaries.summary import Summary
 
 if TYPE_CHECKING:
     pass

@@ -1,6 +1,6 @@
 """What each item is to a cut: something that stays, or Work."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 from better_compact.core import markup

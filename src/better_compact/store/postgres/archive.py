@@ -11,7 +11,6 @@ from better_compact.core.text import from_bytes, to_bytes
 from better_compact.errors import StoreError, UnknownRef
 from better_compact.store import Archive, Clock, Hits, Query, Scope
 from better_compact.store.archive import attachment_of, moments_of, record_of
-from better_compact.store.codecs import LISTING, Moment, Record
 from better_compact.store.entries import NARRATION, Call, Entry
 from better_compact.store.postgres.database import Database
 from better_compact.store.postgres.rows import Batcher
@@ -27,6 +26,7 @@ from better_compact.store.postgres.search_index import (
     write_passages,
 )
 from better_compact.store.search import find
+from better_compact.store.transcript import LISTING, Moment, Record
 
 _ATTACHMENT = "attachment"
 _RECORDS = "better_compact.records JOIN better_compact.transcripts ON transcript = id"
