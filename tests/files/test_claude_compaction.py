@@ -6,6 +6,7 @@ import stat
 import pytest
 
 from better_compact.core.history import Kind
+from better_compact.core.markup import NOTICE_OPENING
 from better_compact.core.refs import REF
 from better_compact.demo.recorder import Call
 from better_compact.files.reading import read_session
@@ -76,7 +77,10 @@ def test_aggressive_appends_a_native_boundary(path):
     assert path.read_bytes().startswith(old)
     assert (boundary["subtype"], boundary["parentUuid"]) == ("compact_boundary", None)
     assert boundary["logicalParentUuid"] == json.loads(old.splitlines()[-1])["uuid"]
-    assert summary["isCompactSummary"] and FolderStore().archive.folder.name in summary["message"]["content"]
+    # Auto mode's classifier reads a summary and no hidden line, and the notice quotes files.
+    (notice,) = (line for line in rest if NOTICE_OPENING in str(line.get("message")))
+    assert summary["isCompactSummary"] and NOTICE_OPENING not in summary["message"]["content"]
+    assert notice["isMeta"] and FolderStore().archive.folder.name in notice["message"]["content"]
     assert entries(path)[-1]["leafUuid"] == rest[-1]["uuid"]
     assert contents(path, Kind.RECORD)
 

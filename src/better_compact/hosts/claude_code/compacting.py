@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import pairwise
 
 from better_compact.engine.report import Report
 from better_compact.formats import Message, Patches, without
@@ -9,7 +10,7 @@ from better_compact.hosts.claude_code.format import (
     BOUNDARY,
     FORMAT,
     MARK,
-    NOTICE,
+    SUMMARY,
     entry_beside,
     mark_of,
     marked,
@@ -20,6 +21,8 @@ from better_compact.hosts.claude_code.metering import corrections, reported, wit
 from better_compact.hosts.claude_code.tree import Tree, is_boundary, results_in
 
 _SAID = ("message", "content", "subtype", "isMeta", "toolUseResult", MARK)
+_SUMMARY = "Better Compact has archived the older work of this conversation. The rest follows, word for word."
+"""Auto mode's classifier reads a summary, so our notice, which quotes files, is a hidden line of its own."""
 
 
 def in_place(tree: Tree, live: Sequence[int], patches: Patches, report: Report, hidden: float) -> Patches | None:
@@ -39,21 +42,14 @@ def in_place(tree: Tree, live: Sequence[int], patches: Patches, report: Report, 
         current[live[index]] = entry
 
     changes = {at: [entry] for at, entry in current.items() if entry is not entries[at]}
-    summaries = (at for at in live if entries[at].get("isCompactSummary"))
-    summary = next((at for at in summaries if mark_of(entries[at]).get("role") == NOTICE), None)
     for at, added in notes.items():
-        chain: list[Message] = []
-        for entry in (*added, current[at]):
-            if summary is not None and entry is not current[at] and mark_of(entry).get("role") == NOTICE:
-                changes[summary] = [{**entries[summary], "message": entry["message"]}]
-            else:
-                chain.append({**entry, "parentUuid": chain[-1]["uuid"]} if chain else entry)
-        changes.update({at: chain} if len(chain) > 1 else {})
+        chain = [*added, current[at]]
+        changes[at] = [chain[0], *({**entry, "parentUuid": parent["uuid"]} for parent, entry in pairwise(chain))]
     return changes
 
 
 def behind_boundary(messages: Sequence[Message], patches: Patches, report: Report, hidden: float) -> list[Message]:
-    """The lines to append: as the host's own compaction writes them, with our notice as the summary."""
+    """The lines to append: as the host's own compaction writes them."""
     now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     boundary = _boundary(messages, report, now)
     outgoing = [
@@ -62,10 +58,8 @@ def behind_boundary(messages: Sequence[Message], patches: Patches, report: Repor
         for entry in patches.get(at, (message,))
         if _is_worth_copying(entry)
     ]
-    (notice,) = (entry for entry, is_old in outgoing if not is_old and mark_of(entry)["role"] == NOTICE)
-    summary = {**without(notice, ("isMeta",)), "isCompactSummary": True, "isVisibleInTranscriptOnly": True}
-    rest = [_copy(entry) if is_old else entry for entry, is_old in outgoing if entry is not notice]
-    lines = [boundary, summary | {"timestamp": now}, *rest]
+    rest = [_copy(entry) if is_old else entry for entry, is_old in outgoing]
+    lines = [boundary, _as_summary(entry_beside(boundary, "user", _SUMMARY)), *rest]
     for at, entry in corrections(lines, report.tokens_after, hidden).items():
         lines[at] = entry
 
@@ -93,7 +87,14 @@ def checkpoints_for(added: Sequence[Message], entries: Sequence[Message]) -> lis
     return checkpoints
 
 
+def _as_summary(entry: Message) -> Message:
+    flags = {"isCompactSummary": True, "isVisibleInTranscriptOnly": True}
+    return marked({**entry, **flags, "message": {"role": "user", "content": _SUMMARY}}, role=SUMMARY)
+
+
 def _emptied(entry: Message) -> Message:
+    if entry.get("isCompactSummary") and mark_of(entry):
+        return _as_summary(entry)
     if entry["type"] == "assistant":
         return {**entry, "message": {**entry["message"], "content": []}}
     return silenced({**without(entry, _SAID), "type": "attachment"})

@@ -23,7 +23,7 @@ _SETTING = ("isSidechain", "agentId", "timestamp", "userType", "entrypoint", "cw
 
 MARK = "betterCompact"
 MARK_VERSION = 1
-NOTICE, RECORD, STUB, BOUNDARY = "notice", "record", "stub", "boundary"
+NOTICE, RECORD, STUB, BOUNDARY, SUMMARY = "notice", "record", "stub", "boundary", "summary"
 
 _CARRIED = re.compile(rf"\[Claude Code's own ({'|'.join(Kind)}) text, not typed by the user\]\n")
 _KIND_OF_LABEL = {
@@ -70,6 +70,8 @@ class ClaudeCodeFormat(Format):
             case "assistant" if not message.get("isApiErrorMessage"):
                 content = blocks.blocks_of(message["message"]["content"])
                 return [_reply_part(block, slot) for slot, block in enumerate(content)]
+            case "user" if mark_of(message).get("role") == SUMMARY:
+                return ()
             case "user" if (pieces := quoted_in(message)) is not None:
                 return [part_of_piece(piece, slot) for slot, piece in enumerate(pieces)]
             case "user":
@@ -169,6 +171,8 @@ def _in_its_role(part: Part, entry: Message) -> Part:
         return replace(part, kind=Kind.RECORD, our_share=(opening + rest).strip().partition("\n")[0] if opening else "")
     if entry.get("isMeta") and entry.get("sourceToolUseID"):
         return authorship.from_host(part, Kind.SKILL)
+    if entry.get("isMeta") and part.text.startswith(record.PINNED):
+        return authorship.from_host(part, Kind.SYSTEM)
     origin = entry.get("origin")
     is_notification = isinstance(origin, dict) and origin.get("kind") == "task-notification"
     is_caveat = part.kind is Kind.REMINDER and part.text.startswith("<local-command-caveat>")

@@ -4,11 +4,12 @@ Claude Code would draw a prompt that is handed back as a message again, and list
 code to restore. So it is quoted. The next compaction reads the pieces back, and works on them as on any other lines.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from better_compact.core.markup import RECORD_OPENING
 from better_compact.core.text import to_bytes
@@ -16,6 +17,9 @@ from better_compact.core.text import to_bytes
 RECALL_TOOL = "mcp__plugin_better-compact_archive__recall"
 RECALL_ID = "toolu_better_compact_"
 """It opens the id of the call whose result is the record, where that is kept from auto mode's classifier."""
+
+PINNED = "[Better Compact] The user pinned "
+"""Opens the note that shows the model a pinned ref until the next cut."""
 
 USER, ASSISTANT, CALL, RESULT, ERROR = "user", "assistant", "call", "result", "error"
 NOTICE, MOVED = "notice", "moved"
@@ -30,6 +34,15 @@ class Piece(NamedTuple):
     text: str
     name: str = ""
     """A call's tool, or a reminder's topic."""
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """A call's. None for one that a closed compaction has since made a stub of."""
+        try:
+            arguments = json.loads(self.text)
+        except ValueError:
+            return None
+        return arguments if isinstance(arguments, dict) else None
 
 
 def write(pieces: Sequence[Piece]) -> str:
