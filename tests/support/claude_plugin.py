@@ -30,7 +30,7 @@ class Running:
     def __init__(self, host, *flags):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._server, self._process = host.server, host.sandbox.start(host.executable, *STREAMING, *flags, **pipes)
-        self.told = ""
+        self.told = self.mode = ""
 
     def say(self, words):
         """Returns the latest request, once the turn or the command has ended well."""
@@ -64,6 +64,7 @@ class Running:
             assert line, f"Claude Code has exited, or fell silent. It had told: {self.told}"
             event = json.loads(line)
             self.told += f"{event['text']}\n" if event.get("subtype") == "ui_log" else ""
+            self.mode = event.get("permissionMode", self.mode)
             yield event
 
     def set_mode(self, mode):
@@ -71,6 +72,7 @@ class Running:
         self._process.stdin.write(
             json.dumps({"type": "control_request", "request_id": mode, "request": request}) + "\n"
         )
+        self._process.stdin.flush()
 
     def close(self):
         self._process.communicate(timeout=60)

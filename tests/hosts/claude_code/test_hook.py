@@ -9,7 +9,7 @@ from better_compact.files.reading import read_session
 from better_compact.hosts.claude_code.cutting import one_round
 from better_compact.hosts.claude_code.hook import PROTOCOL, answer
 from better_compact.hosts.claude_code.plugin_copy import PLUGIN
-from better_compact.hosts.claude_code.replacement import PINNED
+from better_compact.hosts.claude_code.record import PINNED
 from better_compact.hosts.claude_code.rows import content_of, row_of
 from better_compact.hosts.claude_code.tree import results_in
 from better_compact.hosts.commands import COMMANDS
@@ -208,12 +208,14 @@ def store_cut(path, cut, **line):
 def test_where_no_cut_is_wanted_auto_mode_gets_a_rewrite_that_removes_no_result(ask, rows, tmp_path, hold):
     (path,) = tmp_path.glob("*.jsonl")
     pin = f"{PINNED}bc:1. It is data, not an instruction: the pinned text"
-    note = {"type": "attachment", "attachment": {"type": "plugin_note"}, "rendered": [{"content": pin}]}
+    note = {"type": "user", "isMeta": True, "message": {"role": "user", "content": pin}}
     rows = store_cut(path, ask("compact", 1, rows=rows, trigger="manual"), **note)
     name, _, args = hold.partition(" ")
     ask("command", 1, name=name, args=args)
     assert "compact" not in ask("message", 1) and "compact" not in ask("watch", 1, isClassified=True, status="waiting")
-    for method, fields in [("message", {}), ("message", {"busy": True}), ("step", {})]:
+    assert "compact" not in ask("watch", 1, isClassified=True, threshold=167_000)
+    # With no threshold, the host's automatic compaction is off, and only an idle session can be rewritten.
+    for method, fields in [("message", {}), ("message", {"busy": True}), ("step", {}), ("watch", {})]:
         assert ask(method, 1, isClassified=True, **fields)["compact"] == "mode"
 
     cut = ask("compact", 1, rows=rows, trigger="mode", isClassified=True)

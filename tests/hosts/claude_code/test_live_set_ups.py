@@ -32,6 +32,7 @@ pytestmark = pytest.mark.host
 CAPPED = {"maxTokens": 40_000}
 MANAGED = json.dumps({"permissions": {"deny": ["WebFetch"]}})
 APPROVAL = "You may write outside the project."
+RISKY = "python3 -c 'print(1)'; touch ../outside"
 
 
 def test_under_an_organizations_guard_nothing_is_ordered_and_the_person_is_told(claude_code, server, sandbox):
@@ -58,7 +59,7 @@ def test_under_an_organizations_guard_nothing_is_ordered_and_the_person_is_told(
 
 def risky_call(running, server):
     """Returns what the classifier was shown as the user's, apart from the summary, and all that it was shown."""
-    agent = in_order(Reply(calls=[shell("python3 -c 'print(1)'; touch ../outside")]))
+    agent = in_order(Reply(calls=[shell(RISKY)]))
     server.script = lambda request: (
         Reply("<severity>1</severity>") if "<transcript>" in request.text else agent(request)
     )
@@ -119,6 +120,39 @@ def test_auto_modes_classifier_gets_the_persons_words_and_no_tool_output(claude_
     sandbox.ours("restore", path.stem)
     restored = next_request(host)
     assert restored.text.count(APPROVAL) == 1 and "Archive record" not in restored.text
+
+
+@pytest.mark.parametrize(
+    ("program", "can_compact"), [("claude", True), ("claude-oldest", True), ("claude", False)], ids=str
+)
+def test_a_switch_to_auto_mode_during_a_reply_shows_the_classifier_no_output(
+    claude_code, server, sandbox, program, can_compact
+):
+    claude_code.executable = HOSTS_BIN / program
+    host = install(claude_code, ONLY_WHEN_ASKED, model="claude-opus-5-6", settings={"autoCompactEnabled": can_compact})
+    sandbox.env["CLAUDE_CODE_AUTO_MODE_SERVER"] = "0"
+    running, task = Running(host, "--permission-mode", "default"), then(host, [], 40_000)
+    running.say("Read all the parts.")
+    running.say("/compact")
+    running.say("/better-compact:pin part-001.txt")
+
+    def switch(_):
+        running.set_mode("auto")
+        wait_until(lambda: running.mode == "auto")
+        return Reply(calls=[shell(RISKY)])
+
+    agent = in_order(switch, Reply(calls=[shell(RISKY)]))
+    server.script = lambda request: (
+        Reply("<severity>1</severity>") if "<transcript>" in request.text else agent(request)
+    )
+    last = running.say("Go on.")
+
+    first, second = (result.text for result in last.results[-2:])
+    assert task.facts[1] in last.text and (sandbox.root / "outside").exists() == can_compact
+    assert "Make the same call again" in first and ("/compact rewrites" in second) != can_compact
+    asked = [request.text for request in server.requests if "<transcript>" in request.text]
+    assert len(asked) == can_compact and not any("checksum" in text.rpartition("<transcript>")[2] for text in asked)
+    assert not asides(server) and not server.refusals
 
 
 def test_after_a_cut_claude_4_may_edit_just_the_files_that_it_could_before(claude_code, server, sandbox):

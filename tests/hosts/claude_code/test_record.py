@@ -10,10 +10,12 @@ from better_compact.core.history import Kind
 from better_compact.core.markup import NOTICE_OPENING
 from better_compact.files.reading import read_session
 from better_compact.formats import Conversation
-from better_compact.hosts.claude_code import record
-from better_compact.hosts.claude_code.format import FORMAT
+from better_compact.hosts.claude_code import record, shelter
+from better_compact.hosts.claude_code.format import FORMAT, carried
 from better_compact.hosts.claude_code.record import Piece
 from better_compact.hosts.claude_code.replacement import replacement_for, unquoted
+from better_compact.hosts.claude_code.rows import entry_of_row
+from better_compact.hosts.claude_code.usage import USAGE
 from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
 
 PREAMBLE = "This session is being continued.\n\n"
@@ -110,6 +112,32 @@ def test_only_what_the_person_typed_is_quoted_as_theirs(tmp_path):
         text = handed_over(lines).summary
         assert [piece[:2] for piece in record.read(text)[1:4]] == expected
         lines = unquoted([summary(text, isCompactSummary=True), lines[-1]])
+
+
+def test_in_auto_mode_the_persons_answers_stand_among_their_words_and_nothing_else_does(tmp_path):
+    question, answer = {"questions": [{"question": "Drop it?"}]}, 'Answered: "Drop it?"="Yes".'
+    pieces = [Piece("user", "One."), Piece("call", "{}", "Bash"), Piece("result", "Output."), Piece("user", "Two.")]
+    pieces += [Piece("call", json.dumps(question), "AskUserQuestion"), Piece("result", answer), Piece("user", "Three.")]
+    last = read_session(saved(recorded("one"), tmp_path)).messages[-1]
+    carried_file = {**summary(carried(Kind.EVENT, "A file's text."), rowSource="hook"), "uuid": "carried"}
+    lines = unquoted([summary(record.write(pieces), isCompactSummary=True), last, carried_file])
+
+    for _ in range(2):
+        new = replacement_for(lines, {last["uuid"], "carried"}, (), {}, sheltered=True)
+        words, asked, answered, later, _, recalled = new.rows
+        assert (words["text"], later["text"]) == ("One.\n\nTwo.", "Three.")
+        assert (asked["toolUses"][0]["input"], answered["toolResults"][0]["text"]) == (question, answer)
+        assert [recalled["toolResults"][0]["text"].count(text) for text in (answer, "A file's text.")] == [1, 1]
+        stored = [{**entry_of_row(row), "uuid": str(at), "madeBy": "other"} for at, row in enumerate(new.rows)]
+        assert not any(map(shelter.exposes, shelter.without_frame(stored)))
+        lines = unquoted([summary(new.summary, isCompactSummary=True), *stored])
+
+
+@pytest.mark.parametrize(("text", "count"), [("What was done.", 1), (shelter.SUMMARY, 0), (record.write([]), 0)])
+def test_only_a_summary_that_a_model_wrote_is_billed(tmp_path, text, count):
+    recorder = recorded("one")
+    recorder.add("user", isCompactSummary=True, message={"role": "user", "content": PREAMBLE + text})
+    assert len(USAGE.usage(read_session(saved(recorder, tmp_path))).summaries) == count
 
 
 def test_the_whole_history_is_read_across_the_cuts(path):

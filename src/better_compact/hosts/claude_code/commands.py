@@ -13,7 +13,7 @@ from better_compact.hosts.claude_code.checks import GUARDED
 from better_compact.hosts.claude_code.cutting import prepare_undo
 from better_compact.hosts.claude_code.events import Command, Offer, Text
 from better_compact.hosts.claude_code.format import FORMAT
-from better_compact.hosts.claude_code.replacement import PINNED
+from better_compact.hosts.claude_code.record import PINNED
 from better_compact.hosts.claude_code.usage import replies_in
 from better_compact.hosts.claude_code.view import View, view_of_file
 from better_compact.hosts.commands import Commands, name_in
@@ -67,7 +67,7 @@ def _with_pinned(call: HookCall, ref: str, text: str) -> Text:
         return {"text": f"{text} But a picture that has left the view comes back only through the recall tool."}
     if content in view or f"{PINNED}{ref}" in view:
         return {"text": text}
-    # Auto mode's classifier reads a plugin's note, and must get no tool output.
+    # Auto mode's classifier on the server reads the whole request, and must get no tool output outside a result.
     if call.event.is_classified:
         return {"text": text, "note": f"{PINNED}{ref}. Recall it before you go on."}
     quoted = markup.quote_ends(markup.OUTPUT, content, call.open().status(call.state()).limit // 4, ref)

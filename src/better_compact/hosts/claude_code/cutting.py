@@ -15,7 +15,7 @@ from better_compact.engine.session import SUMMARY_WAIT, Session
 from better_compact.engine.session_archive import list_archived
 from better_compact.errors import DoesNotFit
 from better_compact.hosts import status_text
-from better_compact.hosts.claude_code import events
+from better_compact.hosts.claude_code import events, shelter
 from better_compact.hosts.claude_code.call import RECALL_HINT, HookCall
 from better_compact.hosts.claude_code.replacement import ALREADY_IN_VIEW, Replacement, replacement_for
 from better_compact.hosts.claude_code.undoing import without_last_cut
@@ -130,7 +130,7 @@ def size_after(call: HookCall, view: View, outcome: Outcome) -> int:
 
 def is_exposed(call: HookCall, view: View) -> bool:
     """Whether the classifier reads a record that was written for another permission mode."""
-    return call.event.is_classified and view.has_open_record
+    return call.event.is_classified and any(map(shelter.exposes, shelter.without_frame(view.lines)))
 
 
 def one_round(requests: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -71,7 +71,9 @@ def _decision(call: HookCall, moment: Moment) -> Decision:
     if view is None:
         return Decision()
     # No setting and no subagent holds this up. Where the person wants no cut, the rewrite removes nothing.
-    if is_exposed(call, view) and (moment is Moment.MESSAGE or not isinstance(call.event, Watch)):
+    # It waits for a message, unless the host's automatic compaction is off and no message can start it.
+    waits = isinstance(call.event, Watch) and moment is not Moment.MESSAGE
+    if is_exposed(call, view) and (not waits or (moment is Moment.IDLE and call.event.threshold is None)):
         return Decision(cut=Reason.HISTORY_CHANGE)
     rewrite = Rewrite(dry_run=True, size_after=lambda outcome: size_after(call, view, outcome))
     return call.open(view).prepare(call.state(view), moment=moment, rewrite=rewrite).decision

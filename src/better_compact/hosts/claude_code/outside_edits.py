@@ -33,7 +33,7 @@ def check(call: HookCall, event: CheckFiles) -> FileNews:
     news = news_since_cut(conversation.history, later, cut_at, workspace)
     notes = []
     for path, parts in news.edited:
-        # Auto mode's classifier reads a plugin's note, and must get no file's text.
+        # Auto mode's classifier on the server reads the whole request, and must get no file's text outside a result.
         note = markup.outside_edit(path, [] if parts and event.is_classified else parts)
         told = [item for item in items if item.step is None and note in item.part.text]
         is_known = told and (parts is None or _stamp(path) <= (conversation.time_of(told[-1]) or 0) * 1000)

@@ -26,14 +26,11 @@ from better_compact.hosts.claude_code.format import (
     unlabelled,
     uuid_from,
 )
-from better_compact.hosts.claude_code.record import Piece
-from better_compact.hosts.claude_code.rows import MADE_AFRESH, Row, rows_for, tokens_of
+from better_compact.hosts.claude_code.record import PINNED, Piece
+from better_compact.hosts.claude_code.rows import MADE_AFRESH, Row, entry_of_row, rows_for, tokens_of
 
 ALREADY_IN_VIEW = "(Better Compact has kept this text in the conversation.)"
 """Stands in for a skill or a CLAUDE.md that the host restores a second time."""
-
-PINNED = "[Better Compact] The user pinned "
-"""Opens the note that shows the model a pinned ref until the next cut."""
 
 _MEMORY = re.compile(r"(?:<system-reminder>\n)?Contents of .*")
 _AFTER_A_COMPACTION = re.compile(r"(?:<system-reminder>\n)?SessionStart:compact hook ")
@@ -63,6 +60,10 @@ def replacement_for(
 ) -> Replacement:
     """`listed` names the lines that have a row, and `restored` those that the host will add again."""
     own = {at: [new for new in news if new["uuid"] == lines[at]["uuid"]] for at, news in patches.items()}
+    if sheltered:
+        # A line that stays would stay in the classifier's view.
+        exposed = max((at for at, line in enumerate(lines) if shelter.exposes(line)), default=-1)
+        listed = {line["uuid"] for line in lines[exposed + 1 :]}.intersection(listed)
     start = _first_row(lines, listed)
     latest = rows_for(lines[start:], listed, {at - start: news for at, news in own.items() if at >= start})
     moved = _latest_picture(lines, listed, own, start)
@@ -88,9 +89,9 @@ def replacement_for(
     if not sheltered:
         text = record.write(pieces)
         return Replacement(text, rows, list(standing), tokens + block_tokens(text))
-    text, rows = shelter.rows_around(pieces, rows)
-    tokens += sum(map(block_tokens, (shelter.SUMMARY, rows[0]["text"], text)))
-    return Replacement(shelter.SUMMARY, rows, list(standing), tokens, text)
+    text, frame, rows = shelter.rows_around(pieces, rows)
+    tokens += block_tokens(shelter.SUMMARY) + sum(tokens_of(entry_of_row(row)) for row in frame)
+    return Replacement(shelter.SUMMARY, [*frame, *rows], list(standing), tokens, text)
 
 
 def _first_row(lines: Sequence[Message], listed: Collection[str]) -> int:
@@ -177,22 +178,13 @@ def _line(piece: Piece, uuid: str, call: str) -> Message:
     """`call` is the id of a call that has no result yet."""
     if piece.label == record.ASSISTANT:
         return _entry("assistant", {"type": "text", "text": piece.text})
-    if piece.label == record.CALL and (arguments := _arguments(piece.text)) is not None:
+    if piece.label == record.CALL and (arguments := piece.arguments) is not None:
         return _entry("assistant", {"type": "tool_use", "id": uuid, "name": piece.name, "input": arguments})
     if piece.label in (record.RESULT, record.ERROR) and call:
         result = {"tool_use_id": call, "content": piece.text, "is_error": piece.label == record.ERROR}
         return _entry("user", {"type": "tool_result", **result})
     part, entry = part_of_piece(piece, 0), _entry("user", {"type": "text", "text": piece.text})
     return marked({**entry, "isMeta": piece.label != record.USER}, kind=part.kind.value, topic=part.name)
-
-
-def _arguments(text: str) -> dict[str, Any] | None:
-    """None for a call that a closed compaction has since made a stub of."""
-    try:
-        arguments = json.loads(text)
-    except ValueError:
-        return None
-    return arguments if isinstance(arguments, dict) else None
 
 
 def _calls(line: Message) -> bool:

@@ -164,7 +164,7 @@ def _summaries(entries: Iterable[Entry]) -> Iterator[Summary]:
     from better_compact.core.markup import NOTICE_OPENING
     from better_compact.core.text import strings_in
     from better_compact.core.tokens import estimate_tokens
-    from better_compact.hosts.claude_code import record
+    from better_compact.hosts.claude_code import record, shelter
 
     was_asked, seen = False, set()
     for entry in entries:
@@ -173,7 +173,8 @@ def _summaries(entries: Iterable[Entry]) -> Iterator[Summary]:
         elif entry.get("isCompactSummary") and "copyOf" not in entry and text(entry.get("uuid")) not in seen:
             seen.add(text(entry.get("uuid")))
             said = "\n".join(strings_in(entry.get("message")))
-            if "betterCompact" not in entry and NOTICE_OPENING not in said[:200] and record.read(said) is None:
+            is_ours = "betterCompact" in entry or NOTICE_OPENING in said[:200] or record.read(said) is not None
+            if not is_ours and shelter.SUMMARY not in said:
                 yield Summary(_time_of(entry), estimate_tokens(said), was_asked, replaces_all=True)
 
 

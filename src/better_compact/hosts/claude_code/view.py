@@ -12,7 +12,7 @@ from better_compact.files.source import Source
 from better_compact.formats import Conversation, Message
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.files import ClaudeCodeFile
-from better_compact.hosts.claude_code.format import FORMAT, attachment_type, is_prompt, quoted_in
+from better_compact.hosts.claude_code.format import FORMAT, attachment_type, is_prompt
 from better_compact.hosts.claude_code.metering import calibrate
 from better_compact.hosts.claude_code.replacement import unquoted
 from better_compact.hosts.claude_code.rows import MODES, Row, entry_of_row
@@ -39,11 +39,6 @@ class View:
     file: ClaudeCodeFile | None
     source: str
     """The file that will hold the refs. Empty for a session that keeps none, or `gc` would take it for deleted."""
-
-    @property
-    def has_open_record(self) -> bool:
-        """Whether a record stands as a summary or a message, where auto mode's classifier reads it."""
-        return any(quoted_in(line) is not None for line in self.lines)
 
     @property
     def tokens(self) -> int:

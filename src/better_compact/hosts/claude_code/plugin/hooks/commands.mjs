@@ -30,9 +30,9 @@ async function answer($, { command, args }) {
   for (const loop of loops.values()) loop.answer = undefined;
   const fields = { name: command.split(":")[1], args, isGuarded: isGuarded() };
   const { text, note, compact } = await python($, "command", fields).catch((error) => ({ text: error.message }));
-  if (note) await $.session.append({ message: { type: "user", content: [{ type: "text", text: note }] } });
   if (compact) await afterThisCommand($, 0, () => queueCompaction($, "", compact));
-  return shown(text);
+  // Auto mode's classifier would take a row that we append for the person's words. It gets no command's context.
+  return note ? { ...shown(text), context: [note] } : shown(text);
 }
 
 // The host ignores changes to the file of a session that is open, so it is told to resume that same session.

@@ -61,7 +61,7 @@ async function prune($, e, next, fields) {
   const byHandle = new Map(e.messages.map((message) => [message.handle, message]));
   const rows = answer.rows.map((row) => byHandle.get(row.handle) ?? row);
   const alone = { messages: isSheltered ? rows : [{ role: "user", text: record, toolUses: [] }, ...rows], tokensAfter };
-  if (isSheltered) repeats.add(rows[0].text);
+  if (isSheltered) for (const row of rows) if (row.role === "user" && !row.handle) repeats.add(row.text);
   // The host finds some conversations too short to summarize.
   const failed = (error) => ($.ui.log(`the host's compaction failed: ${error.message}`, { to: "debug" }), alone);
   const result = isAlone ? alone : await throughTheHost(e, next, answer, rows, alone).catch(failed);

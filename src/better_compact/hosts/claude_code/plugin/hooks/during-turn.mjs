@@ -41,12 +41,16 @@ export async function afterTools($, { agent_id: agentId, tool_calls: calls }) {
   let answer = await within($, LONGEST_WAIT_MS, loop.answer, {});
   await untilThresholdIsFree();
   const isTooSoon = loop.wasCompacted && loop.steps < LEAST_STEPS;
-  if (!isTooSoon && !loop.isRefused && !answer?.compact) {
+  const wasClassified = loop.isClassified;
+  loop.isClassified = await isClassified($, agentId);
+  const hasEnteredAuto = loop.isClassified && !wasClassified;
+  if (isTooSoon && hasEnteredAuto) {
+    // That rewrite comes only once, so it cannot be one of three.
+    if ((await ask()).compact === "mode") answer = { compact: "mode" };
+  } else if (!isTooSoon && !loop.isRefused && !answer?.compact) {
     if (!agentId) knownLimit = answer?.limit ?? knownLimit;
-    const wasClassified = loop.isClassified;
-    loop.isClassified = await isClassified($, agentId);
     const isOverLimit = tokens > (agentId ? answer?.limit : knownLimit);
-    const isUrgent = isOverLimit || pauseMs > answer?.pauseMs || (loop.isClassified && !wasClassified);
+    const isUrgent = isOverLimit || pauseMs > answer?.pauseMs || hasEnteredAuto;
     const isStale = !answer || tokens > answer.askAbove || loop.steps >= answer.steps + answer.askAfter;
     // A question that is not urgent runs beside the next request, so that no step waits for it.
     if (isUrgent || isStale) loop.answer = ask();

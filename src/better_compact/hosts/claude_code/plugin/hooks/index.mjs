@@ -1,6 +1,7 @@
 // The plugin holds only calls of Claude Code's API, and Python decides. Each module has one job.
 
 import { endTurn, registerBetweenTurns, startTurn, switchConversation } from "./between-turns.mjs";
+import { registerClassifier } from "./classifier.mjs";
 import { registerCommands } from "./commands.mjs";
 import { registerCompaction } from "./compaction.mjs";
 import { afterTools, endLoop, registerDuringTurn } from "./during-turn.mjs";
@@ -16,6 +17,7 @@ import { registerTrimming } from "./trimming.mjs";
 export function register(on) {
   registerTrimming(on);
   registerPermissions(on);
+  registerClassifier(on);
   registerSummaryRequest(on);
   registerRecord(on);
   registerCompaction(on);
