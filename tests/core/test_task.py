@@ -42,6 +42,19 @@ def test_a_file_that_the_prompt_names_stays_as_it_was_read(tmp_path, dialect):
         ("As in https://www.example.invalid/a%20b/#top.", fetch("WebFetch", url="https://example.invalid/a%20b")),
         (f"https://example.invalid/Rows-{PAGE}", fetch("mcp__wiki__fetch", id="0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0")),
         ("Review 9f3c2ab.", shell("git show 9f3c2ab", RULES)),
+        ("Implement spec.html", shell("bat spec.html", RULES)),
+        ("Implement spec.typ", shell("cat notes.py; some-viewer --plain ./spec.typ", RULES)),
+        ("Port rows.py.", shell("Get-Content C:\\p\\rows.py", RULES)),
+        ("Do TASK.", shell("less docs/TASK", RULES)),
+        ("Do SPEC.md.", fetch("Grep", pattern=".", path="/p/SPEC.md")),
+        ("Do spec.html.", shell("w3m -dump spec.html; ls missing", RULES, failed=True)),
+        ("Do api.yaml.", shell("yq . api.yaml", f'{RULES}\nOn a bad row, answer {{"status": "error"}}.')),
+        ("Do brief.docx.", shell(f"python - <<EOF\n{'import docx; ' * 50}\nshow('brief.docx')\nEOF", RULES * 3)),
+        ("Do bd-a3f8.", shell("bd show bd-a3f8", RULES)),
+        ("Bearbeite Vorgang 88123.", fetch("hole_vorgang", nummer=88123)),
+        ("Work on ticket 41.", fetch("mcp__desk__get", id=41)),
+        ("https://example.invalid/d/1Ab_dE-GhIj/edit", fetch("mcp__drive__read", fileId="1Ab_dE-GhIj")),
+        ('Build what the page "Row export" says.', fetch("mcp__wiki__get_page", title="Row export")),
     ],
 )
 def test_the_task_stays_however_it_was_named_and_fetched(tmp_path, prompt, call):
@@ -56,12 +69,40 @@ def test_the_task_stays_however_it_was_named_and_fetched(tmp_path, prompt, call)
         ("Fix #41.", shell("gh issue view 410", RULES)),
         ("Do ENG-7.", fetch("mcp__linear__get_issue", id="ENG-77")),
         ("Do ENG-7.", fetch("Grep", pattern="ENG-7")),
+        ("Make 10 rows.", fetch("mcp__db__list_rows", limit=10)),
+        ("Make test_rows.py pass.", shell("pytest test_rows.py", RULES)),
         ("See https://example.invalid/a", fetch("WebFetch", url="https://example.invalid/b")),
     ],
 )
 def test_what_the_prompt_does_not_name_is_work(tmp_path, prompt, call):
     results = after_cuts(tmp_path, [Prompt(prompt), call]).turns[-1].request.results
     assert call.output not in [each.text for each in results]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "first", "copy"),
+    [
+        ("Fix #41.", shell("gh issue view 41 > /tmp/body.txt", ""), "/tmp/body.txt"),
+        ("See brief.pdf.", shell("pdftotext brief.pdf", ""), "/p/brief.txt"),
+        ("Do https://example.invalid/a.", shell("curl -so page.html https://example.invalid/a", ""), "/p/page.html"),
+        ("Fix #41.", shell("gh issue view 41", f"Too large. Saved to /tmp/b7.txt\n{log(1, 30)}"), "/tmp/b7.txt"),
+    ],
+)
+def test_a_task_that_went_into_a_file_first_stays(tmp_path, prompt, first, copy):
+    request = after_cuts(tmp_path, [Prompt(prompt), first, fetch("Read", file_path=copy)]).turns[-1].request
+    assert RULES in [each.text for each in request.results]
+
+
+def test_looks_at_the_task_do_not_take_the_place_of_its_pages(tmp_path):
+    looks = [shell(f"{program} spec.html", "spec.html") for program in ("ls", "file", "wc", "stat", "du")]
+    pages = [shell(f"bat -r {page}01:{page}99 spec.html", f"Page {page}\n{RULES}") for page in range(7)]
+    text = view_after(tmp_path, Prompt("Implement spec.html."), *looks, *pages)
+    assert all(page.output in text for page in pages)
+
+
+def test_code_that_an_unknown_program_printed_leaves_once_it_is_edited(tmp_path):
+    events = Prompt("Port rows.py."), shell("bat rows.py", RULES), edit("/p/rows.py", "Rule C:", "Done C:")
+    assert "Rule C:" not in view_after(tmp_path, *events)
 
 
 @both_ways

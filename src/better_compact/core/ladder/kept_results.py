@@ -11,7 +11,7 @@ from better_compact.core import markup
 from better_compact.core.actions import Action, Read
 from better_compact.core.history import History, Item, Kind
 from better_compact.core.ladder.goal import Goal
-from better_compact.core.ladder.task import Task, is_code
+from better_compact.core.ladder.task import Fetch, Task, is_code
 from better_compact.core.paths import Locator, may_be_one_file, normal
 from better_compact.core.text import base_name
 from better_compact.core.workspace import Run, Workspace
@@ -38,7 +38,8 @@ class KeptResults:
 
     def keep_task(self, room: float) -> float:
         """Each of these three returns the tokens that it took."""
-        fetches = self._newest_copies([fetch.item for fetch in self._task.fetches(list(self._actions))])
+        named = self._task.fetches(list(self._actions))
+        fetches = self._newest_copies([fetch.item for fetch in named if not self._is_of_older_code(fetch)])
         taken = self._keep(fetches, room)
         self.room_for_files = int(room - taken)
         self.archived_task = {at for at in fetches if at not in self.kept and not self._is_outdated(at)}
@@ -112,6 +113,12 @@ class KeptResults:
             if any(at > index and may_be_one_file(path, read.path) for path, at in changes.items()):
                 return True
         return self._differs_from_the_disk(index)
+
+    def _is_of_older_code(self, fetch: Fetch) -> bool:
+        """For a call that is not known to have read the file. A document stays, since nothing else would show it."""
+        if not is_code(fetch.name) or self._actions[fetch.item].reads:
+            return False
+        return any(at > fetch.item for at in self._last_changes.get(fetch.name.lower(), {}).values())
 
     @cached_property
     def _last_changes(self) -> dict[str, dict[str, int]]:
