@@ -100,7 +100,7 @@ BY_SETTING = 7_200
         (AnthropicDialect, {}, 300),
         (AnthropicDialect, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}, 3_600),
         (ResponsesDialect, {"model": "gpt-5.6"}, 1_800),
-        (AnthropicDialect, {"model": "claude-opus-4-6"}, BY_SETTING),
+        (AnthropicDialect, {"model": "claude-opus-4-6", "cache_control": {"type": "ephemeral"}}, BY_SETTING),
     ],
 )
 def test_cuts_below_the_trigger_once_the_cache_is_cold(start, server, sandbox, dialect, fields, lifetime):
@@ -291,7 +291,7 @@ def test_keep_and_the_workspace_reach_the_cut(start, server, sandbox):
 )
 def test_cuts_come_later_where_a_cached_token_counts_for_less(start, server, sandbox, settings, headers):
     def requests_before_a_cut(seed, headers):
-        talk = Talk(AnthropicDialect, seed=seed, model="claude-sonnet-4-5")
+        talk = Talk(AnthropicDialect, seed=seed, model="claude-sonnet-4-5", cache_control={"type": "ephemeral"})
         for count in range(40):
             talk.work(1, lines=600).send(proxy, headers=headers)
             if is_compacted(server.requests[-1]):

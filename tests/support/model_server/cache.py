@@ -26,6 +26,8 @@ class PromptCache:
             if request.body.get("cache_control"):
                 stored.append(len(blocks) - 1)
             searched = [index for end in stored for index in _look_back(blocks, end)]
+        elif "claude" in request.body.get("model", "") and b'"cache_control"' not in request.raw:
+            stored = searched = []
         else:
             stored = searched = list(range(len(blocks)))
         hit = max((index + 1 for index in searched if keys[index] in self._entries), default=0)
