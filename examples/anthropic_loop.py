@@ -60,8 +60,7 @@ while True:
         history, session, "anthropic", system=SYSTEM, tools=tools, usage=usage, handover=write_note
     )
     reply = send(prepared.messages)
-    counts = reply.usage
-    usage = counts.input_tokens + (counts.cache_read_input_tokens or 0) + (counts.cache_creation_input_tokens or 0)
+    usage = reply.usage
     history.append({"role": "assistant", "content": reply.content})
     calls = [block for block in reply.content if block.type == "tool_use"]
     if not calls:

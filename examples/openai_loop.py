@@ -48,7 +48,7 @@ while True:
         history, session, "openai-responses", system=SYSTEM, tools=tools, usage=usage, handover=write_note
     )
     reply = send(prepared.messages)
-    usage = reply.usage.input_tokens
+    usage = reply.usage
     history += reply.output
     calls = [item for item in reply.output if item.type == "function_call"]
     if not calls:

@@ -30,7 +30,7 @@ def test_request_is_as_large_as_its_first_round():
     reader = UsageReader("application/json")
     reader.feed(json.dumps({"usage": {"cache_read_input_tokens": 181_000, "iterations": rounds}}).encode())
     reader.finish()
-    assert reader.input_tokens == 90_002
+    assert reader.counted.input_tokens == 90_002
 
 
 def cut(tmp_path, updates):

@@ -199,3 +199,15 @@ def test_note_is_read_from_chatgpts_stream_and_one_that_breaks_off_is_not_finish
 
     assert (whole.text, whole.finished, whole.input_tokens, whole.cached_tokens) == (NOTE, True, 90, 80)
     assert not broken.finished
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "is_cut"),
+    [("claude-sonnet-4-5", {}, True), ("claude-sonnet-4-5", CACHED, False), ("a-local-model", {}, False)],
+)
+def test_claude_without_markers_pays_in_full_and_so_is_cut_sooner(start, server, model, fields, is_cut):
+    proxy, talk = start(window=200_000), Talk(AnthropicDialect, model=model, **fields)
+    for _ in range(10):
+        talk.work(1, lines=300).send(proxy)
+
+    assert ("(it pays), with no hand-over note" in proxy.output) == ("compacted" in proxy.output) == is_cut

@@ -130,7 +130,7 @@ def test_usage_is_read_from_bedrocks_frames(size):
     for start in range(0, len(stream), size):
         reader.feed(stream[start : start + size])
 
-    assert reader.input_tokens == 75
+    assert reader.counted.input_tokens == 75
 
 
 @pytest.mark.parametrize(("model", "lifetime"), [("claude-opus-5", 300), ("deepseek-v4-pro", 86_400), ("glm-5", None)])

@@ -50,6 +50,8 @@ class HostState:
     """The host's own count of the context, which lets us rule out a cut without reading the history."""
     calibration: Calibration | None = None
     """From the usage that the host has recorded, for a session that has measured nothing itself."""
+    has_cache: bool = True
+    """False where it is known that every request pays the full input price."""
     cache_ttl: float | None = None
     cache_expiry: float | None = None
     """From a host that keeps that time itself. `math.inf` where it cannot tell."""

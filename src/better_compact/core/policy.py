@@ -80,6 +80,8 @@ class Policy:
     @property
     def cache_read_weight(self) -> float | None:
         """None at list prices. A subscription's is not published, so the highest that is plausible is used."""
+        if not self.host.has_cache:
+            return None
         weight = self.options.cache_read_weight
         return max(CLAUDE_WEIGHTS) if weight is None and self.host.subscription else weight
 

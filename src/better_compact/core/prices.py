@@ -25,6 +25,9 @@ class Prices(NamedTuple):
                 return tier
         return self.tiers[0]
 
+    def without_a_cache(self) -> "Prices":
+        return Prices(tuple(tier._replace(read=tier.input, write=tier.input) for tier in self.tiers))
+
     @classmethod
     def usual(cls, cache_ttl: float | None) -> Self:
         """In proportion to one another, for a model whose own are not known."""

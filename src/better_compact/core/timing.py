@@ -203,7 +203,7 @@ def _price_of_refetching(situation: Situation, after: int) -> float:
 
 def _price_of_a_note(situation: Situation) -> float:
     policy, tokens = situation.policy, situation.tokens or 0
-    if policy.host.why_no_note or not policy.options.handover:
+    if policy.host.why_no_note or not (policy.host.has_cache and policy.options.handover):
         return 0
     tier = situation.weighted_prices.at(tokens)
     return (

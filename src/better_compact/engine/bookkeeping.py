@@ -61,7 +61,7 @@ class Bookkeeper:
             tokens = cuts[-1].after if cuts[-1].at >= last.at else tokens
         if expiry is None and ttl:
             expiry = last.at + ttl
-        left, prices = None if expiry is None else expiry - host.now, list_prices(host.model, ttl, host.speed)
+        left, prices = None if expiry is None else expiry - host.now, cache.list_prices
         window = None if host.window == UNKNOWN_WINDOW else host.window
         price, weights = prices.at(tokens) if prices else None, CLAUDE_WEIGHTS if host.subscription else None
         line = status_line(tokens, window, left, price, balance, opening, weights)
@@ -82,7 +82,7 @@ class Bookkeeper:
         if not (report.compacted or (sending and (report.transcript or (was_undone and self._is_rewriting())))):
             return
         host, history = policy.host, self._conversation.history
-        prices, last_reply = list_prices(host.model, cache.lifetime, host.speed), _last_reply(history)
+        prices, last_reply = cache.list_prices, _last_reply(history)
         if report.compacted:
             self._log(report)
         with suppress(StoreError):

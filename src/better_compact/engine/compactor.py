@@ -32,7 +32,7 @@ from better_compact.engine.session import Session
 from better_compact.engine.session_cache import SessionCache
 from better_compact.engine.workspace import folder_at
 from better_compact.errors import InvalidInput, StoreError
-from better_compact.formats import Format, Patches, apply_patches, format_named
+from better_compact.formats import Format, Patches, apply_patches, caching, format_named
 from better_compact.formats.models import window_of
 from better_compact.store import EVERYWHERE, Hits, open_store
 from better_compact.store.erasing import conversations_of, erase
@@ -134,7 +134,7 @@ class Compactor:
         *,
         system: object = None,
         tools: object = None,
-        usage: int | None = None,
+        usage: object = None,
         force: bool = False,
         overflow: bool = False,
         wait: float = 0,
@@ -143,7 +143,7 @@ class Compactor:
         """Turn the whole raw history into the messages to send.
 
         `system` and `tools` are the request's, in any JSON shape, and only count towards its size.
-        `usage` is the input count, cached tokens too, that the provider reported for this session's last request.
+        `usage` is that of the provider's answer to this session's last request, or only its whole input count.
         `force` compacts now, to at most a quarter of the present size.
         `overflow` says that the provider refused the last request as too long.
         `handover` stands in for the constructor's, for a loop whose system prompt or tools differ by session.
@@ -169,7 +169,7 @@ class Compactor:
         *,
         system: object = None,
         tools: object = None,
-        usage: int | None = None,
+        usage: object = None,
         force: bool = False,
         overflow: bool = False,
         wait: float = 0,
@@ -299,19 +299,21 @@ class Compactor:
         format: str,
         now: float | None,
         overhead: tuple[object, object],
-        usage: int | None,
+        usage: object,
         reason: Reason | None,
         models: ModelUse,
     ) -> Result:
         if not isinstance(messages, list | tuple):
             raise InvalidInput(f"messages must be a list of {format} messages, not {type(messages).__name__}.")
         check_wait(models.wait)
+        counted = _counted_in(usage)
         host = HostState(
             window=self._window or window_of(None),
             model=self._model,
             now=time.time() if now is None else now,
             overhead=overhead_tokens(*overhead),
-            usage=usage,
+            usage=usage if isinstance(usage, int) else counted and counted.input_tokens,
+            has_cache=caching.has_cache(self._model, [counted] if counted else []),
             why_no_note="" if models.own else "the program gave no `handover` function",
             recall_hint=SERVICE_RECALL_HINT,
         )
@@ -383,6 +385,16 @@ def as_transport(repeat: Callable[[Patches], OwnAnswer], loop: "AbstractEventLoo
         return awaited(answer, request.cancellation, loop) if isinstance(answer, Awaitable) else answer
 
     return lambda request: context.run(ask, request)
+
+
+def _counted_in(usage: Any) -> caching.Counted | None:
+    """A bare count does not tell what was cached."""
+    if usage is None or isinstance(usage, int):
+        return None
+    try:
+        return caching.Counted.of(usage.model_dump() if hasattr(usage, "model_dump") else usage)
+    except (AttributeError, TypeError):
+        raise InvalidInput(f"usage must be an answer's `usage`, a number of tokens or None, not {usage!r}.") from None
 
 
 def _reason(force: bool, overflow: bool) -> Reason | None:

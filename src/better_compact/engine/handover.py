@@ -13,7 +13,7 @@ from better_compact.core.text import one_line, to_bytes
 from better_compact.core.tokens import estimate_tokens
 from better_compact.engine.planning import Planning
 from better_compact.engine.prompt_cache import PromptCache
-from better_compact.formats.models import list_prices
+from better_compact.formats.caching import NOT_MARKED
 from better_compact.store import SessionRecord
 from better_compact.summaries.exchange import (
     Cancellation,
@@ -45,7 +45,8 @@ def why_never(planning: Planning) -> str:
         return "the handover setting is off"
     if not planning.conversation.takes_a_question:
         return "this model's API refuses a message that follows a request's last one"
-    return planning.policy.host.why_no_note
+    host = planning.policy.host
+    return host.why_no_note if host.has_cache else NOT_MARKED
 
 
 def why_not_now(planning: Planning, cache: PromptCache, reason: Reason) -> str:
@@ -142,7 +143,7 @@ class Handover:
         sent = reply.input_tokens or repeated + estimate_tokens(request.prompt)
         cached = min(repeated if reply.cached_tokens is None else reply.cached_tokens, sent)
         received, cost = reply.output_tokens or estimate_tokens(reply.text), reply.cost
-        if cost is None and (prices := list_prices(self.cache.host.model, self.cache.lifetime, self.cache.host.speed)):
+        if cost is None and (prices := self.cache.list_prices):
             tier = prices.at(sent)
             cost = cached * tier.read + (sent - cached) * tier.write + received * tier.output
         unpriced = 1 if cost is None else 0

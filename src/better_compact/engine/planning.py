@@ -27,7 +27,6 @@ from better_compact.core.plan import (
     without_summaries,
 )
 from better_compact.core.policy import Policy, Reason
-from better_compact.core.prices import Prices
 from better_compact.core.refetches import Way
 from better_compact.core.rules import Rule
 from better_compact.core.timing import Decision, Moment, Situation
@@ -49,7 +48,6 @@ from better_compact.formats.models import (
     input_limit,
     is_assumed,
     known_window,
-    list_prices,
 )
 from better_compact.store import LastRequest, SessionRecord, Store
 from better_compact.summaries.relay import Relay
@@ -157,7 +155,7 @@ class Planning:
             tokens=self.tokens(plan),
             history=self.conversation.history,
             plan=plan,
-            prices=lambda: list_prices(self.policy.host.model, cache.lifetime) or Prices.usual(cache.lifetime),
+            prices=lambda: cache.prices,
             refetching=lambda: expected_refetching(self.store, self.record),
             cache_expiry=cache.expiry,
             asked=asked,

@@ -8,9 +8,9 @@ from better_compact.core.host_state import HostState
 from better_compact.core.options import Options
 from better_compact.core.plan import Plan
 from better_compact.core.policy import Policy, Reason
-from better_compact.core.prices import SHORT_TTL
+from better_compact.core.prices import SHORT_TTL, Prices
 from better_compact.core.refs import ref_of
-from better_compact.formats.models import usual_cache_ttl
+from better_compact.formats.models import list_prices, usual_cache_ttl
 from better_compact.store import LastRequest
 
 
@@ -23,8 +23,24 @@ class PromptCache:
     @property
     def lifetime(self) -> float | None:
         """The host's word, else the person's, else the provider's usual one."""
+        if not self.host.has_cache:
+            return None
         stated = self.options.cache_ttl if self.host.cache_ttl is None else self.host.cache_ttl
         return usual_cache_ttl(self.host.model) if stated is None else stated
+
+    @property
+    def list_prices(self) -> Prices | None:
+        """What the session's requests pay. None where the model's prices are not known."""
+        prices = list_prices(self.host.model, self.lifetime, self.host.speed)
+        return prices and self._as_paid(prices)
+
+    @property
+    def prices(self) -> Prices:
+        """The same, or else the usual proportions."""
+        return self.list_prices or self._as_paid(Prices.usual(self.lifetime))
+
+    def _as_paid(self, prices: Prices) -> Prices:
+        return prices if self.host.has_cache else prices.without_a_cache()
 
     @property
     def expiry(self) -> float | None:

@@ -14,7 +14,7 @@ from better_compact.engine.handover import why_never
 from better_compact.engine.planning import Planning
 from better_compact.engine.prompt_cache import PromptCache
 from better_compact.engine.report import Report
-from better_compact.formats.models import is_assumed, known_window, list_prices
+from better_compact.formats.models import is_assumed, known_window
 from better_compact.store import SessionRecord
 
 
@@ -87,7 +87,7 @@ class Status:
         host, lifetime = self.cache.host, self.cache.lifetime
         unknown = {
             "window": is_assumed(host.model) and host.window == known_window(host.model),
-            "prices": self._policy.drops_all_work and list_prices(host.model, lifetime) is None,
+            "prices": self._policy.drops_all_work and self.cache.list_prices is None,
             "cache lifetime": lifetime and not (host.cache_ttl or self.cache.options.cache_ttl),
         }
         return tuple(name for name, is_unknown in unknown.items() if is_unknown)
@@ -115,6 +115,8 @@ class Status:
         if self._policy.drops_all_work and (weight := self._policy.cache_read_weight) is not None:
             why = "cacheReadWeight" if self._policy.options.cache_read_weight is not None else "a subscription"
             remarks.append(f"A cached token is taken to count {weight:g} of a new one ({why}).")
+        if not self.cache.host.has_cache:
+            remarks.append("The conversation is not cached, so each request pays the full input price.")
         if pins := self.record.pins:
             remarks.append(f"Pinned: {one_line(', '.join(pins), 300)}.")
         if assumed := self.assumed:

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any
 
+from better_compact.formats.caching import Counted
 from better_compact.formats.refusals import TooLong, refusal_in
 
 _LONGEST_EVENT = 8_000_000
 _BEDROCK_CHUNK = b'{"bytes":"'
-_CACHED_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class EventReader(ABC):
@@ -49,8 +49,7 @@ class EventReader(ABC):
 class UsageReader(EventReader):
     def __init__(self, content_type: str) -> None:
         super().__init__(content_type)
-        self.input_tokens: int | None = None
-        """The whole prompt, cached parts too."""
+        self.counted: Counted | None = None
         self.too_long = False
         """OpenAI can refuse inside a stream that began well."""
 
@@ -61,13 +60,6 @@ class UsageReader(EventReader):
         answer = event.get("response") or (event.get("message") if event.get("type") == "message_start" else event)
         if error := answer.get("error") or (answer.get("type") == "error" and answer):
             self.too_long |= isinstance(refusal_in(200, json.dumps(error).encode()), TooLong)
-        usage = answer.get("usage") or {}
-        # The totals add up all rounds, as when an advisor was consulted. The first round held just the request.
-        usage = next((each for each in usage.get("iterations") or () if each.get("type") == "message"), usage)
-        # Tools that run on the server add each of their rounds to the count. Anthropic's first figure is before them.
-        ran_tools = any((usage.get("server_tool_use") or {}).values())
-        if ran_tools or (self.input_tokens and event.get("type") == "message_delta"):
-            return
-        count = usage.get("prompt_tokens") or sum(usage.get(key) or 0 for key in ("input_tokens", *_CACHED_COUNTS))
-        if isinstance(count, int) and 0 < count < 10**9:
-            self.input_tokens = count
+        # Anthropic's first figure is from before any tools that run on the server.
+        if not (self.counted and event.get("type") == "message_delta"):
+            self.counted = Counted.of(answer.get("usage") or {}) or self.counted

@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from better_compact.formats.models import family_of
-
 HELD_BY_THE_PROVIDER = "the provider holds the conversation, so the question would stay in it"
 FORCES_A_CALL = "the request forces a tool call, so the model could not answer in words"
 FIXES_THE_SHAPE = "the request fixes the shape of the answer, so the model could not answer in words"
 RUNS_AT_THE_PROVIDER = "the provider runs some of the tools itself, so a call in the answer would be carried out"
-ASKS_FOR_NO_CACHE = "the conversation is not marked for the prompt cache, so asking would cost as much as a new request"
 
 FIELDS = (
     "previous_response_id",
@@ -47,16 +44,6 @@ def why_not_repeatable(fields: Mapping[str, Any]) -> str:
     if fields.get("mcp_servers") or any(map(_acts_at_the_provider, tools if isinstance(tools, list) else ())):
         return RUNS_AT_THE_PROVIDER
     return ""
-
-
-def caches_only_on_request(model: str | None, format: str = "") -> bool:
-    """Other makers cache by themselves, even where they imitate Anthropic's format."""
-    return family_of(model) in (("claude", "") if format == "anthropic" else ("claude",))
-
-
-def why_not_cached(model: str | None, input_tokens: int, cached_tokens: int) -> str:
-    """`cached_tokens` are what a reply read and wrote. A marker on the system prompt alone covers too little."""
-    return ASKS_FOR_NO_CACHE if caches_only_on_request(model) and cached_tokens < input_tokens / 2 else ""
 
 
 def _forces_a_call(choice: object) -> bool:

@@ -23,6 +23,7 @@ from better_compact.engine.report import Report
 from better_compact.engine.session import Session
 from better_compact.errors import DoesNotFit, Warnings
 from better_compact.formats import Format, Message, Patches
+from better_compact.formats.caching import Counted
 from better_compact.formats.models import UNKNOWN_WINDOW, window_of
 from better_compact.formats.refusals import TooLong, refusal_in
 from better_compact.store.ids import branch_id, random_id, stored_id
@@ -64,6 +65,7 @@ class ModelCall:
     """The whole history."""
     model: str | None
     window: int | None = None
+    has_cache: bool = True
     cache_ttl: float | None = None
     overhead: Sequence[object] = ()
     """The instructions and tools, in any JSON shape."""
@@ -90,6 +92,8 @@ class Integration(Compactor):
                 with self._surviving():
                     self._follow_pins(session, call.identity.trunk)
                 state = replace(self._state_of(call), overflow=overflow, why_no_note=self._why_no_note(session, call))
+                # A gateway can ask for a cache where the program does not.
+                state = replace(state, has_cache=call.has_cache or self._were_cached.get(session, False))
                 self._latest_state, reason = state, Reason.OVERFLOW if overflow else None
                 outcome = session.prepare(state, reason, own_model=models.own, cancellation=models.cancellation)
                 patches = outcome.patches
@@ -120,9 +124,11 @@ class Integration(Compactor):
             self._summarizer.caller.loop = asyncio.get_running_loop()
         return await off_the_loop(partial(work, *arguments), cancellation or Cancellation())
 
-    def _observe(self, call: ModelCall, input_tokens: int | None) -> None:
+    def _observe(self, call: ModelCall, counted: Counted) -> None:
         if call.identity.session:
-            self._session(call.identity.session, call.format, call.identity.trunk).observe(input_tokens)
+            session = self._session(call.identity.session, call.format, call.identity.trunk)
+            self._were_cached[session] = counted.was_cached
+            session.observe(counted.input_tokens)
 
     def _answer(
         self, identity: Identity, format: Format, messages: Iterable[Message], arguments: Mapping[str, Any]
@@ -197,6 +203,11 @@ class Integration(Compactor):
     @cached_property
     def _overheads(self) -> WeakKeyDictionary[Session, Sequence[object]]:
         """That of each session's last request."""
+        return WeakKeyDictionary()
+
+    @cached_property
+    def _were_cached(self) -> WeakKeyDictionary[Session, bool]:
+        """What the provider said of each session's last request."""
         return WeakKeyDictionary()
 
     @cached_property

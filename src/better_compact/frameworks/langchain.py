@@ -1,14 +1,14 @@
 """Compaction and recall for LangChain's `create_agent`. It needs the extra `langchain`."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from better_compact.engine import recall
 from better_compact.engine.compactor import OwnAnswer
 from better_compact.errors import how_to_install
-from better_compact.formats import Message, Patches, repeats
+from better_compact.formats import Message, Patches, caching, repeats
 from better_compact.formats.blocks import Block
 from better_compact.frameworks import Identity, Integration, ModelCall
 from better_compact.frameworks.langchain_format import FIELDS, FORMAT
@@ -67,7 +67,7 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
             if (deeper := self._deeper_patches(call, patches, error)) is None:
                 raise
             response = handler(_patched(request, deeper))
-        self._observe(call, _input_tokens(response))
+        self._observe(call, _counted(response))
         return response
 
     async def awrap_model_call(
@@ -84,7 +84,7 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
             if (deeper := await self._off_the_loop(self._deeper_patches, call, patches, error)) is None:
                 raise
             response = await handler(_patched(request, deeper))
-        await self._off_the_loop(self._observe, call, _input_tokens(response))
+        await self._off_the_loop(self._observe, call, _counted(response))
         return response
 
 
@@ -98,20 +98,21 @@ def _call_of(request: ModelRequest[Any], repeat: Callable[[Patches], OwnAnswer])
         messages=[_fields_of(at, message) for at, message in enumerate(request.messages)],
         model=model,
         window=(getattr(request.model, "profile", None) or {}).get("max_input_tokens"),
+        # Middleware after ours may add the cache markers, so only the replies' usage tells.
+        has_cache=caching.has_cache(model, _counts_in(request.messages)),
         overhead=(request.system_prompt, tools),
         repeat=repeat,
-        why_no_note=repeats.why_not_repeatable(_wire_fields(request, tools)) or _why_not_cached(model, request),
+        why_no_note=repeats.why_not_repeatable(_wire_fields(request, tools)),
     )
 
 
-def _why_not_cached(model: str | None, request: ModelRequest[Any]) -> str:
-    """Middleware after ours may add the cache markers, so only the last reply's usage tells."""
-    reply = next((each for each in reversed(request.messages) if isinstance(each, AIMessage)), None)
-    if not (usage := reply and reply.usage_metadata):
-        return ""
-    details: dict[str, Any] = {**usage.get("input_token_details", {})}
-    cached = sum(count or 0 for name, count in details.items() if name.startswith(("cache_", "ephemeral_")))
-    return repeats.why_not_cached(model, usage["input_tokens"], cached)
+def _counts_in(messages: Sequence[object]) -> Iterator[caching.Counted]:
+    """Newest first."""
+    for message in reversed(messages):
+        if isinstance(message, AIMessage) and (usage := message.usage_metadata):
+            details: dict[str, Any] = {**usage.get("input_token_details", {})}
+            cached = sum(count or 0 for name, count in details.items() if name.startswith(("cache_", "ephemeral_")))
+            yield caching.Counted(usage["input_tokens"], cached)
 
 
 def _wire_fields(request: ModelRequest[Any], tools: list[Any]) -> dict[str, Any]:
@@ -154,9 +155,8 @@ def _identity_of(runtime: Any, messages: Sequence[AnyMessage]) -> Identity:
     return Identity(thread, [message.id or message.text for message in messages[:1]], is_fixed=True)
 
 
-def _input_tokens(response: ModelResponse[Any]) -> int | None:
-    counts = (getattr(message, "usage_metadata", None) for message in response.result)
-    return next((each["input_tokens"] for each in counts if each), None)
+def _counted(response: ModelResponse[Any]) -> caching.Counted:
+    return next(_counts_in(response.result), caching.Counted())
 
 
 def _fields_of(place: int, message: AnyMessage) -> Message:

@@ -15,7 +15,7 @@ from better_compact.core.history import Part
 from better_compact.core.layout import Change
 from better_compact.engine import recall
 from better_compact.errors import InvalidInput, how_to_install
-from better_compact.formats import Message, Patches, authorship, repeats, without
+from better_compact.formats import Message, Patches, authorship, caching, repeats, without
 from better_compact.formats.openai_chat import parse_arguments
 from better_compact.formats.openai_responses import OpenAIResponsesFormat
 from better_compact.frameworks import Answered, Identity, Integration, ModelCall, answer_of, too_long
@@ -161,11 +161,12 @@ class _Run:
             format=_FORMAT,
             messages=await asyncio.to_thread(self._runner._with_refusals_marked, identity, history.items),
             model=name,
+            has_cache=not caching.caches_only_on_request(name) or self._asks_for_a_cache(agent),
             overhead=(given.instructions, [(tool.name, tool.description, tool.params_json_schema) for tool in tools]),
             repeat=lambda patches: self._repeat(
                 data, ModelInputData(history.patched(patches), given.instructions), session
             ),
-            why_no_note=self._why_no_note(agent, name),
+            why_no_note=self._why_no_note(agent),
         )
         # The SDK makes its cache key from the group, after this filter. With none, each run would have a new key.
         self.ours.group_id = self.ours.group_id or identity.session or uuid4().hex
@@ -174,14 +175,15 @@ class _Run:
         _REQUEST.set(_Request(self._runner, agent, call, history, patches, outgoing))
         return outgoing
 
-    def _why_no_note(self, agent: Agent[Any], model: str | None) -> str:
+    def _asks_for_a_cache(self, agent: Agent[Any]) -> bool:
+        """The SDK sets no cache marker itself. LiteLLM and gateways are asked for one through these settings."""
+        settings = agent.model_settings.resolve(self._config.model_settings)
+        return "cache_control" in repr((settings.extra_args, settings.extra_body))
+
+    def _why_no_note(self, agent: Agent[Any]) -> str:
         settings = agent.model_settings.resolve(self._config.model_settings)
         if self._config.sandbox:
             return "asking would start a second sandbox"
-        # The SDK sets no cache marker itself. LiteLLM and gateways are asked for one through these.
-        asks_for_a_cache = "cache_control" in repr((settings.extra_args, settings.extra_body))
-        if repeats.caches_only_on_request(model) and not asks_for_a_cache:
-            return repeats.ASKS_FOR_NO_CACHE
         return repeats.why_not_repeatable(
             {
                 "tool_choice": None if agent.reset_tool_choice else settings.tool_choice,
@@ -267,7 +269,8 @@ def _with_our_hooks(theirs: Any) -> Any:
 
     async def on_llm_end(context: Any, agent: Agent[Any], response: agents.ModelResponse) -> None:
         if request := _REQUEST.get(None):
-            await asyncio.to_thread(request.runner._observe, request.call, response.usage.input_tokens)
+            counted = caching.Counted(response.usage.input_tokens, response.usage.input_tokens_details.cached_tokens)
+            await asyncio.to_thread(request.runner._observe, request.call, counted)
         await theirs.on_llm_end(context, agent, response)
 
     vars(ours).update({name: getattr(theirs, name) for name in dir(ours) if name.startswith("on_")})

@@ -9,7 +9,7 @@ from typing import Any
 
 from better_compact.engine import recall
 from better_compact.errors import how_to_install
-from better_compact.formats import Patches, repeats
+from better_compact.formats import Patches, caching, repeats
 from better_compact.frameworks import Answered, Identity, Integration, ModelCall, answer_of
 from better_compact.summaries.exchange import SummaryReply
 
@@ -64,7 +64,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
     ) -> native.ModelResponse:
         # Tools that run at the provider add each of their rounds to the count.
         if not response.native_tool_calls and (attempt := _ATTEMPT.get(None)):
-            await self._off_the_loop(self._observe, attempt.call, response.usage.input_tokens)
+            await self._off_the_loop(self._observe, attempt.call, _counted(response))
         return response
 
 
@@ -84,19 +84,21 @@ def _call_of(ctx: RunContext[Any], request: ModelRequestContext) -> ModelCall:
         request.model.resolve_cache_retention(request.model_settings),
     )
     tools = [*parameters.function_tools, *parameters.output_tools]
+    replies = (each for each in reversed(request.messages) if isinstance(each, native.ModelResponse))
     return ModelCall(
         identity=_identity_of(ctx),
         format=FORMAT,
         messages=list(map(readable, request.messages)),
         model=request.model.model_name,
         window=request.model.context_window,
+        has_cache=caching.has_cache(request.model.model_name, map(_counted, replies)),
         cache_ttl=retention.total_seconds() if retention else None,
         overhead=(
             [part.content for part in parameters.instruction_parts or ()],
             [(tool.name, tool.description, tool.parameters_json_schema) for tool in tools],
         ),
         repeat=partial(_repeat, ctx, request),
-        why_no_note=_why_no_note(request) or _why_not_cached(request),
+        why_no_note=_why_no_note(request),
     )
 
 
@@ -116,12 +118,8 @@ def _why_no_note(request: ModelRequestContext) -> str:
     )
 
 
-def _why_not_cached(request: ModelRequestContext) -> str:
-    replies = (each for each in reversed(request.messages) if isinstance(each, native.ModelResponse))
-    if (reply := next(replies, None)) is None:
-        return ""
-    cached = reply.usage.cache_read_tokens + reply.usage.cache_write_tokens
-    return repeats.why_not_cached(request.model.model_name, reply.usage.input_tokens, cached)
+def _counted(reply: native.ModelResponse) -> caching.Counted:
+    return caching.Counted(reply.usage.input_tokens, reply.usage.cache_read_tokens + reply.usage.cache_write_tokens)
 
 
 async def _repeat(ctx: RunContext[Any], request: ModelRequestContext, patches: Patches) -> SummaryReply:

@@ -134,7 +134,7 @@ class Proxy:
         await send({"type": "http.response.body"})
 
     async def _observe(self, turn: Turn, usage: UsageReader) -> None:
-        if (counted := (usage.input_tokens, usage.too_long)) != turn.observed:
+        if (counted := (usage.counted, usage.too_long)) != turn.observed:
             turn.observed = counted
             await asyncio.get_running_loop().run_in_executor(self._threads, self._rewriter.observe, turn, usage)
 

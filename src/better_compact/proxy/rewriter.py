@@ -20,10 +20,10 @@ from better_compact.core.rules import Payload, Rule
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.planning import trigger_of
 from better_compact.engine.report import Report
-from better_compact.formats import Format, format_named, repeats
+from better_compact.formats import Format, caching, format_named, repeats
 from better_compact.formats.answers import UsageReader
 from better_compact.formats.http import Api, RequestBody, Splicer, parse
-from better_compact.formats.models import UNKNOWN_WINDOW, is_assumed, known_window, usual_cache_ttl
+from better_compact.formats.models import UNKNOWN_WINDOW, family_of, is_assumed, known_window, usual_cache_ttl
 from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes
 from better_compact.hosts import ProxyClient, all_hosts
 from better_compact.proxy.codings import Unpacker
@@ -85,7 +85,7 @@ class Turn:
     plan: Plan | None = None
     rewritten: bytes | None = None
     """What to send, where that is not what came."""
-    observed: tuple[int | None, bool] = None, False
+    observed: tuple[caching.Counted | None, bool] = None, False
 
 
 class Rewriter:
@@ -149,10 +149,11 @@ class Rewriter:
     def observe(self, turn: Turn, usage: UsageReader) -> None:
         """A figure counts only while its request is the conversation's latest."""
         if turn.tracked and turn.report and turn.tracked.requests == turn.number:
-            shadow = self._flags.shadow
+            shadow, counted = self._flags.shadow, usage.counted or caching.Counted()
+            turn.tracked.was_cached = counted.was_cached
             # In shadow the provider counted the raw history.
             share = turn.report.tokens_after / max(turn.report.raw_tokens, 1) if shadow else 1
-            turn.tracked.observe(round((usage.input_tokens or 0) * share), overflowed=usage.too_long and not shadow)
+            turn.tracked.observe(round(counted.input_tokens * share), overflowed=usage.too_long and not shadow)
 
     def note_refusal(self, turn: Turn) -> None:
         if turn.tracked and turn.tracked.requests == turn.number:
@@ -179,7 +180,7 @@ class Rewriter:
             last, session.fields = replace(turn.body, fields=session.fields or turn.body.fields), _fields_of(turn.body)
             repeater = None if self._flags.shadow else turn.repeater
             outcome = session.prepare(
-                replace(state, why_no_note=self._why_no_note(last)),
+                self._with_its_cache(state, session, turn.body, last),
                 reason,
                 own_model=partial(self._ask_for_a_note, repeater, session, last) if repeater else None,
                 cancellation=repeater.cancellation if repeater else None,
@@ -193,11 +194,17 @@ class Rewriter:
         if turn.report:
             self._console.record(session.id, turn.report)
 
-    def _why_no_note(self, body: RequestBody) -> str:
-        needs_markers = repeats.caches_only_on_request(body.model, body.api.format) and not self._is_deepseek
-        if needs_markers and not body.marks_its_history:
-            return repeats.ASKS_FOR_NO_CACHE
-        return _why_not_repeatable(*(bytes(body.fields.get(name, b"null")) for name in repeats.FIELDS))
+    def _with_its_cache(self, state: HostState, session: Tracked, body: RequestBody, last: RequestBody) -> HostState:
+        """`last` is the request that would be repeated for a note."""
+        why_no_note = _why_not_repeatable(*(bytes(last.fields.get(name, b"null")) for name in repeats.FIELDS))
+        if self._is_deepseek or session.was_cached:
+            return replace(state, why_no_note=why_no_note)
+        # A name that does not tell its maker may be Claude's. That is reason enough to spare a note, but not to cut.
+        is_claude = caching.caches_only_on_request(body.model)
+        may_be_claude = is_claude or (body.api.format == "anthropic" and not family_of(body.model))
+        if may_be_claude and not last.marks_its_history:
+            return replace(state, why_no_note=caching.NOT_MARKED, has_cache=not is_claude or body.marks_its_history)
+        return replace(state, why_no_note=why_no_note)
 
     def _ask_for_a_note(
         self, repeater: Repeater, session: Tracked, last: RequestBody, request: SummaryRequest

@@ -133,9 +133,9 @@ def test_idle_cuts_can_be_turned_off(facts, tmp_path):
     assert not child(PiService).idle(facts(after=9_000, model=CACHED, moment="message"))["compact"]
 
 
-def replies(*cached):
+def replies(*cached, fresh=50):
     said = {"role": "assistant", "content": [{"type": "text", "text": "Yes."}]}
-    messages = [{**said, "usage": {"input": 50, "cacheRead": tokens}} for tokens in cached]
+    messages = [{**said, "usage": {"input": fresh, "cacheRead": tokens}} for tokens in cached]
     return {"revision": 1, "length": len(messages), "changed": {str(at): each for at, each in enumerate(messages)}}
 
 
@@ -211,3 +211,10 @@ def test_bad_value_changes_nothing(facts, tmp_path, method, params, words):
 
     assert not (tmp_path / "better-compact.json").exists()
     assert status(PiService, facts()).record.pins == ()
+
+
+@pytest.mark.parametrize(("id", "pays_in_full"), [("claude-sonnet-4-5", True), ("m", False)])
+def test_claude_that_reports_no_cache_is_priced_without_one(facts, id, pays_in_full):
+    text = child(PiService).command(facts(id=id, name="status", delta=replies(0, fresh=30_000)))["text"]
+
+    assert ("pays the full input price" in text) == pays_in_full

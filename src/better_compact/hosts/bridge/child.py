@@ -32,9 +32,6 @@ SESSIONS_HELD = 32
 """One that is dropped costs its next request a full history."""
 _HOST_EXIT_SECONDS, _TIDYING_SECONDS = 2, 10
 _OBJECTS_PER_COLLECTION = 50_000
-UNCACHED_REPLIES = 3
-"""After so many in a row that neither read nor wrote a prompt cache, the provider is taken to have none."""
-NO_CACHE = "the provider reports no use of a prompt cache, so one would cost as much as a new request"
 
 Reception = Callable[["Mirror", Message], Message]
 """Gives a new or changed message as plans are to see it."""

@@ -14,9 +14,9 @@ from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.session import Session
 from better_compact.engine.session_cache import SessionCache
 from better_compact.errors import InvalidInput
-from better_compact.formats import Conversation, Patches
+from better_compact.formats import Conversation, Patches, caching
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window
-from better_compact.hosts.bridge.child import NO_CACHE, SESSIONS_HELD, UNCACHED_REPLIES, Mirrors, repeat, serve
+from better_compact.hosts.bridge.child import SESSIONS_HELD, Mirrors, repeat, serve
 from better_compact.hosts.bridge.protocol import Event, Method, Request
 from better_compact.hosts.commands import Commands
 from better_compact.hosts.hermes.format import hermes_format
@@ -80,8 +80,8 @@ class Service:
         self._store, self._held = mirrors.store, SessionCache[Session](SESSIONS_HELD)
         self._states = WeakKeyDictionary[Session, HostState]()
         """Each is as of its session's latest request."""
-        self._uncached = WeakKeyDictionary[Session, int]()
-        """Replies in a row that used no prompt cache."""
+        self._counts = WeakKeyDictionary[Session, list[caching.Counted]]()
+        """Of each session's latest requests, newest first."""
         self._repeat = partial(repeat, mirrors.peer)
         self._settings_in = cache(settings_in)
 
@@ -107,6 +107,7 @@ class Service:
                 model=event.model,
                 now=time.time(),
                 overhead=overhead_tokens(body.get("system"), body.get("instructions"), body.get("tools")),
+                has_cache=caching.has_cache(event.model, self._counts.get(session, ())),
                 cache_ttl=3_600 if '"ttl": "1h"' in json.dumps(body[key][-1:]) else None,
                 why_no_note=self._why_no_note(session, event),
                 recall_hint=f"call {RECALL_TOOL} with a ref or a query" if RECALL_TOOL in tools else SHELL_RECALL_HINT,
@@ -123,7 +124,8 @@ class Service:
         session = self._session(event)
         session.observe(event.usage, overflowed=event.overflowed)
         if event.usage:
-            self._uncached[session] = 0 if event.cached else self._uncached.get(session, 0) + 1
+            counts = [caching.Counted(event.usage, event.cached), *self._counts.get(session, ())]
+            self._counts[session] = counts[: caching.REPLIES_JUDGED]
 
     def archive(self, request: Request) -> None:
         """What Hermes is about to summarize, which it holds in the format of chat completions."""
@@ -155,7 +157,7 @@ class Service:
     def _why_no_note(self, session: Session, event: Prepare) -> str:
         if not event.repeats:
             return "Hermes cannot repeat its last request here"
-        return NO_CACHE if self._uncached.get(session, 0) >= UNCACHED_REPLIES else ""
+        return caching.why_no_note(self._counts.get(session, ()))
 
     def _source(self, facts: Facts) -> SettingsSource:
         return self._settings_in(Path(facts.home))

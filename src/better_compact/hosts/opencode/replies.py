@@ -20,6 +20,7 @@ class Reply(NamedTuple):
     """Seconds. The end includes its tool calls, and is 0 while it runs."""
     input_tokens: int
     """Cached ones too."""
+    cached_tokens: int
     output_tokens: int
     failed: bool
     is_dated_late: bool = False
@@ -63,12 +64,14 @@ def _reply_in_version_2(at: int, message: Message) -> Reply | None:
 
 def _reply(at: int, info: Message, model: str, *, failed: bool) -> Reply:
     tokens = info.get("tokens")
+    cached = count(tokens, "cache", "read") + count(tokens, "cache", "write")
     return Reply(
         at=at,
         model=model,
         started=count(info, "time", "created") / 1000,
         ended=count(info, "time", "completed") / 1000,
-        input_tokens=count(tokens, "input") + count(tokens, "cache", "read") + count(tokens, "cache", "write"),
+        input_tokens=count(tokens, "input") + cached,
+        cached_tokens=cached,
         output_tokens=count(tokens, "output") + count(tokens, "reasoning"),
         failed=failed,
     )

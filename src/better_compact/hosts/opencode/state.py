@@ -12,6 +12,7 @@ from typing import Self
 from better_compact.core.calibration import Calibration, Metered, tokens_before
 from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostState
 from better_compact.core.options import Options
+from better_compact.formats import caching
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
 from better_compact.hosts.bridge.child import Mirror
 from better_compact.hosts.opencode.events import Facts, Limit, ModelFacts
@@ -159,6 +160,8 @@ class Call:
     def state(self) -> HostState:
         last = self.session.store.sessions.last_request(self.session.id)
         answer = reply_to(last.at, self._replies) if last else None
+        own = (each for each in self._replies if each.model == self.model.key)
+        counts = [caching.Counted(each.input_tokens, each.cached_tokens) for each in own]
         state = HostState(
             window=self.model.window or UNKNOWN_WINDOW,
             model=self.model.name,
@@ -166,7 +169,8 @@ class Call:
             usage=answer.input_tokens if answer else 0,
             calibration=None if last else self._calibration_from_history(),
             cache_ttl=self.model.cache_lifetime(self.settings),
-            why_no_note="",
+            has_cache=caching.has_cache(self.model.name, counts),
+            why_no_note=caching.why_no_note(counts),
             recall_hint=f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_RECALL_HINT}",
         )
         if threshold := self.model.native_threshold:

@@ -12,15 +12,15 @@ from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostStat
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
 from better_compact.engine.outcome import Outcome
-from better_compact.formats import Message, seconds_of
+from better_compact.formats import Message, caching, seconds_of
 from better_compact.formats.models import UNKNOWN_WINDOW, load_table
 from better_compact.hosts import settings_dialog, status_text
-from better_compact.hosts.bridge.child import NO_CACHE, UNCACHED_REPLIES, Mirror, Mirrors
+from better_compact.hosts.bridge.child import Mirror, Mirrors
 from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.commands import Commands
 from better_compact.hosts.pi.events import Answer, Command, Facts, Idle, IdleAnswer, Save, SettingsAnswer
 from better_compact.hosts.pi.host import RECALL_TOOL, spelling
-from better_compact.hosts.pi.replies import has_used_no_cache, usage_since
+from better_compact.hosts.pi.replies import counts_in, usage_since
 from better_compact.settings import Loaded, SettingsSource
 from better_compact.settings.files import pi_files
 from better_compact.summaries.exchange import Cancellation
@@ -70,6 +70,7 @@ class Call:
             threshold=None if threshold is None else max(threshold, min(window // 2, _LEAST_THRESHOLD)),
             usage=usage_since(self.session.conversation.messages, last.at) if last else None,
             relies_on_us=self.limits.relies_on_us,
+            has_cache=caching.has_cache(model.id, counts_in(self.session.conversation.messages)),
             cache_ttl=self._lifetime(),
             # The host refreshes the cache unseen, so only its entries tell.
             cache_uses=cache_uses(self.facts),
@@ -85,7 +86,7 @@ class Call:
             return f"a request to this model's API ({api}) cannot be repeated from the cache"
         if self.facts.retention == "none":
             return "the prompt cache is turned off"
-        return NO_CACHE if has_used_no_cache(self.session.conversation.messages, UNCACHED_REPLIES) else ""
+        return caching.why_no_note(counts_in(self.session.conversation.messages))
 
     def _lifetime(self) -> float | None:
         """None leaves it to the person's setting or the provider's usual one. 0 is for one that nobody knows."""

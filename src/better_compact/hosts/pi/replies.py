@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from better_compact.formats import Message
+from better_compact.formats.caching import Counted
 
 
 class _Reply(NamedTuple):
@@ -20,16 +21,20 @@ def usage_since(messages: Sequence[Message], prepared: float) -> int:
     return latest[0].input_tokens if len(latest) == 1 else 0
 
 
-def has_used_no_cache(messages: Sequence[Message], replies: int) -> bool:
-    """Whether that many of the newest replies say that they neither read nor wrote a prompt cache."""
-    counted = (each["usage"] for each in reversed(messages) if each.get("role") == "assistant" and input_tokens(each))
-    newest = list(islice(counted, replies))
-    return len(newest) == replies and not any(usage.get("cacheRead") or usage.get("cacheWrite") for usage in newest)
+def counts_in(messages: Sequence[Message]) -> Iterator[Counted]:
+    """Newest first."""
+    for message in reversed(messages):
+        if message.get("role") == "assistant":
+            yield Counted(input_tokens(message), _sum_of(message, "cacheRead", "cacheWrite"))
 
 
 def input_tokens(message: Message) -> int:
+    return _sum_of(message, "input", "cacheRead", "cacheWrite")
+
+
+def _sum_of(message: Message, *keys: str) -> int:
     usage = message.get("usage")
-    counts = [usage.get(key) for key in ("input", "cacheRead", "cacheWrite")] if isinstance(usage, dict) else []
+    counts = [usage.get(key) for key in keys] if isinstance(usage, dict) else []
     return sum(count for count in counts if type(count) is int and 0 <= count < 10**9)
 
 
