@@ -286,11 +286,13 @@ def test_a_change_that_fails_stores_nothing(store, plan):
 
 
 def test_the_newest_plans_are_kept_and_found_by_content(store, plan):
-    plans = [replace(plan, digest=f"{n:032x}", notice=AWKWARD[n]) for n in range(PLANS_KEPT + 2)]
+    plans = [replace(plan, digest=f"{n:032x}", notice=AWKWARD[n % len(AWKWARD)]) for n in range(PLANS_KEPT + 2)]
     names = [store.sessions.update(record("a"), lambda stored: stored, each).active for each in plans]
     assert store.sessions.get("a").plans == tuple(reversed(names[2:]))
     assert list(map(store.sessions.plan, names)) == [None, None, *plans[2:]]
     assert list(store.sessions.plans_for([plans[0].digest, plans[-1].digest])) == plans[-1:]
+    store.sessions.update(record("a"), lambda stored: stored._replace(plans=stored.plans[1:]))
+    assert not list(store.sessions.plans_for([plans[-1].digest]))
 
 
 def test_summaries_go_with_their_transcript(store):
