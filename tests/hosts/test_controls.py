@@ -96,6 +96,24 @@ def test_undo_takes_back_one_cut_at_a_time_and_keeps_the_turns_since(tmp_path, d
     assert "Cuts: 2 (2 taken back)." in person.types("status")
 
 
+@pytest.mark.parametrize("session", ["main", "fork"])
+def test_undo_after_undo_takes_back_one_cut_each_time(tmp_path, session):
+    person = Person(tmp_path, window=1_000_000)
+    agent, firsts = person.agent, range(0, 60, 10)
+    for first in firsts:
+        extend(agent, [Prompt(f"Task {first}."), *chores(8, start=first, lines=200), DONE])
+        agent.send(force=True)
+    agent.session = session
+    sent = [agent.send().result.messages]
+
+    for _ in firsts:
+        person.types("undo")
+        sent.append(agent.send().result.messages)
+
+    in_view = [sum(log(first, 200) in str(each).replace("\\n", "\n") for first in firsts) for each in sent]
+    assert in_view == [0, 1, 2, 3, 4, 5, 6] and sent[-1] == agent.history
+
+
 @pytest.mark.parametrize("dialect", [AnthropicDialect, BindingDialect])
 @pytest.mark.parametrize("command", ["pause", "undo"])
 def test_pin_takes_nothing_away_while_cuts_are_held(tmp_path, command, dialect):

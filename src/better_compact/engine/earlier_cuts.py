@@ -1,6 +1,6 @@
 """Finds the stored plan that fits a history, across restarts, forks and wound-back conversations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,13 @@ from better_compact.errors import InvalidInput
 from better_compact.formats import Conversation
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.lineage import claim, locate, refs_of, register
+
+_ESTIMATE_MARGIN = 2
+"""Our estimate can be up to this many times the provider's count."""
+
+
+def _reach(plan: Plan) -> tuple[int, int]:
+    return plan.stop, plan.tokens_saved
 
 
 def _quotes_only(plan: Plan, history: History) -> bool:
@@ -63,16 +70,8 @@ class StoredPlans:
         self.record = stored or self._blank
         if self._loaded and self._transcript_stamp != self._store.archive.stamp(self.record.transcript):
             self._loaded = {}
-        self._loaded = {
-            name: self._loaded[name] if name in self._loaded else self._load(name) for name in self.record.plans
-        }
-        active = self._loaded.get(self.record.active)
-        if active and active.fits(history):
-            self.plan = active
-            return False
-        fitting = {name: plan for name, plan in self._loaded.items() if plan and plan.fits(history)}
-        name = max(fitting, key=lambda name: fitting[name].stop, default="")
-        self.plan = fitting.get(name)
+        # The plan in force is nearly always the one, and then no other is read.
+        name, self.plan = self._first_fitting(dict.fromkeys((self.record.active, *self.record.plans)), history)
         if name == self.record.active:
             return False
         self.update(lambda record: record._replace(active=name))
@@ -95,7 +94,7 @@ class StoredPlans:
     def before_the_last_cut(self, history: History) -> Plan | None:
         """The newest plan that is older than the one in force, and fits."""
         older = self.record.plans[self.record.plans.index(self.record.active) + 1 :]
-        return next((plan for name in older if (plan := self._loaded.get(name)) and plan.fits(history)), None)
+        return self._first_fitting(older, history)[1]
 
     def go_back_to(self, plan: Plan | None) -> None:
         """Forget the plan in force, so that it is not chosen again."""
@@ -115,9 +114,9 @@ class StoredPlans:
         """The plan that the next request would replay, found without changing anything."""
         sessions = self._store.sessions
         if record := sessions.get(self.record.id):
-            plans = [plan for name in (record.active, *record.plans) if name and (plan := sessions.plan(name))]
+            plans: Iterable[Plan] = filter(None, map(sessions.plan, filter(None, (record.active, *record.plans))))
         else:
-            plans = sorted(sessions.plans_for(history.digests()), key=lambda plan: (-plan.stop, -plan.tokens_saved))
+            plans = sorted(sessions.plans_for(history.digests()), key=_reach, reverse=True)
         return next((plan for plan in plans if plan.fits(history)), None)
 
     def adopt(self, history: History) -> None:
@@ -139,7 +138,7 @@ class StoredPlans:
         """One that is kept `in_place` of the plan in force adds no step for an undo to take back."""
         replaced = self.record.active if in_place else ""
         self.update(lambda record: _without(record, replaced), plan)
-        self._loaded[self.record.active] = self.plan = plan
+        self.plan, self._loaded = plan, {self.record.active: plan}
         self._transcript_stamp = self._store.archive.stamp(self.record.transcript)
 
     def _inherit(self, history: History, window: int) -> None:
@@ -149,19 +148,24 @@ class StoredPlans:
         fitting = [
             plan for plan in plans if plan.window == window and plan.fits(history) and _quotes_only(plan, history)
         ]
-        parents = max(fitting, key=lambda plan: (plan.stop, plan.tokens_saved), default=None)
-        if parents and self._is_usable(parents, parents.transcript_name):
-            parent = parents.transcript_name
-            self.update(lambda record: record._replace(parents=tuple(sorted({*record.parents, parent})), is_whole=True))
-            self._archive_under(parents, history)
+        newest = max(fitting, key=_reach, default=None)
+        if not (newest and self._is_usable(newest, parent := newest.transcript_name)):
+            return
+        # The parent's earlier cuts come too, as far back as an undo might fit.
+        earlier = [plan for plan in fitting if plan.transcript_name == parent and _reach(plan) < _reach(newest)]
+        earlier = [plan for plan in earlier if history.tokens - plan.tokens_saved < window * _ESTIMATE_MARGIN]
+        cuts = [*sorted((plan for plan in earlier if self._is_usable(plan, parent)), key=_reach), newest]
+        self.update(lambda record: record._replace(parents=tuple(sorted({*record.parents, parent})), is_whole=True))
+        self._archive_under(cuts, history)
+        for plan in cuts:
             # The notice stays as it is, for the cache's sake, though it may name the parent's transcript.
-            self.keep(replace(parents, transcript=self._store.archive.location(self.record.transcript)))
+            self.keep(replace(plan, transcript=self._store.archive.location(self.record.transcript)))
 
     def _own(self, history: History) -> None:
         was_shared = (self._store.sessions.get(self.record.id) or self._blank).transcript != key_of(self.record.id)
         self.record = register(self._store, self._blank)
         if was_shared and (plan := self.peek(history)):
-            self._archive_under(plan, history)
+            self._archive_under([plan], history)
         self.record = self.archive.take_inheritance(self.record, history)
         if not self.record.is_whole:
             self.update(lambda record: record._replace(is_whole=True))
@@ -171,11 +175,20 @@ class StoredPlans:
     def _corrects(self, stored: SessionRecord) -> bool:
         return stored.is_trunk_guessed and stored.trunk != self._blank.trunk
 
-    def _archive_under(self, plan: Plan, history: History) -> None:
-        """From the session's own history, but for the lists that the plan names."""
-        own = self.record.transcript
-        self._store.archive.add(own, self.archive.originals(history.items[: plan.stop]), self.archive.receipts(plan))
-        self.record = claim(self._store, self.record, locate(self._store, refs_of(plan), self.record.parents, own))
+    def _archive_under(self, plans: Sequence[Plan], history: History) -> None:
+        """From the session's own history, but for the lists that the plans name. The last reaches furthest."""
+        own, refs = self.record.transcript, {ref for plan in plans for ref in refs_of(plan)}
+        receipts = [receipt for plan in plans for receipt in self.archive.receipts(plan)]
+        self._store.archive.add(own, self.archive.originals(history.items[: plans[-1].stop]), receipts)
+        self.record = claim(self._store, self.record, locate(self._store, refs, self.record.parents, own))
+
+    def _first_fitting(self, names: Iterable[str], history: History) -> tuple[str, Plan | None]:
+        for name in filter(None, names):
+            if name not in self._loaded:
+                self._loaded[name] = self._load(name)
+            if (plan := self._loaded[name]) and plan.fits(history):
+                return name, plan
+        return "", None
 
     def _load(self, name: str) -> Plan | None:
         self._transcript_stamp = self._store.archive.stamp(self.record.transcript)

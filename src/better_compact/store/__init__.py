@@ -20,7 +20,8 @@ from better_compact.core.plan import Plan
 from better_compact.core.text import to_bytes
 from better_compact.errors import InvalidInput, StoreError, how_to_install
 
-PLANS_KEPT = 3
+PLANS_KEPT = 64
+"""An undo goes back a plan at a time, for as long as the result fits the window."""
 
 Scope = Collection[str] | None
 """The transcripts that a read may come from. Every read of content takes one."""

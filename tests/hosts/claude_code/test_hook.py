@@ -5,17 +5,18 @@ import json
 
 import pytest
 
+from better_compact.core.markup import NOTICE_OPENING
 from better_compact.files.reading import read_session
 from better_compact.hosts.claude_code.cutting import one_round
 from better_compact.hosts.claude_code.hook import PROTOCOL, answer
 from better_compact.hosts.claude_code.plugin_copy import PLUGIN
-from better_compact.hosts.claude_code.record import PINNED
+from better_compact.hosts.claude_code.record import PINNED, read, write
 from better_compact.hosts.claude_code.rows import content_of, row_of
 from better_compact.hosts.claude_code.tree import results_in
 from better_compact.hosts.commands import COMMANDS
 from better_compact.hosts.outgrown import outgrown_sessions
 from better_compact.store.folder import FolderStore
-from support.closed import SESSION, carry_on, compact, output_of, recorded, run_call, saved
+from support.closed import SESSION, carry_on, compact, contents, output_of, recorded, run_call, saved
 
 NOW = 2_000_000_000
 MODEL = "claude-sonnet-4-5"
@@ -187,21 +188,40 @@ def test_the_plugin_has_a_file_for_every_command():
     assert {path.stem for path in PLUGIN.glob("commands/*.md")} >= {*COMMANDS, "rewind"}
 
 
-def store_cut(path, cut, **line):
+def store_cut(path, cut, name="afterwards", **line):
     """Appends what the host writes for it, and then a `line`. Returns the rows that the session then has."""
     kept = [row["handle"] for row in cut["rows"]]
-    metadata = {"preservedMessages": {"anchorUuid": "record", "uuids": kept}}
+    metadata = {"preservedMessages": {"anchorUuid": f"{name}-record", "uuids": kept}}
     boundary = {"subtype": "compact_boundary", "logicalParentUuid": kept[-1], "compactMetadata": metadata}
     summary = {"isCompactSummary": True, "message": {"role": "user", "content": cut["record"]}}
     added = [
-        {"type": "system", "uuid": "boundary", **boundary},
-        {"type": "user", "uuid": "record", "parentUuid": "boundary", **summary},
-        *([{"uuid": "later", "parentUuid": "record", **line}] if line else []),
+        {"type": "system", "uuid": f"{name}-boundary", **boundary},
+        {"type": "user", "uuid": f"{name}-record", "parentUuid": f"{name}-boundary", **summary},
+        *([{"uuid": "later", "parentUuid": f"{name}-record", **line}] if line else []),
     ]
     with path.open("a") as file:
         file.writelines(json.dumps(entry | {"sessionId": SESSION}) + "\n" for entry in added)
-    carry_on(path, "afterwards", 8)
+    carry_on(path, name, 8)
     return rows_in(path)
+
+
+def test_cuts_whose_notices_read_the_same_are_taken_back_one_at_a_time(ask, rows, tmp_path):
+    (path,) = tmp_path.glob("*.jsonl")
+    in_view = []
+
+    def outputs_in(text):
+        return {(name, step) for name in "abcdefg" for step in range(8) if output_of(f"{name}-{step}") in text}
+
+    for name in "fgh":
+        in_view.append(outputs_in("\n".join(contents(path))))
+        cut = ask("compact", 1, rows=rows, trigger="manual")
+        alike = (each._replace(text=NOTICE_OPENING) if each.label == "notice" else each for each in read(cut["record"]))
+        rows = store_cut(path, cut | {"record": write(list(alike))}, name)
+
+    for back in (1, 2, 3):
+        undone = ask("compact", 1, rows=rows, trigger="undo", window=1_000_000)
+        assert outputs_in(undone["record"]) == set().union(*in_view[-back:])
+        rows = store_cut(path, undone, f"undone{back}")
 
 
 @pytest.mark.parametrize("hold", ["pause", "automatic off"])

@@ -69,13 +69,15 @@ def replacement_for(
     moved = _latest_picture(lines, listed, own, start)
 
     pieces, standing, tokens = list[Piece](), dict[str, None](), latest.tokens
+    added_again = dict[str, int]()
     planned = [(at, new) for at, line in enumerate(lines) for new in patches.get(at, (line,))]
     results = {part.call_id: part for _, new in planned for part in FORMAT.parts(new) if part.kind is Kind.RESULT}
     for at, new in planned:
         # A note is quoted wherever it stands: among the rows it would be listed as a prompt.
         is_note = new["uuid"] != lines[at]["uuid"]
         if not is_note and (new["uuid"] in restored or attachment_type(lines[at]) in MADE_AFRESH):
-            tokens += tokens_of(new) if at < start else 0
+            # An undo spans several compactions, each of which added the same again.
+            added_again["".join(part.text for part in FORMAT.parts(new))] = tokens_of(new) if at < start else 0
             continue
         standing.update({part.text: None for part in FORMAT.parts(new) if _is_standing(part)})
         if at in moved and not is_note:
@@ -85,6 +87,7 @@ def replacement_for(
             # A new notice holds what is pinned from now on.
             pieces += (piece for piece in _pieces(new, results) if not (patches and _shows_a_pin(piece)))
 
+    tokens += sum(added_again.values())
     pieces, rows = _newest_instructions(pieces), [*({"handle": lines[at]["uuid"]} for at in moved[:1]), *latest.rows]
     if not sheltered:
         text = record.write(pieces)

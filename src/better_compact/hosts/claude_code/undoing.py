@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from better_compact.core.history import History, Kind
+from better_compact.core.markup import NOTICE_TOPIC
+from better_compact.core.refs import WHOLE_REF
 from better_compact.errors import InvalidInput
 from better_compact.formats import Conversation, Message
 from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.grafting import our_blocks
+from better_compact.hosts.claude_code.metering import calibrate
 from better_compact.hosts.claude_code.replacement import unquoted
 from better_compact.hosts.claude_code.tree import Tree
 from better_compact.hosts.claude_code.view import View, is_dialogue
@@ -21,21 +25,34 @@ def without_last_cut(view: View | None) -> View:
     """With all the turns since. Raises InvalidInput where there is no such cut."""
     if view is None or view.file is None:
         raise InvalidInput("Claude Code has saved nothing of this session, so there is no cut to take back.")
-    if not (notice := view.conversation.history.notice):
+    if not view.conversation.history.notice:
         raise InvalidInput("This session has no cut to take back.")
-    lines = _back_to_before(notice, view.lines, view.file.with_origin().tree)
+    lines, stale = _back_to_before(_cut_in(view.conversation.history), view.lines, view.file.with_origin().tree)
     lines, listed = _with_rows(lines, view)
-    whole = replace(view, conversation=Conversation(FORMAT, unquoted(lines)), lines=lines, listed=listed)
-    if whole.tokens <= view.tokens:
+    conversation = Conversation(FORMAT, unquoted(lines))
+    # What comes back was metered before the cut. The little that stayed says less of how dense it is.
+    calibration = calibrate(conversation, stale, round(view.calibration.hidden), is_fresh=True)
+    whole = replace(view, conversation=conversation, lines=lines, listed=listed, calibration=calibration)
+    if conversation.history.tokens <= view.conversation.history.tokens:
         raise InvalidInput(_OUT_OF_REACH)
     return whole
 
 
-def _back_to_before(notice: str, lines: Sequence[Message], tree: Tree) -> list[Message]:
-    """An undo repeats the notice of the cut that it goes back to, so the oldest block with that notice is the cut."""
+def _cut_in(history: History) -> tuple[str, set[str]]:
+    """What tells one cut from another: its notice, which two can share, and the refs that stand before that."""
+    at = max((at for at, item in enumerate(history.items) if item.part.name == NOTICE_TOPIC), default=0)
+    texts = (item.content for item in history.items[:at] if item.result or item.kind is Kind.RECORD)
+    return history.notice, {ref for text in texts for ref in WHOLE_REF.findall(text)}
+
+
+def _back_to_before(cut: tuple[str, set[str]], lines: Sequence[Message], tree: Tree) -> tuple[list[Message], set[str]]:
+    """Gives the lines, and the uuids of those whose usage is of another context.
+
+    An undo repeats the cut that it goes back to, so the oldest block that shows that cut is the one that made it.
+    """
     entries = tree.entries
     blocks = {entries[block[0]]["uuid"]: [entries[at] for at in block] for block in our_blocks(tree)}
-    cuts = {uuid for uuid, block in blocks.items() if Conversation(FORMAT, unquoted(block)).history.notice == notice}
+    cuts = {uuid for uuid, block in blocks.items() if _cut_in(Conversation(FORMAT, unquoted(block)).history) == cut}
     since: list[Message] = []
     found = None
     while cuts and lines and (block := blocks.pop(boundary := lines[0]["uuid"], None)):
@@ -46,7 +63,8 @@ def _back_to_before(notice: str, lines: Sequence[Message], tree: Tree) -> list[M
         known = {line["uuid"] for line in (*before, *block)}
         since[:0] = (line for line in lines if line["uuid"] not in known)
         if boundary in cuts and before:
-            found = [*before, *since]
+            stale = (*since, *map(entries.__getitem__, earlier.preserved))
+            found = [*before, *since], {line["uuid"] for line in stale}
         cuts.discard(boundary)
         lines = before
     if found is None:

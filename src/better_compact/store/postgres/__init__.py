@@ -108,6 +108,8 @@ class _Records(Records):
                     " ON CONFLICT (name) DO UPDATE SET data = excluded.data",
                     (name, key, plan.digest, zlib.compress(data, 1)),
                 )
+            # A fork finds plans by their rows, and must not find one that was taken back.
+            if plan or (stored and stored.plans != record.plans):
                 db.execute(
                     "DELETE FROM better_compact.plans WHERE key = %s AND name <> ALL(%s)", (key, [*record.plans])
                 )
