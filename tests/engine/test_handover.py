@@ -1,6 +1,7 @@
 """The note that the agent writes for itself before a warm cut."""
 
 import asyncio
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -212,7 +213,7 @@ def test_results_that_it_names_stay_but_never_another_sessions(tmp_path):
     foreign = other.compactor.recall(foreign).split()[0]
 
     def answer():
-        offered = model.asked[0][-1]["content"][0]["text"].split("by their refs:\n")[1].split("\n")
+        offered = model.asked[0][-1]["content"][0]["text"].split("their middle:\n")[1].split("\n")
         return f"Keep: {offered[0].split()[0]}, {foreign}"
 
     agent = working(tmp_path, model := Model(answer))
@@ -222,12 +223,41 @@ def test_results_that_it_names_stay_but_never_another_sessions(tmp_path):
     assert text.partition("Your note asked to keep")[2].partition("</output>")[0].count(" wrote batch") > 40
 
 
+def test_a_named_result_stands_once_with_its_call_and_a_long_one_gets_the_room_that_is_left(tmp_path):
+    report = Call("Task", {"description": "Survey", "prompt": "Look around."}, log(700, 20))
+    old_code = shell("git show main:rows.py", log(701, 220))
+
+    def answer():
+        offered = model.asked[0][-1]["content"][0]["text"].split("their middle:\n")[1].split("\n")
+        return f"Keep: {', '.join(line.split()[0] for line in offered[:2])}"
+
+    agent = working(tmp_path, model := Model(answer), [WORK[0], Step([report]), Step([old_code]), *chores(8)])
+    text = agent.send(force=True).request.text
+
+    assert text.count(report.output) == 1 and old_code.output in text
+    assert "git show main:rows.py" in text.partition("Your note asked to keep")[2]
+
+
+@pytest.mark.parametrize(("lines", "told"), [(60, r"Your last \d+ steps will stay"), (900, "even the latest")])
+def test_the_request_says_truly_which_steps_stay(tmp_path, lines, told):
+    agent = working(tmp_path, model := Model(), [*WORK, *chores(1, lines=lines, start=50)])
+    text = agent.send(force=True).request.text
+
+    found = re.search(told, model.asked[0][-1]["content"][0]["text"])
+    staying = sum(log(n, 60) in text for n in range(14))
+    assert found and found[0] == (f"Your last {staying} steps will stay" if staying else "even the latest")
+
+
 @pytest.mark.parametrize(
     "line",
     [
         "Keep: src/app.py:10-20, 40-50, README.md",
         "**Keep:** `src/app.py:10-20`, `src/app.py:L40-L50`; ./README.md.",
         "keep:\n- src/app.py:10–20 (the parser)\n- src\\app.py:40-50\n- README.md\n\nThat is all.",
+        "Keep: src/app.py:10-20 and 40-50, README.md",
+        "Keep: src/app.py lines 10-20, app.py#L40-L50 — the parser, and README.md (all, for now)",
+        "## Keep\n\n1. `/p/src/app.py` (lines 10-20, 40-50): the parser\n2. README.md: the rules",
+        "Keep: lib/app.py:1-5, src/app.py:10-20, 40-50, 2024-plan.md, README.md",
     ],
 )
 def test_what_to_keep_is_read_as_models_write_it(line):

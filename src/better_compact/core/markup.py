@@ -209,7 +209,9 @@ def pinned(ref: str, text: str, tokens: int) -> str:
 
 
 def handover_note(text: str, *, is_new: bool) -> str:
-    when = "just before this cut" if is_new else "before an earlier cut, so later steps may have overtaken it"
+    when = "before an earlier cut, so later steps may have overtaken it"
+    if is_new:
+        when = "one step before this cut, so it may tell of steps that stand below"
     return f"{_OWN_NOTE}, written {when}. These are not the user's words:\n{quote(NOTE, text)}"
 
 

@@ -223,9 +223,11 @@ class Planning:
         """A note reaches only what its own session has seen."""
         if note is None or not note.refs:
             return note
-        held = {item.body.ref: item for item in self.conversation.history.items if item.result}
+        held = {
+            ref: item for item in self.conversation.history.items if item.result for ref in (item.ref, item.body.ref)
+        }
         archive = self.plans.archive
-        texts = {ref: archive.original(held[ref]).body.text if ref in held else archive.text(ref) for ref in note.refs}
+        texts = {ref: archive.original(held[ref]).content if ref in held else archive.text(ref) for ref in note.refs}
         return replace(note, results={ref: text for ref, text in texts.items() if text})
 
     def summary_room(self, plan: Plan, reason: Reason, previous: Plan | None) -> int:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from better_compact.core import markup
-from better_compact.core.handover import latest_reply
+from better_compact.core.handover import MOST_RESULT_TOKENS, latest_reply
 from better_compact.core.history import History, Kind
 from better_compact.core.ladder.draft import Draft
 from better_compact.core.ladder.files import FilesInWork
@@ -28,7 +28,7 @@ _FINDINGS_SHARE = 0.6
 _HEADINGS_SHARE = 0.25
 _SURE_SHARE = 0.96
 """Lines that are estimated one by one come to a little less than the record that they make."""
-_NOTE_SHARE, _MOST_NOTED_RESULTS = 0.2, 4_000
+_NOTE_SHARE = 0.2
 _CEILING_SHARE = 0.8
 """What stays fills no more of the room below the trigger than this, if findings and files can give way."""
 
@@ -102,11 +102,17 @@ def _noted(draft: Draft) -> str:
     note, room = draft.goal.note, int(draft.goal.ceiling * _NOTE_SHARE)
     if note is None or block_tokens(note.text) > room:
         return ""
-    in_view = {item.body.ref for item in draft.items[draft.tail :]}
-    results = {ref: text for ref, text in note.results.items() if ref not in in_view and ref not in draft.goal.pins}
-    share = min(room, _MOST_NOTED_RESULTS) // max(len(results), 1)
-    quoted = (markup.noted_result(ref, text, share) for ref, text in results.items())
-    return "\n".join(["", markup.handover_note(note.text, is_new=note.is_new), *quoted])
+    results = {ref: text for ref, text in note.results.items() if ref not in draft.goal.pins}
+    for index, item in enumerate(draft.items) if results else ():
+        if draft.sizes[index] == item.tokens and (index >= draft.tail or draft.ranks[index] is not Rank.WORK):
+            results.pop(item.ref, None)
+            results.pop(item.body.ref, None)
+    room, quoted = min(room, MOST_RESULT_TOKENS), {}
+    # What a short result does not need of its share goes to the longer ones.
+    for position, ref in enumerate(sorted(results, key=lambda ref: len(results[ref]))):
+        quoted[ref] = markup.noted_result(ref, results[ref], max(room, 0) // (len(results) - position))
+        room -= block_tokens(quoted[ref])
+    return "\n".join(["", markup.handover_note(note.text, is_new=note.is_new), *map(quoted.__getitem__, results)])
 
 
 def _explanation(surroundings: Surroundings, removed_ref: str) -> str:

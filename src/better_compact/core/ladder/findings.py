@@ -102,6 +102,7 @@ class Candidates:
 
     def _unexpired(self) -> Iterator[_Candidate]:
         draft, seen, skills = self._draft, set[Line](), set[str]()
+        noted = set(draft.goal.note.results if draft.goal.note else ())
         for index in reversed(range(draft.tail)):
             words = _persons_words(draft, index)
             if not words and (index < self._start or index in draft.goal.off_topic):
@@ -112,6 +113,8 @@ class Candidates:
             is_older_skill = action.verb is Verb.SKILL and action.subject in skills
             skills.update([action.subject] if action.verb is Verb.SKILL else [])
             lines = [] if action.quotes_person or is_older_skill else self._lines_of(index)
+            if noted and not noted.isdisjoint((draft.items[index].ref, draft.items[index].body.ref)):
+                lines = records.beside_the_note(draft.items[index], lines)
             for position, line in enumerate([*lines, *words]):
                 life_left = line.lifetime / (draft.ages[index] + 1) / sqrt(max(line.tokens / _USUAL_LINE, 1))
                 may_repeat = line.is_act or line.listed_as == records.CHANGED or line.lifetime == inf

@@ -149,6 +149,12 @@ def lines_of(item: Item) -> Iterator[Line]:
         yield from _lines_of_call(item)
 
 
+def beside_the_note(call: Item, lines: Sequence[Line]) -> list[Line]:
+    """For a result that the notice quotes. The next note may not name it, so a report leaves its ref."""
+    kept = [each for each in lines if each.is_act or each.listed_as]
+    return [*kept, line(f"Report of {shown_call(call)}: {call.body.ref}", LASTING)] if is_report(call) else kept
+
+
 def is_report(item: Item) -> bool:
     """A subagent's."""
     if item.kind is Kind.CALL:
