@@ -64,7 +64,7 @@ class PiDialect(AnthropicDialect):
 
     def _from_pi(self, message):
         if message["role"] == "toolResult":
-            text = "".join(block["text"] for block in message["content"])
+            text = "".join(block.get("text", "") for block in message["content"])
             return {"role": "user", "content": [_result(message["toolCallId"], text)]}
         content = [
             _call(block["id"], block["name"], block["arguments"]) if block["type"] == "toolCall" else block

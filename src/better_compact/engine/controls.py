@@ -62,6 +62,9 @@ class Controls:
         """What a cut has taken of a file, as it stands, for a host that can add it to the context with no new cut."""
         return self._as_pins(file).views(tokens)
 
+    def pictures_of(self, file: str) -> list[str]:
+        return self._as_pins(file).pictures_of(file)
+
     def _as_pins(self, name: str) -> Pins:
         return Pins(self._store, self._plans, self._conversation, self._workspace, [name])
 

@@ -11,7 +11,7 @@ from better_compact.core.actions import Action, Passage
 from better_compact.core.history import Item, Kind, Part
 from better_compact.core.ladder.files import whole_views
 from better_compact.core.ladder.followed_files import FollowedFiles
-from better_compact.core.ladder.ranking import name_of
+from better_compact.core.ladder.ranking import name_of, refs_of
 from better_compact.core.paths import is_pinned, located, normal
 from better_compact.core.plan import Plan, sizes_under
 from better_compact.core.refetches import Removed
@@ -52,8 +52,17 @@ class Pins:
                 )
 
     def texts(self) -> dict[str, str]:
-        """Each ref's text. A file, or a ref that leads to no text, has none."""
-        return {name: self._text(name) for name in self.names}
+        """Each ref's text. A file has none, but one that was read as a picture adds the ref of that."""
+        pictures = {ref: f"{name} {self._text(ref)}" for name in self._files for ref in self.pictures_of(name)}
+        return {**pictures, **{name: self._text(name) for name in self.names}}
+
+    def pictures_of(self, name: str) -> list[str]:
+        """The refs of the pictures or documents that the last read of the file gave."""
+        items = map(self.plans.archive.original, self._items_on(name))
+        outputs = [item.body.content for item in items]
+        if not outputs and self._notice:
+            outputs = [call.output for call in self._archived_calls(name)]
+        return next(filter(None, map(markup.attachment_refs, reversed(outputs))), [])
 
     def are_missing(self, plan: Plan | None) -> bool:
         """Whether the last cut left out something that has been pinned since."""
@@ -63,7 +72,7 @@ class Pins:
         history = self.conversation.history
         sizes = zip(history.items, sizes_under(history, plan), strict=True)
         whole = {item for item, size in sizes if size == item.tokens and self.plans.archive.original(item) is item}
-        shown = {ref for item in whole for ref in (item.ref, item.body.ref)}
+        shown = {ref for item in whole for ref in refs_of(item)}
         if any(self._text(name) for name in self.names if name not in shown and not markup.holds_pin(notice, name)):
             return True
         return any(
@@ -98,13 +107,16 @@ class Pins:
 
     def _text(self, name: str) -> str:
         with suppress(UnknownRef):
-            if refs.is_ref(name) and isinstance(content := self.store.archive.fetch(name, self.plans.scope()), str):
-                return content
+            content = self.store.archive.fetch(name, self.plans.scope()) if refs.is_ref(name) else ""
+            return content if isinstance(content, str) else markup.attachment_mark(content.media_type, name)
         return ""
 
     def _items_on(self, name: str) -> Iterator[Item]:
         items = self.conversation.history.items
-        yield from (items[at] for at, action in located(items) if _names(action, name))
+        for at, action in located(items):
+            is_subject = is_pinned(action.subject, [name])
+            if _names(action, name, self.plans.archive.original(items[at]).body.content if is_subject else ""):
+                yield items[at]
         yield from (item for item in items if item.kind is Kind.EVENT and is_pinned(name_of(item), [name]))
 
     def _archived_calls(self, name: str) -> list[Removed]:
@@ -112,7 +124,7 @@ class Pins:
         records = (item.part.text for item in self.conversation.history.items if item.kind in (Kind.RECORD, Kind.EVENT))
         file = base_name(normal(name)).lower()
         calls = (call for record in records for call in calls_behind(record, self.plans.archive.text, file))
-        return [call for call in calls if _names(self._action_of(call), name)][-_MOST_CALLS:]
+        return [call for call in calls if _names(self._action_of(call), name, call.output)][-_MOST_CALLS:]
 
     def _passages(self, name: str) -> list[Passage]:
         """The archive holds an edit only as text. The disk can place its lines, and elsewhere it voids older reads."""
@@ -136,5 +148,7 @@ class Pins:
         )
 
 
-def _names(action: Action, name: str) -> bool:
-    return any(is_pinned(path, [name]) for path in action.paths)
+def _names(action: Action, name: str, output: str) -> bool:
+    """A picture comes back with no lines, so only the call's subject names it."""
+    shows_it = is_pinned(action.subject, [name]) and bool(markup.attachment_refs(output))
+    return shows_it or any(is_pinned(path, [name]) for path in action.paths)

@@ -45,8 +45,12 @@ class Folder:
         return Comparison(places_in(on_disk.lines, runs), length_of(on_disk.lines))
 
     def holds(self, name: str) -> bool:
-        on_disk = self.read(under(self.root, name))
-        return on_disk is not None and on_disk.lines is not None
+        """Whether there is such a file, of any kind."""
+        try:
+            file = Path(under(self.root, name)).expanduser().resolve()
+            return file.is_file() and (file.is_relative_to(self.path.resolve()) or not self.is_confined)
+        except (OSError, ValueError, RuntimeError):
+            return False
 
     def read(self, path: str) -> OnDisk | None:
         """None for a file that may not be opened, or is no text file of a usual size."""

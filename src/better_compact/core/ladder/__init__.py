@@ -10,12 +10,13 @@ from typing import NamedTuple
 from better_compact.core import markup
 from better_compact.core.handover import MOST_RESULT_TOKENS, latest_reply
 from better_compact.core.history import History, Kind
+from better_compact.core.ladder.attachments import with_pinned_attachments
 from better_compact.core.ladder.draft import Draft
 from better_compact.core.ladder.files import FilesInWork
 from better_compact.core.ladder.findings import Candidates
 from better_compact.core.ladder.folding import HEADING_TOKENS, listing_line
 from better_compact.core.ladder.goal import Goal, Surroundings
-from better_compact.core.ladder.ranking import Rank
+from better_compact.core.ladder.ranking import Rank, refs_of
 from better_compact.core.ladder.records import tokens_of
 from better_compact.core.ladder.remarks import Remarks
 from better_compact.core.ladder.stages import stages_for
@@ -45,7 +46,8 @@ def make_plan(
     """Go on from `previous`, which must fit `history`. None if there is nothing more to take."""
     if not history.items:
         return None
-    draft = Draft(history, goal, surroundings, previous)
+    start = with_pinned_attachments(history, previous, goal) if previous and goal.pins else previous
+    draft = Draft(history, goal, surroundings, start)
     if draft.excess + (previous.notice_tokens if previous else 0) <= 0 and not (goal.must_change or goal.payload):
         return None
     pinned = _pinned(draft) + _noted(draft)
@@ -91,8 +93,8 @@ def _pinned(draft: Draft) -> str:
     pins = {ref: text for ref, text in draft.goal.pins.items() if text}
     for index, item in enumerate(draft.items) if pins else ():
         if draft.sizes[index] and index not in draft.edits:
-            pins.pop(item.ref, None)
-            pins.pop(item.body.ref, None)
+            for ref in refs_of(item):
+                pins.pop(ref, None)
     share = draft.goal.limit // 4 // max(len(pins), 1)
     return "".join(f"\n{markup.pinned(ref, text, share)}" for ref, text in sorted(pins.items()))
 

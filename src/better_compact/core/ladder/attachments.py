@@ -1,15 +1,17 @@
-"""The answer to a refusal over pictures or bytes: what it names goes, and the text stays."""
+"""Pictures and documents: those that a provider refused go, and those that the person pinned come back."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from better_compact.core import markup
-from better_compact.core.history import Attachment, Item, Kind
+from better_compact.core.history import Attachment, History, Item, Kind
 from better_compact.core.ladder import stubs
 from better_compact.core.ladder.draft import Draft
 from better_compact.core.ladder.findings import lines_of_step
 from better_compact.core.ladder.folding import Piece, fold_pieces
-from better_compact.core.ladder.ranking import Rank
-from better_compact.core.plan import Stage
+from better_compact.core.ladder.goal import Goal
+from better_compact.core.ladder.ranking import Rank, refs_of
+from better_compact.core.plan import Plan, Stage, sizes_under
 from better_compact.core.rules import Payload
 
 
@@ -17,6 +19,23 @@ def attachments_of(item: Item, media: str = "") -> Sequence[Attachment]:
     if item.kind in (Kind.REASONING, Kind.SYSTEM):
         return ()
     return [each for each in item.body.attachments if each.media_type.startswith(media)]
+
+
+def with_pinned_attachments(history: History, plan: Plan, goal: Goal) -> Plan:
+    """No record can hold a picture, so its step comes back as it was. Together they get a quarter of the limit."""
+    sizes, room, seen = sizes_under(history, plan), goal.limit // 4, set[str]()
+    edits, folds = plan.edits, plan.folds
+    for index, item in reversed(list(enumerate(history.items))):
+        pinned = goal.pins.keys() & refs_of(item) - seen if attachments_of(item) else set()
+        seen |= pinned
+        if not pinned or item.tokens > room:
+            continue
+        room -= item.tokens
+        if sizes[index] != item.tokens:
+            step = {index} if item.step is None else set(history.steps[item.step])
+            edits = tuple(edit for edit in edits if edit.item != index)
+            folds = tuple(fold._replace(items=tuple(at for at in fold.items if at not in step)) for fold in folds)
+    return replace(plan, edits=edits, folds=tuple(sorted(fold for fold in folds if fold.items)))
 
 
 def shed_attachments(draft: Draft) -> None:

@@ -55,13 +55,12 @@ class Ranking:
         self._share_out(limit)
         self._keep_what_was_named(goal.instructions, tail, goal.recent_tools / 2)
         self.kept_steps = self._steps_with_words(longest_call)
-        for index, item in self._in_view if pins else ():
-            if (
-                item.ref in pins
-                or item.body.ref in pins
-                or (item.kind is Kind.EVENT and is_pinned(name_of(item), pins))
-            ):
+        unmet = set(pins)
+        for index, item in reversed(self._in_view) if pins else ():
+            if not unmet.isdisjoint(refs_of(item)) or (item.kind is Kind.EVENT and is_pinned(name_of(item), pins)):
                 self._ranks[index] = Rank.FIXED
+                # One copy of a picture is enough.
+                unmet.difference_update(each.ref for each in item.body.attachments if sizes[index] == item.tokens)
         self.kept_steps.update(
             item.step for index, item in self._in_view if item.step is not None and self._ranks[index] < Rank.WORK
         )
@@ -191,6 +190,11 @@ class Ranking:
 def is_own_record(item: Item) -> bool:
     """One that an earlier compaction wrote into the history itself."""
     return item.kind in (Kind.RECORD, Kind.EVENT) and bool(markup.record_ref(item.part.text))
+
+
+def refs_of(item: Item) -> set[str]:
+    """All by which it can be pinned."""
+    return {item.ref, item.body.ref, *(each.ref for each in item.body.attachments)}
 
 
 def name_of(item: Item) -> str:

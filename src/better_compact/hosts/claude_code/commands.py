@@ -64,7 +64,7 @@ def _with_pinned(call: HookCall, ref: str, text: str) -> Text:
     """A note brings a ref that has left the view back with the next message, at no cost to the cache."""
     content, view = call.store.archive.fetch(ref, call.store.scope(call.session)), _text_in_view(call)
     if not isinstance(content, str):
-        return {"text": f"{text} But a picture that has left the view comes back only through the recall tool."}
+        return _with_pinned_picture(f"{PINNED}{ref}. Recall it", text)
     if content in view or f"{PINNED}{ref}" in view:
         return {"text": text}
     # Auto mode's classifier on the server reads the whole request, and must get no tool output outside a result.
@@ -75,13 +75,23 @@ def _with_pinned(call: HookCall, ref: str, text: str) -> Text:
 
 
 def _with_pinned_file(call: HookCall, session: Session, name: str, text: str) -> Text:
+    opening = f"{PINNED}the file {markup.inline(name)}."
+    if session.controls.pictures_of(name):
+        return _with_pinned_picture(f"{opening} Read it again", text)
     view = session.controls.view_of(name, session.status(call.state()).limit // 4)
     if not view or view in _text_in_view(call):
         return {"text": text}
-    opening = f"{PINNED}the file {markup.inline(name)}."
     if call.event.is_classified:
         return {"text": text, "note": f"{opening} Read it again before you go on."}
     return {"text": text, "note": f"{opening} This is what you had seen of it, as it stands:\n{view}"}
+
+
+def _with_pinned_picture(request: str, text: str) -> Text:
+    """A plugin can add only text."""
+    return {
+        "text": f"{text} Claude Code cannot be handed a picture, so the agent is asked to fetch it if it has left.",
+        "note": f"{request} before you go on, unless you can still see the picture.",
+    }
 
 
 def _text_in_view(call: HookCall) -> str:
