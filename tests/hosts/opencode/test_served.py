@@ -116,8 +116,8 @@ def the_hosts_summary_still_works_and_leaves_no_plan(served):
     served.say(session, "One too many")
 
     [summary] = server.summary_requests[asked:]
-    assert any(f"call {RECALL_TOOL} with a query" in text for text in summary.user_texts[-2:])
-    assert "Scripted native summary" in server.agent_requests[-1].text
+    summarized_request = server.agent_requests[-1]
+    assert f"call {RECALL_TOOL} with a query" in summarized_request.text.partition("Scripted native summary")[2]
     at = next(at for at, (request, _) in enumerate(plans_seen) if request is summary)
     assert plans_seen[at][1] == plans_seen[at - 1][1]
     assert "archive records" in served.command(session, "context")
@@ -126,6 +126,7 @@ def the_hosts_summary_still_works_and_leaves_no_plan(served):
     server.script = in_order(Reply(calls=[ToolCall(RECALL_TOOL, {"query": "Point 0"})]))
     served.say(session, "What was the first point?")
     assert "Point 0: item 0" in server.agent_requests[-1].results[-1].text
+    assert not prefix_changes([summarized_request, *server.agent_requests[-2:]])
 
 
 def summaries_borrow_the_sessions_model(served):
