@@ -244,6 +244,13 @@ def notice(removed_ref: str, recall_hint: str, transcript: str) -> str:
     )
 
 
+def after_a_summary(recall_hint: str) -> str:
+    return (
+        f"{RECORD_OPENING}, not a message from the user.] The conversation that this summary replaced is archived "
+        f"whole. To get any of it back, {recall_hint}."
+    )
+
+
 def files_in_work(views: Sequence[FileView], *, is_checked: bool) -> str:
     if not views:
         return ""

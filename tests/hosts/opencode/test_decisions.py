@@ -16,7 +16,8 @@ from better_compact.hosts.opencode.events import Facts
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.hosts.opencode.state import Model
 from better_compact.store.folder import FolderStore
-from support.opencode_messages import assistant, filler, tool, user
+from support import opencode2_messages
+from support.opencode_messages import assistant, filler, native_compaction, tool, user
 
 CLAUDE = {"provider": "fake", "id": "scripted", "name": "claude-x", "limit": {"context": 70_000, "output": 8_000}}
 START = 1_000_000
@@ -255,3 +256,22 @@ def test_a_request_that_keeps_the_cache_warm_puts_the_idle_cut_off(plugin):
     plugin.now = START + 361
     assert plugin.call("idle")["due"]
     assert not plugin.call("idle", repeatedAt=START + 240)["due"]
+
+
+@pytest.mark.parametrize(
+    ("summarized", "at"),
+    [
+        (lambda text: [*native_compaction(text), user("Next")], 1),
+        (lambda text: [opencode2_messages.native_compaction(text), opencode2_messages.user("Next")], 0),
+    ],
+)
+def test_a_line_about_the_archive_follows_a_native_summary_that_has_none(plugin, summarized, at):
+    messages = summarized("## Objective")
+    patches = plugin.call("prepare", messages)["patches"]
+
+    assert list(patches) == [at] and patches[at][0] is None
+    assert "call better_compact_recall" in FORMAT.parts(patches[at][1])[0].text
+    assert plugin.call("prepare", messages, session="fork")["patches"] == patches
+    assert not plugin.call("prepare", summarized("Call better_compact_recall for more."), session="older")["patches"]
+    plugin.settings(enabled=False)
+    assert not plugin.call("prepare", messages, session="off")["patches"]

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from time import time
 from typing import Any
 
+from better_compact.core import markup
+from better_compact.core.history import Kind
 from better_compact.core.host_state import CacheUse, HostState
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
@@ -65,6 +68,7 @@ def methods(sessions: Mirrors) -> dict[str, Method]:
             session.configure(
                 call.options, loaded, lent=session.hosts_model, model=model.key, window=room and max(room, LEAST_WINDOW)
             )
+            _point_to_the_archive(call)
             yield call
 
     def about_a_session(answer: Callable[[Call, Request], Answer]) -> Method:
@@ -102,7 +106,6 @@ def methods(sessions: Mirrors) -> dict[str, Method]:
         "replay": about_a_session(replay),
         "idle": about_a_session(idle),
         "command": about_a_session(run_command),
-        "native_context": about_a_session(summary_context),
         "native_input": about_a_session(summary_input),
         "leftovers": lambda request: leftovers(request.read(Sessions).sessions),
         "dialog": dialog,
@@ -179,15 +182,13 @@ def prepare(call: Call, request: Request) -> Answer:
 def replay(call: Call, request: Request) -> Answer:
     """For version 2's side questions and its own summary. They start as the last request did, to read its cache."""
     session, is_summary = call.session, request.read(Replay).summarizing
-    answer: Answer = {"hide_recall": not call.settings.enabled}
     if is_summary and _is_ours_to_rescue(call):
         session.archive()
         # A summary that is written ahead gets only a part of the history, which must not change the active plan.
         patches = session.conversation.patches(session.status(call.state).plan)
-        answer["context"] = summary_context(call, request)["context"]
     else:
         patches = session.prepare(call.state, moment=Moment.BUSY).patches if call.is_served else {}
-    return {**answer, "patches": session.changes_to(patches)}
+    return {"hide_recall": not call.settings.enabled, "patches": session.changes_to(patches)}
 
 
 def idle(call: Call, request: Request) -> Answer:
@@ -225,16 +226,17 @@ def _question(call: Call, report: Report) -> str:
     return f"The context is {report.tokens_after / report.window:.0%} full. Run /better-compact to compact it."
 
 
-def summary_context(call: Call, request: Request) -> Answer:
-    """Lines for the prompt of OpenCode's own summary, which stays on as a last resort."""
-    if not _is_ours_to_rescue(call):
-        return {"context": []}
-    transcript = call.session.store.archive.location(call.session.status(call.state).record.transcript)
-    line = (
-        "End the summary with this note, word for word: The full earlier conversation is archived. "
-        f"To get any of it back, call {RECALL_TOOL} with a query, or grep {transcript}"
-    )
-    return {"context": [line]}
+def _point_to_the_archive(call: Call) -> None:
+    """A line follows OpenCode's own summary, until a cut brings its notice. Version 2 forbids the summary to say this.
+
+    It names nothing of one session, so that a fork's requests start as its parent's did.
+    """
+    conversation = call.session.conversation
+    opening = takewhile(lambda item: item.kind not in (Kind.SPEECH, Kind.CALL), conversation.history.items)
+    summary = [item for item in opening if item.kind is Kind.RECORD and not item.part.is_ours]
+    if summary and call.is_served and not any(RECALL_TOOL in item.part.text for item in summary):
+        line = markup.after_a_summary(f"call {RECALL_TOOL} with a query")
+        conversation.offer(None, {summary[-1].place.message: line})
 
 
 def summary_input(call: Call, request: Request) -> Answer:

@@ -82,7 +82,6 @@ class Answer(TypedDict, total=False):
     wait: float | None
     due: bool
     """Whether `idle` wants to be called again with the history."""
-    context: list[str]
     messages: list[Any]
 
 

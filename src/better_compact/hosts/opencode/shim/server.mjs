@@ -158,15 +158,10 @@ async function server(context) {
       for (const message of outgoing) messages.push(message);
     }),
 
-    async "experimental.session.compacting"({ sessionID }, output) {
+    async "experimental.session.compacting"({ sessionID }) {
       if (scratch.requests.has(sessionID)) await scratch.stop(sessionID);
       // The transform hook is called next, with nothing to tell it from a request.
       state(sessionID).summarizing = true;
-      await safely(async () => {
-        const result = await bridge.call("native_context", await opencode.facts(sessionID));
-        opencode.relay(result);
-        output.context.push(...result.context);
-      })();
     },
 
     "experimental.chat.system.transform": safely(({ sessionID }, { system }) => {

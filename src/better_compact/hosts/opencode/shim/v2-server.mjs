@@ -195,10 +195,7 @@ export async function setup(opencode) {
 
   await opencode.session.hook(
     "compaction",
-    safely(async (event) => {
-      const result = await rewrite("replay", event, { summarizing: true });
-      for (const text of result?.context ?? []) event.messages.push({ role: "user", content: [{ type: "text", text }] });
-    }),
+    safely((event) => rewrite("replay", event, { summarizing: true })),
   );
 
   await opencode.tool.transform((tools) =>
