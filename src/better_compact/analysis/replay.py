@@ -3,7 +3,9 @@
 Sizes are in the provider's tokens.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ from better_compact.formats import Message, apply_patches
 from better_compact.store.scratch import ScratchStore
 
 REREAD_TOKENS = 1_500
+_OBJECTS_PER_COLLECTION = 50_000
 _LONGEST = 400
 """Items of raw history."""
 _SHRUNK = 0.7
@@ -115,6 +118,17 @@ def as_it_ran(recording: Recording, anchors: Anchors) -> Series:
     return series
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Otherwise the garbage collector goes over the whole recording again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 class Replay:
     """What one `Session` would have sent. It is told the size of each request, as a provider would tell it.
 
@@ -146,9 +160,10 @@ class Replay:
         return self._session.conversation.history
 
     def run(self, on_request: Callable[[], object] = lambda: None) -> Series:
-        for request in self._recording.requests:
-            self._send(request, Reason.MANUAL if request.summary and request.summary.was_asked else None)
-            on_request()
+        with _collecting_seldom():
+            for request in self._recording.requests:
+                self._send(request, Reason.MANUAL if request.summary and request.summary.was_asked else None)
+                on_request()
         return self.series
 
     def compact_now(self) -> None:

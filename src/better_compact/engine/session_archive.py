@@ -122,6 +122,8 @@ class SessionArchive:
 
     def receipts(self, plan: Plan) -> list[str]:
         """What must be archived with a plan, so that its output is known for ours and can prove where it came from."""
+        if not self._store.keeps_content:
+            return []
         conversation = self.conversation
         receipts = [receipt("notice", plan.notice), *(receipt("record", fold.text) for fold in plan.folds)]
         # A host's format marks the notice as ours, and reading a large file's output back would take time.

@@ -340,6 +340,8 @@ class Store:
     summaries: Summaries
     bookmarks: Bookmarks
     ledger: Ledger
+    keeps_content = True
+    """False for that of a replay, where no history has anything to inherit or to prove."""
 
     def log(self, traceback: str) -> str:
         """Keep the traceback of a failure, and say where. Empty if it is left to the `better_compact` logger."""

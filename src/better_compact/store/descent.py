@@ -80,7 +80,7 @@ def marked_notes(history: History) -> dict[int, str]:
 
 def inheritance(store: Store, session: str, history: History) -> dict[str, str]:
     """The refs that a history has a right to and its session lacks, each with a transcript that holds it."""
-    notes = [item.part.text for item in history.items if is_note(item)]
+    notes = [item.part.text for item in history.items if is_note(item)] if store.keeps_content else []
     if not notes:
         return {}
     own = key_of(session)

@@ -23,6 +23,8 @@ from better_compact.store import (
 
 
 class ScratchStore(Store):
+    keeps_content = False
+
     def __init__(self) -> None:
         self.archive, self.sessions, self.summaries = _NoArchive(), _Records(), _NoSummaries()
         self.ledger = ScratchLedger()
