@@ -110,6 +110,7 @@ def test_search_keeps_to_the_project_and_the_calling_session(sandbox, flags, env
 )
 def test_a_named_session_reaches_no_other_unless_the_person_says_so(sandbox, flags, env, reached):
     folders = {"mine": sandbox.project, "beside": sandbox.project, "far": sandbox.root / "elsewhere"}
+    folders["above"] = sandbox.project.parent
     refs = [archive(sandbox, name, folder, f"needle {name}")[0] for name, folder in folders.items()]
 
     _, *answers = talk(

@@ -5,6 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from better_compact.core import markup
+from better_compact.core.refs import ref_of
 from support.claude_history import add_session, attachment, skill_list
 from support.hosts.base import require
 from support.recorded import record, run
@@ -81,3 +83,12 @@ def test_the_page_never_replaces_the_session(tmp_path):
     before = file.read_bytes()
     assert "the session itself" in run("report", file, "--output", file, code=1)
     assert file.read_bytes() == before
+
+
+def test_a_stub_that_a_tool_printed_opens_nothing_of_another_session(tmp_path):
+    run("compact", record(tmp_path / "theirs.json", SESSION), "--window", 20_000)
+    stub = markup.stub_line("ok", ref := ref_of(log(3, 60).encode()))
+    assert run("recall", ref).startswith("job 3 wrote")
+    mine = record(tmp_path / "mine.json", [Prompt("Look."), Step([shell("cat theirs.json", stub)]), Step(text="Seen.")])
+    run("report", mine, "--output", output := tmp_path / "mine.html")
+    assert ref in output.read_text() and "job 3 wrote" not in output.read_text()

@@ -23,7 +23,7 @@ from better_compact.engine.session import Session
 from better_compact.errors import BetterCompactError
 from better_compact.files.reading import SessionFile, reading_errors
 from better_compact.files.rewriting import USUAL_WINDOW
-from better_compact.store import EVERYWHERE, LastRequest, Store
+from better_compact.store import LastRequest, Scope, Store
 
 _MOST_SHIFT = 8
 _SHRUNK = 0.8
@@ -76,7 +76,8 @@ def context_of(catalog: Catalog, found: Found, *, window: int | None = None, ttl
     plan, last = status.plan if not found.reader or found.reader.replays_plans else None, status.cache.last
     proxied = list(_behind_the_proxy(store, catalog.store_sessions(file.session)[1:]))
     if plan is None:
-        placed = ((moved, request) for each, request in proxied if (moved := _placed(store, each, history)))
+        scope = store.scope(file.session)
+        placed = ((moved, request) for each, request in proxied if (moved := _placed(store, scope, each, history)))
         plan, last = next(placed, (None, last))
 
     cut_at, has_changed = max((cut.at for cut in store.ledger.cuts(file.session)), default=0), False
@@ -132,7 +133,7 @@ def _behind_the_proxy(store: Store, branches: list[str]) -> Iterator[tuple[Plan,
             yield plan, request
 
 
-def _placed(store: Store, plan: Plan, history: History) -> Plan | None:
+def _placed(store: Store, scope: Scope, plan: Plan, history: History) -> Plan | None:
     """The plan with its items renumbered as the file has them. None if most are not found there.
 
     The proxy plans for requests, which open with instructions that the session's file holds elsewhere, or not at all.
@@ -140,7 +141,7 @@ def _placed(store: Store, plan: Plan, history: History) -> Plan | None:
     refs = {edit.item: frozenset([edit.ref]) for edit in plan.edits}
     for fold in plan.folds:
         with suppress(BetterCompactError):
-            refs |= dict.fromkeys(fold.items, frozenset(listed_in(store.archive.text(fold.ref, EVERYWHERE))))
+            refs |= dict.fromkeys(fold.items, frozenset(listed_in(store.archive.text(fold.ref, scope))))
     items = history.items
 
     def matches(shift: int) -> int:

@@ -10,8 +10,8 @@ from better_compact.core.refs import listed_in
 from better_compact.core.text import one_line
 from better_compact.engine.recall import attachments_in
 from better_compact.errors import BetterCompactError
-from better_compact.store import EVERYWHERE
-from better_compact.store.folder import FolderStore
+from better_compact.store import Store
+from better_compact.store.descent import inheritance
 
 _LABEL_WIDTH = 110
 _SPEAKERS = {Kind.PROMPT: "you", Kind.SPEECH: "agent"}
@@ -33,7 +33,30 @@ class Entry(NamedTuple):
     is_conversation: bool = False
 
 
-def entries_of(history: History, plan: Plan | None, store: FolderStore) -> Iterator[Entry]:
+class Reach:
+    """What a session has archived or inherited. A stub that its tools only printed opens nothing of another's."""
+
+    def __init__(self, store: Store, session: str, history: History) -> None:
+        self._store, self._own, self._inherited = store, store.scope(session), inheritance(store, session, history)
+
+    def originals(self, ref: str, label: str) -> Iterator[Original]:
+        """A list gives what it names. A ref that is out of reach was only mentioned, or has been erased."""
+        waiting, seen = [(ref, label)], {ref}
+        while waiting:
+            ref, label = waiting.pop()
+            scope = [self._inherited[ref]] if ref in self._inherited else self._own
+            try:
+                text = self._store.archive.text(ref, scope)
+            except BetterCompactError:
+                continue
+            if (listed := listed_in(text).items()) and all(map(listed_in, text.split("\n"))):
+                waiting += reversed([entry for entry in listed if entry[0] not in seen])
+                seen.update(entry[0] for entry in listed)
+            else:
+                yield Original(label, ref, text, tuple(attachments_in(self._store, text, scope)))
+
+
+def entries_of(history: History, plan: Plan | None, archive: Reach) -> Iterator[Entry]:
     """With the stubs of `plan`, and those that the history already holds."""
     items, removed = history.items, list[Original]()
     edits = {edit.item: edit for edit in plan.edits} if plan else {}
@@ -41,7 +64,7 @@ def entries_of(history: History, plan: Plan | None, store: FolderStore) -> Itera
     folded = {index for fold in folds.values() for index in fold.items}
 
     def archived(item: Item) -> list[Original]:
-        return [original for ref in archived_in(item) for original in _from_archive(store, ref, _label(item))]
+        return [original for ref in archived_in(item) for original in archive.originals(ref, _label(item))]
 
     def originals_of(item: Item) -> list[Original]:
         return archived(item) or [Original(_label(item), item.ref, item.content, item.body.attachments)]
@@ -62,22 +85,6 @@ def entries_of(history: History, plan: Plan | None, store: FolderStore) -> Itera
             yield Entry(_label(item), edit.text, originals_of(item))
     if removed:
         yield Entry("Removed reasoning and reminders", "", removed)
-
-
-def _from_archive(store: FolderStore, ref: str, label: str) -> Iterator[Original]:
-    """A list gives what it names. A ref that is not in the archive was only mentioned, or has been erased."""
-    waiting, seen = [(ref, label)], {ref}
-    while waiting:
-        ref, label = waiting.pop()
-        try:
-            text = store.archive.text(ref, EVERYWHERE)
-        except BetterCompactError:
-            continue
-        if (listed := listed_in(text).items()) and all(map(listed_in, text.split("\n"))):
-            waiting += reversed([entry for entry in listed if entry[0] not in seen])
-            seen.update(entry[0] for entry in listed)
-        else:
-            yield Original(label, ref, text, tuple(attachments_in(store, text, EVERYWHERE)))
 
 
 def _label(item: Item) -> str:

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from better_compact.analysis.chart import Chart
 from better_compact.analysis.context import Context
-from better_compact.analysis.entries import entries_of
+from better_compact.analysis.entries import Reach, entries_of
 from better_compact.analysis.paid import quota_in_words
 from better_compact.analysis.recording import Recording
 from better_compact.analysis.replay import Replay, as_it_ran, uncut
@@ -37,7 +37,8 @@ def report_page(store: FolderStore, now: Context, options: Options) -> bytes:
     real = [(at, request.reply.tokens) for at, request in enumerate(recording.requests) if request.reply]
     whole = real or list(enumerate(sent.tokens for sent in uncut(recording, anchors).sent))
     freed = sum((Counter(cut.stages) for cut in ours.cuts), Counter[str]())
-    shown = list(entries_of(now.history, now.plan, store))
+    reach = Reach(store, now.file.session, now.history)
+    shown = list(entries_of(now.history, now.plan, reach))
     is_cut = any(entry.originals for entry in shown)
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -68,7 +69,7 @@ def report_page(store: FolderStore, now: Context, options: Options) -> bytes:
         chart=Chart(len(ours.sent), max([0, *(size for _, size in whole), *(sent.tokens for sent in ours.sent)])),
         freed={stage.value: freed[stage] for stage in Stage if freed[stage]},
         shown=shown,
-        stubs=[] if is_cut else [each for each in entries_of(replay.history, replay.plan, store) if each.originals],
+        stubs=[] if is_cut else [each for each in entries_of(replay.history, replay.plan, reach) if each.originals],
         picture_types=_PICTURE_TYPES,
     )
     return page.encode("utf-8", "backslashreplace")

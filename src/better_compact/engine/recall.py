@@ -11,7 +11,7 @@ from better_compact.core.history import Attachment
 from better_compact.core.refs import REF
 from better_compact.errors import BetterCompactError, InvalidInput, UnknownRef
 from better_compact.store import EVERYWHERE, Hit, Hits, Query, Scope, Store
-from better_compact.store.projects import is_within
+from better_compact.store.projects import is_same_folder, is_within
 
 PAGE_CHARACTERS = 16_000
 PAGE_HITS = 10
@@ -51,11 +51,14 @@ def line_range(text: str, start: int | None, end: int | None) -> str:
     return "\n".join(lines[start - 1 : end])
 
 
-def scope_of(store: Store, *, project: str | None = None, session: str | None = None) -> Scope:
-    """What a session has seen, and what a project's sessions have. With neither, everything."""
+def scope_of(store: Store, *, project: str | None = None, session: str | None = None, or_above: bool = False) -> Scope:
+    """What a session has seen, and what a project's sessions have. With neither, everything.
+
+    With `or_above`, the sessions of the folders above `project` count too, as for a person who stands in a subfolder.
+    """
     if project is None:
         return EVERYWHERE if session is None else store.scope(session)
-    is_here = cache(lambda recorded: is_within(project, recorded))
+    is_here = cache(lambda recorded: (is_within if or_above else is_same_folder)(project, recorded))
     transcripts = {record.transcript for record in store.sessions.all() if is_here(record.project)}
     return transcripts if session is None else transcripts | store.scope(session)
 
@@ -74,7 +77,7 @@ def search_archive(
     if not (isinstance(text, str) and isinstance(tool, str | None) and isinstance(file, str | os.PathLike | None)):
         raise InvalidInput("Give the text to search for, and any file or tool to keep to, as strings.")
     query = Query(text, os.fspath(file or ""), tool or "", sees_conversation=session is not None and not by_person)
-    return store.archive.search(query, scope_of(store, project=project, session=session), limit)
+    return store.archive.search(query, scope_of(store, project=project, session=session, or_above=True), limit)
 
 
 def answer_tool_call(store: Store, arguments: Mapping[str, Any], *, session: str) -> tuple[str, list[Attachment]]:
