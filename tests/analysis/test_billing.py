@@ -138,3 +138,16 @@ def test_advisor_is_billed_and_is_no_context(tmp_path):
     assert alone == pytest.approx((181_000 * 0.3 + 500 * 15) / 1e6)
     assert more - alone == pytest.approx((91_000 * 5 + 4_000 * 25) / 1e6)
     assert input_tokens(advised.entries[-1]) == 91_000
+
+
+def test_a_session_that_is_dearer_under_one_weight_is_counted_as_a_range(tmp_path, log_in):
+    log_in(SUBSCRIBER)
+    path = saved(recorded(*"abcdefgh"), tmp_path)
+    best, worst = facts(path)["by_session"][0]["quota_change"]["auto"]
+    assert best < 0 < worst and re.search(r"auto .*% +0 to 1 of 1", cli("savings", path).stdout)
+
+
+def test_cuts_are_recommended_only_for_a_host_where_they_would_have_paid(tmp_path, throwaway_home):
+    short = Rollout().line("turn_context", model="gpt-5.5").prompt("Hello.").work(1).count(10_000)
+    said = cli("savings", saved(recorded(*"abcdefgh"), tmp_path), short.write(throwaway_home / ".codex")).stdout
+    assert "install claude-code" in said and "Codex with cuts" not in said

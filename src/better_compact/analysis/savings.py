@@ -138,6 +138,11 @@ class Total:
     def costlier_sessions(self, preset: str) -> int:
         return sum(round(figures.comparison.ratio or 0, 2) > 1 for figures in self.figures(preset))
 
+    def costlier_by_weight(self, preset: str) -> list[int]:
+        """For sessions of one subscription: how many would have used more, under each of its weights."""
+        changes = (Total([row]).quota_changes(preset) for row in self.rows)
+        return [sum(round(each, 2) > 0 for each in column) for column in zip(*filter(None, changes), strict=False)]
+
     def quota_changes(self, preset: str) -> list[float]:
         """For sessions of one subscription: the change in all that they used, under each of its weights."""
         comparisons = [figures.comparison for figures in self.figures(preset)]

@@ -152,7 +152,8 @@ def _quota_presets(total: Total) -> list[str]:
 def _counts(total: Total, preset: str) -> list[str]:
     figures = total.figures(preset)
     cuts, rereads = sum(each.compactions for each in figures), sum(each.rereads for each in figures)
-    return [f"{total.costlier_sessions(preset):,} of {len(total.rows):,}", f"{cuts:,}", f"{rereads:,}"]
+    costlier = sorted(set(total.costlier_by_weight(preset))) or [total.costlier_sessions(preset)]
+    return [f"{' to '.join(map('{:,}'.format, costlier))} of {len(total.rows):,}", f"{cuts:,}", f"{rereads:,}"]
 
 
 def _real_cuts(total: Total, weights: Weights | None) -> Iterator[str]:
@@ -194,6 +195,10 @@ def _next(total: Total) -> list[str]:
     if ratios[best] <= _WORTH_IT:
         for row in {row.paid.found.host: row for row in rows if row.paid.found.host}.values():
             host, reader = host_named(row.paid.found.host), row.paid.found.reader
+            # One host's saving is no reason to turn cuts on in another.
+            own = Total([each for each in rows if each.paid.found.host == host.name])
+            if (own.bill_over_paid(best) or 1) > _WORTH_IT:
+                continue
             if reader and reader.live_command:
                 steps.append((f"better-compact {reader.live_command}", f"runs {host.title} with cuts"))
             elif not host.is_installed():
