@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from better_compact import Compactor
 from better_compact.core.refs import REF
 from better_compact.demo.recorder import Call
-from support.closed import cli, compact, items, output_of, recorded, saved, work
+from support.closed import SESSION, cli, compact, items, output_of, recorded, saved, work
+from support.dialects import AnthropicDialect
+from support.proxy import Talk
 
 LOG = f"\x1b[31mred\x1b[0m print(x)\r\n{output_of('log')}\nzebra crossing ✓ \n"
 PICTURE = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
@@ -115,3 +118,11 @@ def test_a_session_from_another_machine_is_searched_where_it_was_compacted(tmp_p
     monkeypatch.chdir(tmp_path)
     compact(saved(recorded("one", "two", folder="/nowhere/project"), tmp_path))
     assert "one-0 line 7" in cli("search", "one-0 line 7").stdout
+
+
+def test_search_takes_a_session_as_it_is_listed_and_says_when_there_is_none(refs):
+    assert refs[0] in cli("search", "zebra", "--session", SESSION[:8]).stdout
+    Compactor(window=8_000, preset="light").prepare(Talk(AnthropicDialect).work(20).history, "user-20")
+    assert cli("search", "job", "--session", "user-20").stdout
+    result = cli("search", "job", "--session", "user-2")
+    assert not result.stdout and "No session 'user-2'" in result.stderr

@@ -202,6 +202,19 @@ def test_a_text_that_would_match_everything_is_refused(text):
     assert "Nothing was removed" in run("gc", "--erase-text", text, "--yes", code=1)
 
 
+@pytest.mark.parametrize("is_piped", [True, False])
+def test_a_key_of_several_lines_is_neither_missed_nor_taken_for_its_first_line(is_piped):
+    worked("main")
+    key = "-----BEGIN KEY-----\nZq9 dummy\n-----END KEY-----\n"
+    assert "Give one line" in run("gc", "--erase-text", "-" if is_piped else key, "--yes", input=key, code=1)
+
+
+def test_a_session_is_erased_by_its_clients_id_though_that_looks_like_one_of_ours():
+    worked("team~~0123456789ab")
+    run("gc", "--erase", "team~~0123456789ab", "--yes")
+    assert "is empty" in run("gc")
+
+
 def test_a_summary_that_ends_after_the_erasure_is_not_kept(place):
     options, _, everything = place
     asked, erased, answered = threading.Event(), threading.Event(), threading.Event()

@@ -143,11 +143,12 @@ def search(
     query = Query(" ".join(words), file, tool)
     # A service's sessions belong to no folder of this machine.
     project = None if everywhere or session is not None or store else str(Path.cwd())
+    opened = open_store(url=store)
     hits = search_archive(
-        open_store(url=store),
+        opened,
         query.text,
         project=project,
-        session=None if session is None else stored_id(session),
+        session=None if session is None else _session_named(opened, session),
         limit=limit,
         file=file,
         tool=tool,
@@ -160,6 +161,21 @@ def search(
     else:
         where = " in this project. --all searches every project" if project else ""
         click.echo(printable(f"{nothing_matches(query)}{where}."), err=True)
+
+
+def _session_named(store: Store, name: str) -> str:
+    """By a client's id, by one that `gc` lists, or by the start of a host's, as `sessions` lists it."""
+    for id in (stored_id(name), name):
+        if store.scope(id):
+            return id
+    # A program's own ids are not random, so "user-2" must not stand for "user-20".
+    hosts = (record.id for record in store.sessions.all() if record.source and record.trunk is None)
+    starting = [id for id in hosts if name and id.startswith(name)]
+    if len(starting) > 1:
+        raise InvalidInput(f"{len(starting)} sessions start with {name!r}. Give more of the id.")
+    if not starting:
+        click.echo(printable(f"No session {name!r} has an archive. `better-compact gc` lists those that do."), err=True)
+    return next(iter(starting), stored_id(name))
 
 
 def _as_json(hit: Hit) -> dict[str, object]:

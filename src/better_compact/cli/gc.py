@@ -20,6 +20,7 @@ from better_compact.hosts.retention import DAY, GRACE_DAYS, HostFiles, State, er
 from better_compact.store import Store, key_of, open_store
 from better_compact.store.erasing import conversations_of, relatives_of
 from better_compact.store.folder import FolderStore
+from better_compact.store.ids import stored_id
 from better_compact.store.inventory import Holding, inventory_of
 
 _MOST_NAMED = 5
@@ -63,18 +64,18 @@ def gc(
         if session is not None:
             collector.erase_session(session)
         elif text is not None:
-            collector.erase_text(_asked_text() if text == "-" else text)
+            collector.erase_text(_asked_text(is_all_of_input=yes or dry_run) if text == "-" else text)
         elif days is not None:
             collector.free_unused(time.time() - days * DAY, untracked=untracked)
         else:
             collector.show_all()
 
 
-def _asked_text() -> str:
+def _asked_text(*, is_all_of_input: bool) -> str:
     """A key that is typed here stays out of the shell's history."""
     if sys.stdin.isatty():
         return str(click.prompt("The text", hide_input=True))
-    return sys.stdin.readline().removeprefix("\ufeff").strip()
+    return (sys.stdin.read() if is_all_of_input else sys.stdin.readline()).removeprefix("\ufeff").strip()
 
 
 @dataclass
@@ -123,6 +124,11 @@ class _Collector:
         """No message repeats the text."""
         if len(text.strip()) < _SHORTEST_TEXT:
             raise InvalidInput(f"Give at least {_SHORTEST_TEXT} characters of the text. Nothing was removed.")
+        if len(text.splitlines()) > 1:
+            raise InvalidInput(
+                "Give one line of the text, which no other text has. Hosts number a file's lines, so several lines "
+                "would not be found. Nothing was removed."
+            )
         if not (names := self._inventory.names_holding(text)):
             click.echo(printable(f"No session in {self._inventory.place} holds that text."))
             return
@@ -185,9 +191,10 @@ class _Collector:
     def _sessions_named(self, holdings: dict[str, Holding], name: str) -> tuple[list[str], Path | None]:
         """By a whole id, else by a file, else by the start of an id. A file may be known only by its former names."""
         store = self.store
-        ids = conversations_of(store, name)
-        if any(id in holdings or store.sessions.last_request(id) for id in ids):
-            return ids, None
+        for spelling in (name, stored_id(name)):
+            ids = conversations_of(store, spelling)
+            if any(id in holdings or store.sessions.last_request(id) for id in ids):
+                return ids, None
         # `doctor` can name a damaged session only by its key.
         if owners := [id for id in holdings if key_of(id) == name]:
             return owners, None

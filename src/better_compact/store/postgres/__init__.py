@@ -23,7 +23,6 @@ from better_compact.store import (
     key_of,
     unless_anothers,
 )
-from better_compact.store.codecs import decode_balance, decode_cut, encode_balance, encode_cut
 from better_compact.store.postgres.archive import PostgresArchive
 from better_compact.store.postgres.database import Database
 from better_compact.store.postgres.rows import UNFLUSHED, UNUSED, Batcher
@@ -203,17 +202,17 @@ class _Ledger(Ledger):
 
     def cuts(self, session: str) -> list[Cut]:
         query = "SELECT data FROM better_compact.cuts WHERE key = %s ORDER BY id"
-        return list(_decoded(self._database.rows(query, (key_of(session),)), decode_cut))
+        return list(_decoded(self._database.rows(query, (key_of(session),)), codecs.decode_cut))
 
     def add(self, session: str, cut: Cut) -> None:
         statement = f"INSERT INTO better_compact.cuts (key, data) SELECT %s, %s {UNFLUSHED}"
-        self._database.run(statement, (key_of(session), encode_cut(cut)))
+        self._database.run(statement, (key_of(session), codecs.encode_cut(cut)))
 
     def balance(self, session: str) -> Balance | None:
-        return _value_of(self._batcher.read("balances", key_of(session)), decode_balance)
+        return _value_of(self._batcher.read("balances", key_of(session)), codecs.decode_balance)
 
     def put_balance(self, session: str, balance: Balance) -> None:
-        self._batcher.write("balances", key_of(session), encode_balance(balance))
+        self._batcher.write("balances", key_of(session), codecs.encode_balance(balance))
 
     def erase(self, session: str) -> None:
         self._database.run(
