@@ -229,3 +229,58 @@ def test_a_failed_test_does_not_outlast_the_pass_that_followed_it(tmp_path):
 def test_a_file_that_the_agent_removed_is_not_shown(tmp_path, command):
     read = Call("Read", {"file_path": "/p/a.py"}, source(1, 20))
     assert "handle_1_7" not in view_after(tmp_path, TASK, read, shell(command, ""))
+
+
+def test_a_command_that_printed_nothing_is_told_from_one_whose_output_is_left_out(tmp_path):
+    text = view_after(tmp_path, TASK, shell("./audit | grep overdue", ""), shell("./list", "some words\n" * 90))
+    assert "`./audit | grep overdue` (no output)\nRan `./list`\n" in text
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_measurements_in_json_stay_with_their_keys(tmp_path, indent):
+    series = [{"name": f"service-{n}", "p99": 100.5 + n} for n in range(20)]
+    text = view_after(tmp_path, TASK, Call("query_metrics", {"q": "p99"}, json.dumps(series, indent=indent)))
+    assert all(f'"name": "{each["name"]}", "p99": {each["p99"]}' in text for each in series)
+
+
+def test_an_indented_figure_keeps_the_line_that_says_what_was_measured(tmp_path):
+    runs = [f"Benchmark of {name}\n  Warmed up.\n  Time: {time} ms" for name, time in (("old", 90.5), ("new", 7.25))]
+    text = view_after(tmp_path, TASK, shell("./compare", "\n".join([*runs, "some words\n" * 50])))
+    assert re.search(r"of old.*90\.5.*of new.*7\.25", text, re.DOTALL)
+
+
+def test_a_failure_is_not_passed_off_as_a_measurement(tmp_path):
+    calls = shell("./time-it", "Needs version 3.14", failed=True), shell("./other", "No such table", failed=True)
+    assert "Measured by `./time-it`, which failed" in view_after(tmp_path, TASK, *calls)
+
+
+@pytest.mark.parametrize("call", [shell("cargo build 2>&1 | tail -60", ""), Call("run_checks", {}, "")], ids=str)
+def test_a_failure_that_no_status_shows_stays_until_it_is_mended(tmp_path, call):
+    words = "some words\n" * 50
+    output = f"error[E0308]: mismatched types\n --> src/a.rs:9:5\n{words}error: could not compile"
+    failure, mended = Call(call.name, call.arguments, output), Call(call.name, call.arguments, words)
+    text = view_after(tmp_path / "a", TASK, failure)
+    assert "src/a.rs:9:5" in text and " failed" not in text
+    assert "src/a.rs:9:5" not in view_after(tmp_path / "b", TASK, failure, mended)
+
+
+def test_a_process_that_an_unknown_tool_started_keeps_its_id(tmp_path):
+    started = Call("start_process", {"program": "./serve"}, "Process started with PID 4411\n" + "some words\n" * 50)
+    assert "PID 4411" in view_after(tmp_path, TASK, started)
+
+
+@pytest.mark.parametrize("tool", ["patch", "mcp__tracker__task"])
+def test_an_act_stays_one_though_its_name_is_that_of_a_coding_tool(tmp_path, tool):
+    assert f'Called {tool} `order="A-1"`' in view_after(tmp_path, TASK, Call(tool, {"order": "A-1"}, OK))
+
+
+def test_an_edit_whose_answer_we_cannot_read_is_not_said_to_have_been_made(tmp_path):
+    arguments = {"file_path": "/p/a.py", "old_string": "a", "new_string": "b"}
+    text = view_after(tmp_path, TASK, Call("Edit", arguments, "Accès refusé"))
+    assert "Edit /p/a.py <output>Accès refusé</output>" in text
+    assert "May have changed: /p/a.py" in text and "Changed: " not in text
+
+
+def test_a_record_does_not_repeat_that_the_shell_is_in_the_projects_folder(tmp_path):
+    calls = shell("cd /elsewhere && ./make", f"Shell cwd was reset to {tmp_path}"), shell("./send", "Sent.")
+    assert "folder last set" not in view_after(tmp_path / "store", TASK, *calls, workspace=tmp_path)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from better_compact.core.actions import Verb
@@ -29,7 +30,7 @@ _COMMIT = regex(r"\n(?: [ +] (?=[0-9a-f]{7,40}\.\.\.?[0-9a-f]{7,40} )|(?=\[[^\]\
 _LOGGED = regex(r"\n([0-9a-f]{7,40} .{1,200})")
 _URL_OR_ID = regex(
     r"""https?://[^\s"'<>)\]\\]{4,300}|(?<![\w/\\-])[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?![\w/\\])"""
-    r"""|"?\b(?:\w*(?:ID|Id|_id)|id|identifier)"?: ?"?[\w.-]{3,79}\w"?"""
+    r"""|"?\b(?:\w*(?:ID|Id|_id)|p?id|identifier)"?(?:: ?|[= ](?=\d))"?[\w.-]{3,79}\w"?"""
 )
 _MAKES = regex(r"(?<![a-z])(?:creat|publish|deploy|upload|submit|push|release|save|comment|post|start|launch)")
 _MOST_MADE = 6
@@ -46,6 +47,10 @@ _ERROR = regex(
     r"|\berror(?::|\[| [A-Z]+\d)|panicked|[✗✘✕×●❌]|\(fail\)|\w:\d+(?::\d+)?: "
 )
 _TROUBLE = regex(r"[Ee]rror|[Ff]ail|denied|not found|undefined|cannot |[Ee]xpected|timed out")
+_ENDS_BADLY = regex(
+    r"\W{0,4}(?:error|fatal|ERROR|panic)[:\[ ]|[\w.]*(?:Error|Exception): |.*\b[1-9]\d* (?:failed|errors?)\b"
+    r"|(?:\w+: )?\S+\.\w+:\d+:\d+: |make.*\*\*\*"
+)
 _LINES_AFTER_AN_ERROR = 3
 
 _DIGITS = regex(r"\d+")
@@ -60,6 +65,9 @@ _BORDER_SIGN = regex(r"[|│┃\t,;]")
 _NUMERIC_CELL = regex(rf"[*`]*[$€£~+±-]?{_NUMBER}(?:{_UNIT})?(?: ?± ?{_NUMBER}(?:{_UNIT})?)?[*`]*")
 _COUNT = regex(r"(?<![\w.:/-])\d{2,15}(?![\w:/-])")
 _READ_PREFIX = regex(rf"^{_LINE_NUMBER}", re.MULTILINE)
+_JSON_OPENING = regex(r'(?:\[\s*)?\{\s*"')
+_JSON_FIGURE = regex(r'": ?"?-?\d+\.\d+["\s,}]|(?:ms|sec|seconds|bytes|count|total|value|pct|percent)": ?\d')
+_LEAST_JSON_FIGURES = 3
 _SHORT_RESULT = 400
 _MOST_ALIKE = 12
 """More lines of prose than this that differ only in their numbers report progress, and no result."""
@@ -120,6 +128,10 @@ def last_lines(text: str, count: int) -> list[str]:
     return [one_line(line, _LINE_WIDTH) for line in (lines if len(lines) >= count else _lines(end))[-count:]]
 
 
+def ends_in_an_error(text: str) -> bool:
+    return any(map(_ENDS_BADLY.match, last_lines(text, 3)))
+
+
 def failure_lines(text: str, count: int) -> list[str]:
     """At most `count` lines that say why a call failed, in their order."""
     lines = [line for line in dict.fromkeys(_lines(_ends(text, _SCANNED))) if not _DID_NOT_FAIL.match(line)]
@@ -161,6 +173,8 @@ def measurements(item: Item, tokens: int) -> Measurements | None:
     """The tables and figures in a result, with the line that heads each table."""
     text = _ends(printed_by(item), _SCANNED_FOR_EVIDENCE)
     lines = _lines(_READ_PREFIX.sub("", text) if item.action.verb is Verb.READ else text)
+    if len(text) > _SHORT_RESULT and _JSON_OPENING.match(text) and (measured := _measured_in_json(lines, tokens)):
+        return measured
     numbered = [at for at, line in enumerate(lines) if _DIGITS.search(line, 0, _EVIDENCE_WIDTH)]
     is_test = item.action.verb is Verb.TEST
     # Every test run says how long it took, and that is no result.
@@ -177,8 +191,25 @@ def measurements(item: Item, tokens: int) -> Measurements | None:
     if not (rows or figures):
         return None
     headings = [above for at in sorted(rows) for above in (at - 1, at - 2) if above >= 0 and above not in rows]
-    wanted = [*headings[:2], *sorted(rows), *headings, *reversed(figures)]
-    return Measurements(_excerpt(lines, wanted, tokens), bool(rows))
+    labelled = (at for figure in reversed(figures) for at in (*_label_of(lines, figure), figure))
+    return Measurements(_excerpt(lines, chain(headings[:2], sorted(rows), headings, labelled), tokens), bool(rows))
+
+
+def _measured_in_json(lines: Sequence[str], tokens: int) -> Measurements | None:
+    """A value means nothing without the keys around it, so no line is picked out. Only the indentation goes."""
+    text = " ".join(map(str.strip, lines[: tokens * 2]))[: tokens * 8]
+    if len(_JSON_FIGURE.findall(text)) < _LEAST_JSON_FIGURES:
+        return None
+    size = estimate_tokens(text)
+    is_whole = size <= tokens and len(lines) <= tokens * 2 and len(text) < tokens * 8
+    return Measurements(text if is_whole else f"{text[: len(text) * tokens // max(size, 1)]}{GAP}", False)
+
+
+def _label_of(lines: Sequence[str], at: int) -> list[int]:
+    """An indented figure belongs to the nearest line above it that is indented less."""
+    indent = len(lines[at]) - len(lines[at].lstrip())
+    above = range(at - 1, max(at - _MOST_ALIKE, -1), -1) if indent else ()
+    return list(islice((each for each in above if lines[each][:indent].strip()), 1))
 
 
 def listed(names: Iterable[str], width: int) -> str:

@@ -205,7 +205,8 @@ class Candidates:
 
     def _follow_the_shell(self) -> dict[int, str]:
         """The folder in which each command ran, unless it starts by going elsewhere."""
-        folders, shell = {}, ""
+        folders, shell, workspace = {}, "", self._draft.surroundings.workspace
+        own_folder = workspace.root if workspace else ""
         for index, call in self._calls.items():
             action = call.action
             says_where = action.folder == UNSURE or (
@@ -213,7 +214,7 @@ class Candidates:
             )
             if action.command and not says_where:
                 folder = action.folder or (shell if action.in_shell else "")
-                folders[index] = "" if UNSURE in folder else folder
+                folders[index] = "" if UNSURE in folder or folder == own_folder else folder
             if action.moves_to is not None and index not in self._started_by:
                 # To go to where it already is, by a relative path, shows that the host has put the shell back.
                 is_repeated = not is_absolute(action.moves_to) and may_be_one_file(shell, action.moves_to)
@@ -254,8 +255,20 @@ class Candidates:
                 latest[is_test] = index, run
             elif is_test and True in latest and latest[True][1].action.command == run.action.command:
                 del latest[True]
-        tokens = min(_FAILURE_TOKENS, room // max(len(latest), 1))
-        return {index: records.failure_line(run, tokens) for index, run in latest.values()}
+        failures = [*latest.values(), *self._unflagged_failure()]
+        tokens = min(_FAILURE_TOKENS, room // max(len(failures), 1))
+        return {index: records.failure_line(run, tokens) for index, run in failures}
+
+    def _unflagged_failure(self) -> Iterator[tuple[int, Item]]:
+        """A pipe hides an exit status, and some tools have none. Only the last attempt of each kind counts."""
+        for index in sorted(self._know_how, reverse=True):
+            run = self._calls[index]
+            if index < self._turn:
+                return
+            is_a_run = run.action.may_write and not run.failed and index not in self._started_by
+            if is_a_run and excerpts.ends_in_an_error(excerpts.printed_by(run)):
+                yield index, run
+                return
 
     def _measurements(self, room: int) -> dict[int, Line]:
         """What the unfinished turn has measured. Tables come first, and then the newest of the other figures."""

@@ -23,7 +23,11 @@ LASTING, LONG, SHORT = 3_000_000, 400_000, 40_000
 TURN = 10**12
 """The lifetime of what the unfinished turn cannot do without. It is chosen anew at each cut."""
 REPORT_TOKENS = 1_500
-CHANGED, READ, NOT_SHOWN = "Changed", "Read", "Not shown here, but listed at this record's ref"
+CHANGED, NOT_SHOWN = "Changed", "Not shown here, but listed at this record's ref"
+_READ, _MAY_HAVE_CHANGED, _ = _CLAIMS = "Read", "May have changed", CHANGED
+"""What a record can say of a file. The last of these that holds is said."""
+_NO_OUTPUT = " (no output)"
+"""A command that is shown with neither this nor its output has had that left out."""
 
 _RAN, _CALLED, _MEASURED, _FOLDER = "Ran ", "Called ", "Measured by ", "For the next commands, the folder last set was "
 """A record that was written into a history is read back by these openings.
@@ -92,7 +96,7 @@ def record_text(heading: str, indexes: Sequence[int], findings: Findings) -> str
             if each.listed_as == NOT_SHOWN:
                 not_shown[each.text] += 1
             elif each.listed_as:
-                paths[each.text] = CHANGED if paths.get(each.text) == CHANGED else each.listed_as
+                paths[each.text] = max(paths.get(each.text, _READ), each.listed_as, key=_CLAIMS.index)
             else:
                 if each.folder is not None and each.folder != folder:
                     folder = each.folder
@@ -132,7 +136,9 @@ def lines_of(item: Item) -> Iterator[Line]:
         yield running_line(item)
     elif is_report(item):
         who, report = f"Report of {shown_call(item)}" if item.result else "Report", excerpts.printed_by(item)
-        opening = line(f"{who}: {_output(report, _REPORT_OPENING_TOKENS, item)}", LASTING)
+        # A server's `task` may start a subagent, or may file a task.
+        who = _opening(item) if action.is_act else who
+        opening = line(f"{who}: {_output(report, _REPORT_OPENING_TOKENS, item)}", LASTING, is_act=action.is_act)
         whole = line(f"{who}: {_output(report, REPORT_TOKENS, item)}", 3 * LONG)
         yield from [opening] if whole.text == opening.text else [opening._replace(stands_for_rest=True), whole]
     elif item.part.served:
@@ -167,7 +173,8 @@ def only_shows_the_tree(action: Action) -> bool:
 
 
 def paths_of(action: Action) -> Iterator[Line]:
-    word, lifetime = (CHANGED, LASTING) if action.changes else (READ, 2 * SHORT)
+    changed = _MAY_HAVE_CHANGED if _is_in_doubt(action) else CHANGED
+    word, lifetime = (changed, LASTING) if action.changes else (_READ, 2 * SHORT)
     for path in action.changes or action.paths:
         yield Line(markup.inline(path), lifetime, estimate_tokens(base_name(path)) + 8, word)
 
@@ -178,7 +185,7 @@ def outcome_line(call: Item, lifetime: float, *, in_full: bool = False) -> Line:
     text = excerpts.printed_by(call) or (call.body.text.strip() if call.action.injected else "")
     failed = " failed" if call.failed else ""
     if len(text) <= _SHORT_OUTPUT:
-        shown = f"{failed} {_output(text, 300, call)}" if text else failed
+        shown = f"{failed} {_output(text, 300, call)}" if text else f"{failed}{_silence_of(call)}"
     elif call.failed:
         shown = f" failed, with {_output(chr(10).join(excerpts.failure_summary(text, bare=not in_full)), 300, call)}"
     elif in_full or _ends_in_a_verdict(text):
@@ -194,13 +201,14 @@ def outcome_line(call: Item, lifetime: float, *, in_full: bool = False) -> Line:
 
 
 def failure_line(call: Item, tokens: int) -> Line:
+    """A call whose output only reads like a failure is not said to have failed."""
     report = _output(excerpts.failure_report(excerpts.printed_by(call), tokens), 2 * tokens, call)
-    return line(f"{_opening(call)} failed, with {report} {call.body.ref}", 2 * TURN)
+    return line(f"{_opening(call)} {'failed, with' if call.failed else 'printed'} {report} {call.body.ref}", 2 * TURN)
 
 
 def evidence_line(call: Item, measured: str) -> Line:
     quoted = markup.quote(markup.OUTPUT, measured)
-    return line(f"{_MEASURED}{shown_call(call)}: {quoted} {call.body.ref}", TURN)
+    return line(f"{_MEASURED}{shown_call(call)}{', which failed' * call.failed}: {quoted} {call.body.ref}", TURN)
 
 
 def answer_line(call: Item) -> Line:
@@ -231,6 +239,9 @@ def _lines_of_call(call: Item) -> Iterator[Line]:
         yield from _lines_of_act(call)
     elif action.verb not in (Verb.READ, Verb.EDIT) and (lifetime := _lifetime_of_look(call)) is not None:
         yield outcome_line(call, lifetime)
+    elif _is_in_doubt(action) and not (action.command or call.failed):
+        # The model can read an answer that we could not.
+        yield outcome_line(call, LONG)
     if not call.failed and (action.changes or action.verb is Verb.READ):
         yield from paths_of(action)
 
@@ -264,7 +275,8 @@ def _lines_of_act(call: Item) -> Iterator[Line]:
     # A long command is mostly a script that only looked or edited.
     is_long = len(command) > WIDTH
     opening = f"{_RAN}{script_by_purpose(call)}" if is_long and call.action.purpose else _opening(call, BRIEF)
-    brief = line(f"{opening}{' failed' * call.failed}", LONG if len(command) > BRIEF else LASTING, is_act=True)
+    ending = f"{' failed' * call.failed}{'' if text or is_long else _silence_of(call)}"
+    brief = line(f"{opening}{ending}", LONG if len(command) > BRIEF else LASTING, is_act=True)
     yield brief._replace(stands_for_rest=True)
     if text and (call.failed or len(text) <= _SHORT_OUTPUT or _ends_in_a_verdict(text)):
         is_telling = not is_long and (call.failed or len(text) <= _SHORT_ANSWER)
@@ -290,6 +302,16 @@ def _opening(call: Item, width: int = WIDTH) -> str:
     if not call.action.is_act:
         return shown_call(call, width)
     return f"{_RAN if call.action.command else _CALLED}{shown_call(call, width)}"
+
+
+def _silence_of(call: Item) -> str:
+    """For a call with no text to show."""
+    action = call.action
+    return _NO_OUTPUT if action.command and call.result and not (action.process or call.body.attachments) else ""
+
+
+def _is_in_doubt(action: Action) -> bool:
+    return bool(action.edits) and not any(edit.is_certain for edit in action.edits)
 
 
 def _ends_in_a_verdict(output: str) -> bool:

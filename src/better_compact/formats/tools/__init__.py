@@ -137,8 +137,9 @@ def _action(call: Part, result: Part | None) -> Action:
         return replace(read, verb=Verb.SKILL) if is_skill else read
     if path and (name in _EDITORS or (name in _PATCHERS and arguments.keys() & OLD_TEXT_KEYS)):
         return edit_action(path, tuple(edits_in_arguments(file, arguments)), call, result)
-    if name in _PATCHERS or (name == "edit" and "input" in arguments):
-        patch = first_text(arguments, ("input", "patchText", "patch"))
+    # A `patch` with no text of a patch may be an HTTP request.
+    patch = first_text(arguments, ("input", "patchText", "patch")) if name in _PATCHERS or name == "edit" else ""
+    if patch or name == "applypatch":
         edits = tuple(hashline_edits(patch, output or "") if name == "edit" else ()) or tuple(edits_in_patch(patch))
         return edit_action(", ".join(dict.fromkeys(edit.path for edit in edits)), edits, call, result)
     if name in _SHELLS:
