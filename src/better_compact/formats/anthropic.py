@@ -8,7 +8,9 @@ from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Answer, Change, Note
 from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.formats import Format, Message, Patches, authorship, blocks, without
-from better_compact.formats.blocks import Block, assistant_text_part, sealed_reasoning, text_of
+from better_compact.formats.attachments import sealed_reasoning
+from better_compact.formats.blocks import Block, assistant_text_part, text_of
+from better_compact.formats.cache_markers import carry_cache_markers
 
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _LOADS_TOOLS = "tool_search_tool"
@@ -58,7 +60,7 @@ class AnthropicFormat(Format):
         return without(message, ["clear_at"]) if len(shown) > 1 else message
 
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
-        blocks.carry_cache_markers(messages, patches)
+        carry_cache_markers(messages, patches)
 
 
 def joined(messages: Sequence[Message], text_type: str = "text") -> Message:

@@ -1,68 +1,16 @@
 """Helpers for formats whose messages hold a string or a list of typed content blocks."""
 
-import base64
-import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change
 from better_compact.core.text import readable
-from better_compact.formats import Message, Patches
-
-# The sizes of content that is not text.
-
-SEALED = "application/x-encrypted-reasoning"
-
-_PAGE_TOKENS = 2_300
-"""A page is billed as its text and as a picture."""
-_USUAL_PAGE_BYTES = 50_000
-_MOST_UNPACKED = 32 * 2**20
-_PAGE = re.compile(rb"/Type\s{0,9}/Page(?![A-Za-z])")
-_OBJECT_STREAM = re.compile(rb"/ObjStm.{0,500}?stream\r?\n", re.DOTALL)
-_MOST_CHECKPOINT_TOKENS = 4_000
-
-
-def sized(media_type: str, data: str) -> Attachment:
-    if media_type != "application/pdf":
-        return Attachment(media_type, data)
-    pages = _pages_in(data)
-    return Attachment(media_type, data, pages * _PAGE_TOKENS, pages)
-
-
-def sealed_reasoning(data: str) -> Attachment:
-    """Encrypted reasoning. It is billed as the text inside, which takes about a token to six characters."""
-    return Attachment(SEALED, data, tokens=len(data) // 6)
-
-
-def sealed_checkpoint(data: str) -> Attachment:
-    """It is billed as a summary, however long its ciphertext. Reported usage corrects the guess."""
-    return Attachment(SEALED, data, tokens=min(len(data) // 6, _MOST_CHECKPOINT_TOKENS))
-
-
-def _pages_in(data: str) -> int:
-    """Page objects lie in the open or, since PDF 1.5, in compressed streams. An encrypted file goes by its size."""
-    try:
-        pdf = base64.b64decode(data)
-    except ValueError:
-        pdf = b""
-    pages, room = len(_PAGE.findall(pdf)), _MOST_UNPACKED
-    starts = [found.end() for found in _OBJECT_STREAM.finditer(pdf)]
-    for start, stop in zip(starts, [*starts[1:], len(pdf)], strict=False):
-        with suppress(zlib.error):
-            objects = zlib.decompressobj().decompress(pdf[start:stop], room) if room else b""
-            pages, room = pages + len(_PAGE.findall(objects)), room - len(objects)
-    return pages or len(pdf) // _USUAL_PAGE_BYTES + 1
-
-
-# Reading and rewriting blocks.
+from better_compact.formats.attachments import sized
 
 Block = dict[str, Any]
 TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
 CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
-_UNMARKABLE = frozenset({"thinking", "redacted_thinking"})
 
 
 def blocks_of(content: Any, text_type: str = "text") -> list[Block]:
@@ -145,50 +93,6 @@ def rewrite_blocks(
     if isinstance(content, list):
         return blocks
     return text_of(blocks[0]) if blocks else None
-
-
-def carry_cache_markers(messages: Sequence[Message], patches: Patches, text_type: str = "text") -> None:
-    """Move each marker whose block was removed to the nearest block that survives, an earlier one if possible."""
-    for at in [at for at in patches if _may_be_marked(messages[at].get("content"))]:
-        had = _markers_in([messages[at]])
-        if len(_markers_in(patches[at])) >= len(had):
-            continue
-        for home, position, slot in _markable_blocks(messages, patches, at):
-            outgoing = list(patches.get(home, [messages[home]]))
-            blocks = list(blocks_of(outgoing[position]["content"], text_type))
-            blocks[slot] = {**had[-1], **blocks[slot]}
-            outgoing[position] = {**outgoing[position], "content": blocks}
-            patches[home] = outgoing
-            break
-
-
-def _may_be_marked(content: object) -> bool:
-    """Asked of every removed message on every request, and nearly always false."""
-    for block in content if type(content) is list else ():
-        if "cache_control" in block or "prompt_cache_breakpoint" in block or type(block.get("content")) is list:
-            return True
-    return False
-
-
-def _markers_in(messages: Sequence[Message]) -> list[Block]:
-    found = []
-    for message in messages:
-        content = message.get("content")
-        for block in content if isinstance(content, list) else ():
-            if "cache_control" in block or "prompt_cache_breakpoint" in block:
-                found.append(markers_of(block))
-            if block.get("type") == "tool_result" and isinstance(block.get("content"), list):
-                found += _markers_in([block])
-    return found
-
-
-def _markable_blocks(messages: Sequence[Message], patches: Patches, near: int) -> Iterator[tuple[int, int, int]]:
-    for at in [*range(near, -1, -1), *range(near + 1, len(messages))]:
-        for position, message in reversed(list(enumerate(patches.get(at, [messages[at]])))):
-            if "role" in message:
-                for slot, block in reversed(list(enumerate(blocks_of(message.get("content"))))):
-                    if block.get("type") not in _UNMARKABLE:
-                        yield at, position, slot
 
 
 def assistant_text_part(text: str, slot: Any) -> Part:

@@ -10,7 +10,9 @@ from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.core.text import readable
 from better_compact.formats import Format, Message, Patches, authorship, blocks, without
 from better_compact.formats.anthropic import edit_block, joined, user_part
-from better_compact.formats.blocks import assistant_text_part, sealed_reasoning
+from better_compact.formats.attachments import sealed_reasoning
+from better_compact.formats.blocks import assistant_text_part
+from better_compact.formats.cache_markers import carry_cache_markers
 from better_compact.formats.tools import looks_failed
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
@@ -71,7 +73,7 @@ class OpenAIChatFormat(Format):
         return joined(messages)
 
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
-        blocks.carry_cache_markers(messages, patches)
+        carry_cache_markers(messages, patches)
 
 
 def _reasoning_parts(message: Message, *, beside_calls: bool) -> list[Part]:

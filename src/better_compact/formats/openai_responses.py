@@ -10,7 +10,9 @@ from better_compact.core.layout import Answer, Change, Note
 from better_compact.core.rules import PAIRED_CALLS, Rule
 from better_compact.formats import Format, Message, Patches, authorship, blocks, without
 from better_compact.formats.anthropic import joined, reasoning_part
-from better_compact.formats.blocks import sealed_checkpoint, sealed_reasoning, text_of
+from better_compact.formats.attachments import sealed_checkpoint, sealed_reasoning
+from better_compact.formats.blocks import text_of
+from better_compact.formats.cache_markers import carry_cache_markers
 from better_compact.formats.openai_chat import RAW_INPUT, content_parts, parse_arguments
 from better_compact.formats.tools import looks_failed
 
@@ -77,7 +79,7 @@ class OpenAIResponsesFormat(Format):
 
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
         keep_updates_apart(messages, patches)
-        blocks.carry_cache_markers(messages, patches, "input_text")
+        carry_cache_markers(messages, patches, "input_text")
 
 
 def keep_updates_apart(

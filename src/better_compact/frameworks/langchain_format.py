@@ -7,7 +7,9 @@ from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Change, Note
 from better_compact.formats import Format, Message, Patches, authorship, blocks
 from better_compact.formats.anthropic import assistant_part, user_part
-from better_compact.formats.blocks import Block, sealed_reasoning
+from better_compact.formats.attachments import sealed_reasoning
+from better_compact.formats.blocks import Block
+from better_compact.formats.cache_markers import carry_cache_markers
 from better_compact.formats.openai_chat import RAW_INPUT
 from better_compact.formats.tools import looks_failed
 
@@ -53,7 +55,7 @@ class LangChainFormat(Format):
         return {"role": "human", "content": note.text}
 
     def finish(self, messages: Sequence[Message], patches: Patches) -> None:
-        blocks.carry_cache_markers(messages, patches)
+        carry_cache_markers(messages, patches)
 
 
 def _with_text_blocks(content: Any) -> Any:

@@ -10,7 +10,7 @@ from better_compact.core.history import Attachment, Kind, Part
 from better_compact.core.layout import Change, Note
 from better_compact.core.tokens import ATTACHMENT_TOKENS
 from better_compact.formats import Format, Message, Patches, authorship, blocks
-from better_compact.formats.blocks import sealed_reasoning, sized
+from better_compact.formats.attachments import sealed_reasoning, sized
 from better_compact.formats.tools import looks_failed
 
 

@@ -15,7 +15,8 @@ from better_compact.core.text import readable, to_bytes
 from better_compact.errors import InvalidInput
 from better_compact.formats import Format, Message, authorship, blocks, without
 from better_compact.formats.anthropic import assistant_part, edit_block, user_part
-from better_compact.formats.blocks import Block, sealed_reasoning
+from better_compact.formats.attachments import sealed_reasoning
+from better_compact.formats.blocks import Block
 from better_compact.hosts.claude_code import record
 
 _UNTYPED = (Kind.EVENT, Kind.SKILL)

@@ -5,7 +5,8 @@ from typing import Any
 
 from better_compact.core.history import Kind, Part
 from better_compact.formats.anthropic import reasoning_part
-from better_compact.formats.blocks import sealed_reasoning, text_of
+from better_compact.formats.attachments import sealed_reasoning
+from better_compact.formats.blocks import text_of
 
 _SEALED_KEYS = ("reasoningEncryptedContent", "redactedData")
 _TYING_KEYS = ("itemId", "reasoningOpaque", "reasoningEncryptedContent")

@@ -15,7 +15,8 @@ from better_compact.core.rules import PAIRED_CALLS
 from better_compact.core.text import readable
 from better_compact.formats import Format, Message, authorship, blocks, tools, without
 from better_compact.formats.anthropic import reasoning_part
-from better_compact.formats.blocks import Block, assistant_text_part, sealed_reasoning, text_of
+from better_compact.formats.attachments import sealed_reasoning
+from better_compact.formats.blocks import Block, assistant_text_part, text_of
 from better_compact.formats.tools.hashline import hashline_action
 
 OURS = "betterCompact"

@@ -16,7 +16,8 @@ from better_compact.core.layout import Change, Note
 from better_compact.core.markup import NOTICE_TOPIC
 from better_compact.core.text import readable, to_bytes
 from better_compact.formats import Format, Message, authorship, seconds_of
-from better_compact.formats.blocks import Block, attachment_of, sealed_checkpoint, sized, text_of
+from better_compact.formats.attachments import sealed_checkpoint, sized
+from better_compact.formats.blocks import Block, attachment_of, text_of
 from better_compact.hosts.opencode.reasoning import reasoning_with
 from better_compact.hosts.opencode.v2.sent import CAPTION, ORIGIN, sent_for
 
