@@ -19,7 +19,10 @@ _CONTENT = {Kind.PROMPT, Kind.SPEECH, Kind.REASONING, Kind.CALL, Kind.RESULT}
 
 
 def adopt_file(store: Store, path: Path, session: str | None = None) -> None:
-    """Bring into a session's scope what came before a fork: what its refs lead to, and what its host summarized."""
+    """Bring into a session's scope what its refs lead to and what its host summarized.
+
+    That serves a fork, and a file that comes back after its archive has gone.
+    """
     file = read_session(path)
     # A session in a host's database has no file whose end `gc` could go by.
     source = str(file.path) if path.is_file() else ""
@@ -27,10 +30,14 @@ def adopt_file(store: Store, path: Path, session: str | None = None) -> None:
     held = Session(store, id, file.format, project=file.project, source=source)
     with reading_errors(path):
         held.conversation.update(file.messages, owned=True)
-        recorded = Conversation(held.conversation.format, file.recorded())
     StoredPlans(store, id, held.conversation, file.project, source).adopt(held.conversation.history)
-    if any(item.kind is Kind.RECORD for item in held.conversation.history.items):
-        held.archive(recorded)
+    if held.conversation.history.notice or any(item.kind is Kind.RECORD for item in held.conversation.history.items):
+        with reading_errors(path):
+            histories, lists = file.archivable()
+            for messages in histories:
+                held.archive(Conversation(held.conversation.format, messages))
+        if lists:
+            store.archive.add(key_of(id), (), lists)
 
 
 def history_in(file: SessionFile, messages: list[Message] | None = None) -> History:

@@ -71,6 +71,10 @@ class SessionFile(ABC):
         """All that the live branch ever held, once each and in order, across the host's own compactions."""
         return self.messages
 
+    def archivable(self) -> tuple[list[list[Message]], list[str]]:
+        """What a lost archive is made again from: histories, oldest first, and the lists that records name."""
+        return [self.recorded()], []
+
     def time_of(self, message: Message) -> float | None:
         """When one of `messages` or of `recorded()` was written, in seconds since the epoch."""
         return self.format.time_of(message)

@@ -49,7 +49,7 @@ class HostFiles:
         files = holding.host_files
         if any(map(self._may_exist, files)):
             return State.IN_USE
-        if holding.has_backup:
+        if holding.has_backup or any(record.is_only_copy for record in holding.records):
             return State.ONLY_COPY
         if not (files and all(record.source for record in holding.records)):
             # A history that no longer fits its plan is no longer the one that was archived.

@@ -65,6 +65,8 @@ class SessionRecord(NamedTuple):
     """Before version 3 a record did not say. Whoever next goes on with the conversation knows."""
     source_folders: tuple[int | None, ...] = ()
     """The inode of each folder above `source`, outermost first. Another folder may later stand at the same path."""
+    is_only_copy: bool = False
+    """Whether the host has overwritten, in its own file, something that is archived."""
 
     @property
     def files(self) -> list[str]:

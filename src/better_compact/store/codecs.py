@@ -94,6 +94,7 @@ def encode_record(record: SessionRecord) -> bytes:
         note_claim=record.note_claim,
         refusals=record.refusals,
         source_folders=record.source_folders,
+        is_only_copy=record.is_only_copy,
     )
 
 
@@ -120,6 +121,7 @@ def decode_record(data: bytes) -> SessionRecord:
             note_claim=(str(note), float(asked_at)),
             refusals=tuple(fields.get("refusals", ())),
             source_folders=tuple(fields.get("source_folders", ())),
+            is_only_copy=bool(fields.get("is_only_copy")),
         )
 
 

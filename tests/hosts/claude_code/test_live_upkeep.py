@@ -13,6 +13,7 @@ from support.claude_plugin import (
     Running,
     archived,
     asides,
+    boundaries,
     calling,
     delegating,
     install,
@@ -22,6 +23,7 @@ from support.claude_plugin import (
     ref_of_fact,
     refs_in,
     use_settings,
+    work,
 )
 from support.model_server import NOTE, in_order
 from support.sandbox import HOSTS_BIN, REPO
@@ -122,3 +124,18 @@ def test_a_session_with_no_file_is_pruned_and_is_not_taken_for_deleted(claude_co
     assert is_pruned(request) and NOTE in request.text and not asides(server) and not server.refusals
     collect(sandbox)
     assert task.facts[0] in recalled(sandbox, ref_of_fact(request, sandbox.state, task.facts[0]))
+
+
+def test_a_file_that_was_moved_away_until_its_archive_went_gets_it_back(claude_code, server, sandbox):
+    host = install(claude_code, {"maxTokens": 40_000, "handover": False})
+    task, path = work(host, 80_000), host.session_files()[-1]
+    request = server.agent_requests[-1]
+    before = archived(request, sandbox.state)
+    path.rename(sandbox.root / "moved")
+    sandbox.ours("gc", "--older-than", "0")
+    assert len(boundaries(sandbox.root / "moved")) > 1 and not list(sandbox.state.glob("transcripts/*"))
+
+    (sandbox.root / "moved").rename(path)
+
+    assert task.facts[0] in host.prompt("/better-compact:search checksum of part 0 is", resume=True).stdout
+    assert archived(request, sandbox.state) == before

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from better_compact.core.history import Kind
 from better_compact.core.markup import NOTICE_OPENING
+from better_compact.core.refs import ref_of
 from better_compact.files.reading import read_session
 from better_compact.formats import Conversation
 from better_compact.hosts.claude_code import record, shelter
@@ -15,7 +16,9 @@ from better_compact.hosts.claude_code.format import FORMAT, carried
 from better_compact.hosts.claude_code.record import Piece
 from better_compact.hosts.claude_code.replacement import replacement_for, unquoted
 from better_compact.hosts.claude_code.rows import entry_of_row
+from better_compact.hosts.claude_code.stored_lists import lists_in, row_data
 from better_compact.hosts.claude_code.usage import USAGE
+from better_compact.store.folder import FolderStore
 from support.closed import SESSION, carry_on, cli, contents, output_of, project_folder, recorded, saved, typed
 
 PREAMBLE = "This session is being continued.\n\n"
@@ -194,3 +197,12 @@ def test_a_fork_whose_parent_is_gone_keeps_its_record_and_stops_no_other(path):
     path.rename(path.parent.with_name("elsewhere") / path.name)
     said = cli("restore", "--all", fails=True).stdout
     assert f"Not restored: {fork}" in said and "Restored 1 of 2." in said and fork.read_bytes() == before
+
+
+def test_lists_too_long_for_one_row_are_read_back_whole():
+    inner = "\n".join(f"{ref_of(b'%d' % number)} Bash make {number}" for number in range(2_000))
+    outer = f"{ref_of(inner.encode())} list of 2000 items"
+    FolderStore().archive.add("own", (), [inner, outer])
+    data = row_data(FolderStore(), "own", [ref_of(outer.encode()), ""])
+    rows = [{"pluginRow": {"name": "better-compact.lists", "data": each}} for each in data]
+    assert len(rows) > 1 and lists_in(rows) == [outer, inner]

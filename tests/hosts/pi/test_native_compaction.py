@@ -153,6 +153,8 @@ def test_snapcompact_is_carried_forward_and_a_result_that_omp_overwrites_keeps_i
     assert is_pruned(server.agent_requests[first])
     assert prefix_changes(server.agent_requests[first:]) == []
     assert task.facts[1] in omp.sandbox.ours("search", "checksum of part 1 is").stdout
+    omp.session_files()[-1].rename(omp.sandbox.root / "moved.jsonl")
+    assert " only copy " in omp.sandbox.ours("gc", "--older-than", "0").stdout
 
 
 def test_omps_plugin_doctor_finds_no_error(omp):

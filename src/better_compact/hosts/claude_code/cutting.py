@@ -18,6 +18,7 @@ from better_compact.hosts import status_text
 from better_compact.hosts.claude_code import events, shelter
 from better_compact.hosts.claude_code.call import RECALL_HINT, HookCall
 from better_compact.hosts.claude_code.replacement import ALREADY_IN_VIEW, Replacement, replacement_for
+from better_compact.hosts.claude_code.stored_lists import lists_of, row_data
 from better_compact.hosts.claude_code.undoing import without_last_cut
 from better_compact.hosts.claude_code.view import View, view_of_rows
 from better_compact.store import key_of
@@ -104,22 +105,24 @@ def _compacted(call: HookCall, session: Session, view: View, outcome: Outcome, t
         "isSheltered": bool(new.recalled),
         "standing": new.standing,
         "pointer": ALREADY_IN_VIEW,
+        "lists": row_data(call.store, key_of(session.id), lists_of(outcome.plan)),
         "tokensAfter": round(new.tokens * view.calibration.scale),
         "text": text,
         "warnings": list(outcome.report.warnings),
     }
 
 
-def archive(call: HookCall, event: events.Archive) -> events.Text:
+def archive(call: HookCall, event: events.Archive) -> events.Compacted:
     """Gives the text that follows the host's summary."""
     view = view_of_rows(call, event.rows)
     session = call.open(view)
     transcript = session.archive(file=view.source)
     listing = list_archived(call.store, session.id, session.conversation)
     return {
+        "lists": row_data(call.store, key_of(session.id), [listing]),
         "text": f"{RECORD_OPENING}, not a message from the user.] Better Compact archived all that the summary above "
         f"replaces, and lists it at {listing}. To get any of it back, {RECALL_HINT}, "
-        f"or grep the plain-text transcript: {transcript}"
+        f"or grep the plain-text transcript: {transcript}",
     }
 
 

@@ -161,6 +161,8 @@ class Compacted(Answer, total=False):
     standing: list[str]
     pointer: str
     """It stands in for each text of `standing` that the host restores a second time."""
+    lists: list[str]
+    """The plugin stores each in a row that the model never reads."""
     tokensAfter: int
     text: str
     skip: str

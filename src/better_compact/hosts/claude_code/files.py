@@ -16,7 +16,10 @@ from better_compact.hosts.claude_code.format import (
 )
 from better_compact.hosts.claude_code.grafting import copied_block, lines_before, our_blocks, renamed, stand_ins
 from better_compact.hosts.claude_code.metering import cache_ttl, calibrate, input_tokens, reported
+from better_compact.hosts.claude_code.replacement import unquoted
 from better_compact.hosts.claude_code.sessions import LONG_WINDOW, USUAL_WINDOW, config_folder, open_in
+from better_compact.hosts.claude_code.shelter import recalled_text
+from better_compact.hosts.claude_code.stored_lists import lists_in
 from better_compact.hosts.claude_code.tree import Tree, is_boundary
 
 _LINE_TYPES = ("user", "assistant", "attachment", "system")
@@ -55,6 +58,10 @@ class ClaudeCodeFile(LinesFile):
     def preserved(self) -> set[str]:
         return {self.tree.entries[at]["uuid"] for at in self.tree.preserved}
 
+    @property
+    def holds_our_cuts(self) -> bool:
+        return bool(our_blocks(self.tree))
+
     def recorded(self) -> list[Message]:
         entries, lines = self.source.entries, dict[int, None]()
         for branch in reversed(list(self.tree.branches())):
@@ -62,6 +69,13 @@ class ClaudeCodeFile(LinesFile):
             copies = set(copied_block(self.tree, branch[0], max(branch) + 1)) if is_continued else set()
             lines.update({at: None for at in branch if at not in copies and not (is_continued and self._sums_up(at))})
         return [reported(entries[at]) for at in lines]
+
+    def archivable(self) -> tuple[list[list[Message]], list[str]]:
+        """Each history is as a cut met it, since a list names the records of earlier cuts too."""
+        tree = self.with_origin().tree
+        branches = [[tree.entries[at] for at in branch] for branch in reversed(list(tree.branches()))]
+        recalled = [text for branch in branches for line in branch if (text := recalled_text(line))]
+        return list(map(unquoted, branches)), [*lists_in(tree.entries[at] for at in tree.nodes), *recalled]
 
     @cached_property
     def session(self) -> str:

@@ -61,8 +61,8 @@ def _answer(fields: dict[str, Any], store: FolderStore) -> Answer:
         return {"protocol": PROTOCOL}
     event = _event(fields)
     call = HookCall(event, store)
-    if isinstance(event, events.Compact | events.Archive | events.Command) and (lease := call.lease):
-        hold_for(call.host, store, lease)
+    if isinstance(event, events.Compact | events.Archive | events.Command):
+        _take_up(call)
     result = _HANDLERS[type(event)](call, event)
     if call.host.saves_nothing and store.sessions.get(call.session):
         result["isUnsaved"] = True
@@ -76,6 +76,18 @@ def _answer(fields: dict[str, Any], store: FolderStore) -> Answer:
     if isinstance(event, events.Watch | events.BeforeMessage | events.BeforeStep) and "compact" not in result:
         plugin_copy.refresh()
     return result
+
+
+def _take_up(call: HookCall) -> None:
+    """Before anything is stored for a session, or read from its archive."""
+    if lease := call.lease:
+        hold_for(call.host, call.store, lease)
+    elif not (call.event.agent_id or call.store.sessions.get(call.session)) and call.file and call.file.holds_our_cuts:
+        from better_compact.files.holdings import adopt_file
+
+        # It is a fork, or has come back after its archive went.
+        with Warnings(call.store.log).surviving():
+            adopt_file(call.store, call.file.path, call.session)
 
 
 def _fields(call: bytes) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from better_compact.files.source import Source
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.events import Rewind, Verdict
 from better_compact.hosts.claude_code.files import ClaudeCodeFile
-from better_compact.hosts.claude_code.grafting import our_blocks
 
 _HINT = "/rewind stops at the last cut. /better-compact:rewind lists the earlier prompts too."
 
@@ -18,7 +17,7 @@ class _FileOfThisProcess(ClaudeCodeFile):
 
 
 def rewind_hint(call: HookCall) -> str:
-    return _HINT if call.file and our_blocks(call.file.tree) else ""
+    return _HINT if call.file and call.file.holds_our_cuts else ""
 
 
 def undo_cuts(call: HookCall, event: Rewind) -> Verdict:

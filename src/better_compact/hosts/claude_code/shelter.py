@@ -85,9 +85,14 @@ def _call_rows(call_id: str, tool: str, arguments: object, result: str) -> list[
     ]
 
 
-def recalled_in(line: Message) -> list[Piece] | None:
+def recalled_text(line: Message) -> str:
+    """The record, if the line is the result of our call."""
     is_result = line["type"] == "user" and is_our_recall(line)
-    return record.read(flatten(content_of(line)[0].get("content"))[0]) if is_result else None
+    return flatten(content_of(line)[0].get("content"))[0] if is_result else ""
+
+
+def recalled_in(line: Message) -> list[Piece] | None:
+    return record.read(recalled_text(line))
 
 
 def without_frame(lines: Sequence[Message]) -> list[Message]:

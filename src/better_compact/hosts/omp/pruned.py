@@ -18,7 +18,11 @@ _REFS_VERSION = 1
 
 def as_planned(session: Mirror, message: Message, peer: Peer) -> Message:
     """The result as it stood when a plan took it in."""
-    if "prunedAt" in message and (ref := _recorded(session, peer).get(_key(message))):
+    if "prunedAt" not in message:
+        return message
+    if (record := session.store.sessions.get(session.id)) and not record.is_only_copy:
+        session.store.sessions.update(record, lambda stored: stored._replace(is_only_copy=True))
+    if ref := _recorded(session, peer).get(_key(message)):
         with suppress(UnknownRef):
             # Only we write these entries, and only of results that this very history had. A fork's are its parent's.
             return {**message, "content": session.store.archive.text(ref, EVERYWHERE)}

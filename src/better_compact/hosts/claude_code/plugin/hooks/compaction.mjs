@@ -51,6 +51,15 @@ async function throughTheHost(e, next, { record, isSheltered }, rows, alone) {
   return e.trigger === "manual" && !isSheltered ? alone : { ...native, messages: [summary, ...rows] };
 }
 
+// From these rows and the old lines, an archive that has gone can be made again. Older releases take no such row.
+async function storeLists($, { agentId }, lists = []) {
+  for (const data of agentId ? [] : lists) {
+    await $.session
+      .append({ message: { type: "system", content: [], name: "better-compact.lists", data } })
+      .catch((error) => $.ui.log(`lists not stored: ${error.message}`, { to: "debug" }));
+  }
+}
+
 // Gives the host's result, and a line for the person.
 async function prune($, e, next, fields) {
   const began = await $.clock.now();
@@ -58,6 +67,7 @@ async function prune($, e, next, fields) {
   const answer = await planned($, { ...fields, isAlone }, next.signal);
   const { skip, record, isSheltered, text, tokensAfter } = answer;
   if (skip) return { result: { skip } };
+  await storeLists($, e, answer.lists);
   const byHandle = new Map(e.messages.map((message) => [message.handle, message]));
   const rows = answer.rows.map((row) => byHandle.get(row.handle) ?? row);
   const alone = { messages: isSheltered ? rows : [{ role: "user", text: record, toolUses: [] }, ...rows], tokensAfter };
@@ -76,12 +86,13 @@ async function prune($, e, next, fields) {
 async function nativeSummary($, e, next, fields) {
   latest.delete(e.agentId);
   const { transcriptPath } = await $.session.info();
-  const { text } = await python($, "archive", fields).catch(() => ({
+  const { text, lists } = await python($, "archive", fields).catch(() => ({
     text:
       "[Archive record, not a message from the user.] Better Compact could not run. What it archived earlier is " +
       "plain text under $BETTER_COMPACT_HOME, else ~/.better-compact, and `better-compact recall REF` prints a ref." +
       (transcriptPath ? ` All that the summary replaces is still in ${transcriptPath}, which you can grep.` : ""),
   }));
+  await storeLists($, e, lists);
   const native = await next(e);
   if (native.messages) lastRequests.delete(e.agentId);
   if (native.messages) latest.set(e.agentId, { record: `${native.messages[0].text}\n\n${text}`, standing: [] });
