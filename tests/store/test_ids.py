@@ -107,6 +107,20 @@ def test_workers_keep_a_conversation_together_and_part_two_that_opened_alike(sto
     assert one("axy") == bob != ann and one("ab") not in (ann, bob)
 
 
+def test_two_workers_that_get_one_request_at_once_give_it_one_session(store):
+    ids = count()
+    one = following(store, ids)
+    ann = one("a")
+
+    def stems_while_the_other_worker_goes_ahead():
+        newest, *older = stems_of("ab", "")
+        yield newest
+        assert one("ab") == ann
+        yield from older
+
+    assert Continuity(store.bookmarks).session_for(stems_while_the_other_worker_goes_ahead(), lambda: "new") == ann
+
+
 def test_of_forks_that_go_on_at_once_only_one_keeps_the_session(store):
     ids = count()
     workers = [following(store, ids) for _ in range(8)]

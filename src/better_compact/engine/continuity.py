@@ -46,7 +46,8 @@ class Continuity:
             if time.monotonic() >= self._next_sweep:
                 self._next_sweep = time.monotonic() + _SWEEP_SECONDS
                 self._bookmarks.sweep()
-            session = self._take_over(chain([newest], stems), newest)
+            # While we look, another worker with the same request may move the bookmark to where we have looked.
+            session = self._take_over(chain([newest], stems, [newest]), newest)
             if session is None:
                 session = new_id()
                 self._bookmarks.move(session, "", newest)
