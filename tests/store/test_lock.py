@@ -1,6 +1,6 @@
 import pytest
 
-from better_compact.hosts.claude_code.cli import once_closed
+from better_compact.hosts.claude_code.wrapper import once_closed
 from better_compact.store.disk import LockHeld, locked
 
 

@@ -8,7 +8,7 @@ from better_compact.demo.recorder import Call, Recorder
 from better_compact.files.source import encode as encode
 from better_compact.formats import Message as Message
 from better_compact.hosts.claude_code.format import FORMAT as FORMAT
-from better_compact.hosts.claude_code.format import uuid_from as uuid_from
+from better_compact.hosts.claude_code.own_lines import uuid_from as uuid_from
 
 
 class _Task(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from better_compact.files.source import encode
 from better_compact.formats import Message
-from better_compact.hosts.claude_code.format import FORMAT, uuid_from
+from better_compact.hosts.claude_code.format import FORMAT
+from better_compact.hosts.claude_code.own_lines import uuid_from
 
 _SYSTEM_TOKENS = 15_000
 _CACHE_LIFETIME = timedelta(minutes=5)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from better_compact.core.text import one_line
 from better_compact.errors import BetterCompactError
-from better_compact.hosts.interface import Finding, Host, LoadTrial, ask
+from better_compact.hosts.interface import Finding, Host, LoadTrial
+from better_compact.hosts.programs import ask
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 _ANSWER_SECONDS, _TRIAL_SECONDS, _EXIT_SECONDS = 30, 90, 10

@@ -1,8 +1,6 @@
 """What the command line and the proxy need to know of each host."""
 
 import glob
-import subprocess
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -128,9 +126,6 @@ def all_hosts() -> list[Host]:
     return list(map(host_named, HOSTS))
 
 
-# Looks across all hosts.
-
-
 def project_sessions(project: Path) -> list[Path]:
     """The files of this project's sessions on any host, newest first. Never empty."""
     files = {file: host.last_written(file) for host in all_hosts() for file in host.session_files(project)}
@@ -141,28 +136,3 @@ def project_sessions(project: Path) -> list[Path]:
 
 def session_folders() -> list[Path]:
     return [folder for host in all_hosts() for folder in host.session_folders()]
-
-
-# How hosts start us, and how we ask a program a question.
-
-
-class Answer(NamedTuple):
-    output: str
-    last_words: str
-    """The end of what it complained of, or why it did not run."""
-    failed: bool
-
-
-def own_command(*arguments: str, module: str = "better_compact") -> list[str]:
-    # Without -E and -P, a file in the person's project could stand in for one of our modules.
-    return [sys.executable, "-E", "-P", "-m", module, *arguments]
-
-
-def ask(command: list[str], question: str = "", seconds: float = 60) -> Answer:
-    try:
-        done = subprocess.run(
-            command, input=question, capture_output=True, encoding="utf-8", errors="replace", timeout=seconds
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return Answer("", str(error), failed=True)
-    return Answer(done.stdout.strip(), done.stderr.strip().rpartition("\n")[2], failed=done.returncode != 0)

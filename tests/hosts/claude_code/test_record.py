@@ -12,7 +12,8 @@ from better_compact.core.refs import ref_of
 from better_compact.files.reading import read_session
 from better_compact.formats import Conversation
 from better_compact.hosts.claude_code import record, shelter
-from better_compact.hosts.claude_code.format import FORMAT, carried
+from better_compact.hosts.claude_code.format import FORMAT
+from better_compact.hosts.claude_code.own_lines import carried
 from better_compact.hosts.claude_code.record import Piece
 from better_compact.hosts.claude_code.replacement import replacement_for, unquoted
 from better_compact.hosts.claude_code.rows import entry_of_row

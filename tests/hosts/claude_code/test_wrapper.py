@@ -5,8 +5,8 @@ import re
 import pytest
 
 from better_compact.hosts.claude_code.arguments import LISTS, SWITCHES, lasting
-from better_compact.hosts.claude_code.cli import instructions_in
-from better_compact.hosts.claude_code.sessions import open_in
+from better_compact.hosts.claude_code.running import open_in
+from better_compact.hosts.claude_code.wrapper import instructions_in
 from support.claude_plugin import install, is_pruned, next_request, shell, work
 from support.model_server import Reply, in_order
 from support.sandbox import wait_until

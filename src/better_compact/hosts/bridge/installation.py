@@ -11,8 +11,9 @@ from typing import Any
 from better_compact import __version__
 from better_compact.engine.recall import TOOL_DESCRIPTION, TOOL_NAME, TOOL_PARAMETERS
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.hosts import Finding, ask, own_command
+from better_compact.hosts import Finding
 from better_compact.hosts.bridge.protocol import decode, encode
+from better_compact.hosts.programs import ask, own_command
 from better_compact.settings.jsonc import edit_file
 
 _CLIENT = Path(__file__).with_name("shim")

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from better_compact.errors import InvalidInput
-from better_compact.hosts import Finding, ask
+from better_compact.hosts import Finding
 from better_compact.hosts.claude_code import plugin_copy
 from better_compact.hosts.claude_code.plugin_copy import NAME
 from better_compact.hosts.claude_code.sessions import config_folder
+from better_compact.hosts.programs import ask
 from better_compact.settings.jsonc import read_file
 
 FROM_MARKETPLACE, _FROM_INSTALL = f"{NAME}@{NAME}", f"{NAME}@skills-dir"

@@ -6,18 +6,10 @@ from itertools import pairwise
 
 from better_compact.engine.report import Report
 from better_compact.formats import Message, Patches, without
-from better_compact.hosts.claude_code.format import (
-    BOUNDARY,
-    FORMAT,
-    MARK,
-    SUMMARY,
-    entry_beside,
-    mark_of,
-    marked,
-    silenced,
-    uuid_from,
-)
+from better_compact.hosts.claude_code.attachments import silenced
+from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.metering import corrections, reported, with_usage
+from better_compact.hosts.claude_code.own_lines import BOUNDARY, MARK, SUMMARY, entry_beside, mark_of, marked, uuid_from
 from better_compact.hosts.claude_code.tree import Tree, is_boundary, results_in
 
 _SAID = ("message", "content", "subtype", "isMeta", "toolUseResult", MARK)

@@ -8,7 +8,7 @@ from better_compact.engine.outcome import Rewrite
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.cutting import REASONS, is_exposed, size_after
 from better_compact.hosts.claude_code.events import BeforeMessage, BeforeStep, Due, Watch
-from better_compact.hosts.claude_code.rewinding import rewind_hint
+from better_compact.hosts.claude_code.undoing import rewind_hint
 from better_compact.hosts.claude_code.view import view_of_file, wait_for_results
 
 _CAUSES = {reason: cause for cause, reason in REASONS.items()}

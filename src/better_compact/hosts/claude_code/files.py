@@ -10,14 +10,13 @@ from better_compact.files.reading import Earlier, LinesFile
 from better_compact.files.source import Source, entry_of
 from better_compact.formats import Conversation, Message
 from better_compact.hosts.claude_code.compacting import behind_boundary, checkpoints_for, in_place
-from better_compact.hosts.claude_code.format import (
-    FORMAT,
-    mark_of,
-)
+from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.grafting import copied_block, lines_before, our_blocks, renamed, stand_ins
 from better_compact.hosts.claude_code.metering import cache_ttl, calibrate, input_tokens, reported
+from better_compact.hosts.claude_code.own_lines import mark_of
 from better_compact.hosts.claude_code.replacement import unquoted
-from better_compact.hosts.claude_code.sessions import LONG_WINDOW, USUAL_WINDOW, config_folder, open_in
+from better_compact.hosts.claude_code.running import open_in
+from better_compact.hosts.claude_code.sessions import LONG_WINDOW, USUAL_WINDOW, config_folder
 from better_compact.hosts.claude_code.shelter import recalled_text
 from better_compact.hosts.claude_code.stored_lists import lists_in
 from better_compact.hosts.claude_code.tree import Tree, is_boundary

@@ -17,12 +17,11 @@ from better_compact.core.unused import Sort
 from better_compact.files.reading import SessionFile
 from better_compact.formats import seconds_of
 from better_compact.hosts.claude_code import listings
+from better_compact.hosts.claude_code.attachments import SPOKEN_HOOKS
 from better_compact.hosts.claude_code.evidence import History, names_in, tokens_of, tools_in, uses_in
 from better_compact.hosts.claude_code.trimming import ALWAYS_IN_VIEW, MODELS_OWN_AGENTS, Choice, stored_choice
 
 Entry = dict[str, Any]
-_SEEN_HOOKS = ("SessionStart", "UserPromptSubmit")
-"""The plain output of any other hook is not sent."""
 
 
 def told_by(file: SessionFile, home: Path) -> Told:
@@ -116,7 +115,7 @@ class _Reader:
                 yield Source(
                     text(each.get("path")) or "an instruction file", estimate_tokens(text(each.get("content")))
                 )
-        elif kind == "hook_additional_context" or (kind == "hook_success" and payload.get("hookEvent") in _SEEN_HOOKS):
+        elif kind == "hook_additional_context" or (kind == "hook_success" and payload.get("hookEvent") in SPOKEN_HOOKS):
             tokens = estimate_tokens(said := "\n".join(strings_in(payload.get("content"))))
             yield Source(SKILLS, tokens, moved=-tokens) if listings.BROUGHT in said else Source(HOOKS, tokens)
 

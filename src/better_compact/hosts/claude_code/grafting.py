@@ -9,13 +9,8 @@ from better_compact.core.markup import NOTICE_OPENING
 from better_compact.core.text import to_bytes
 from better_compact.files.source import Source
 from better_compact.formats import Message
-from better_compact.hosts.claude_code.format import (
-    BOUNDARY,
-    is_our_recall,
-    is_rebuilt,
-    mark_of,
-    quoted_in,
-)
+from better_compact.hosts.claude_code.own_lines import BOUNDARY, is_rebuilt, mark_of
+from better_compact.hosts.claude_code.record import is_our_recall, quoted_in
 from better_compact.hosts.claude_code.sessions import holds
 from better_compact.hosts.claude_code.tree import Tree, ended_by, is_boundary, is_node
 

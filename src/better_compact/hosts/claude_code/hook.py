@@ -12,11 +12,10 @@ from better_compact.hosts.claude_code import (
     commands,
     cutting,
     due,
-    edits,
     events,
-    outside_edits,
     plugin_copy,
-    rewinding,
+    seen_files,
+    undoing,
 )
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.events import PROTOCOL, Answer
@@ -40,9 +39,9 @@ _HANDLERS: dict[type[events.Event], Callable[[HookCall, Any], Answer]] = {
     events.Archive: cutting.archive,
     events.Command: commands.run,
     events.Offer: commands.offer,
-    events.Rewind: rewinding.undo_cuts,
-    events.CheckFiles: outside_edits.check,
-    events.RefusedEdit: edits.was_read,
+    events.Rewind: undoing.undo_cuts,
+    events.CheckFiles: seen_files.news,
+    events.RefusedEdit: seen_files.was_read,
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from better_compact.errors import InvalidInput
 from better_compact.hosts import Finding, Host, LoadTrial, ProxyClient
-from better_compact.hosts.claude_code import checks, plugin_copy, sessions
+from better_compact.hosts.claude_code import checks, plugin_copy, running, sessions
 from better_compact.hosts.claude_code.checks import FROM_MARKETPLACE
 from better_compact.hosts.claude_code.plugin_copy import NAME
 from better_compact.hosts.claude_code.project import settings_for
@@ -94,7 +94,7 @@ class ClaudeCode(Host):
     def mcp_session(self, meta: Mapping[str, Any]) -> str | None:
         # A server outlives /clear and /resume, and its environment names the session that it was started in.
         started_in = os.environ.get("CLAUDE_CODE_SESSION_ID")
-        return started_in and (sessions.open_by(os.getppid()) or started_in)
+        return started_in and (running.open_by(os.getppid()) or started_in)
 
 
 def _own_threshold(model: str | None, window: int) -> int:

@@ -7,12 +7,8 @@ from better_compact.core.calibration import Calibration, Metered
 from better_compact.core.history import Kind
 from better_compact.core.prices import LONG_TTL, SHORT_TTL
 from better_compact.formats import Conversation, Message, without
-from better_compact.hosts.claude_code.format import (
-    FORMAT,
-    MARK,
-    mark_of,
-    marked,
-)
+from better_compact.hosts.claude_code.format import FORMAT
+from better_compact.hosts.claude_code.own_lines import MARK, mark_of, marked
 from better_compact.hosts.claude_code.usage import last_round
 
 _INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")

@@ -15,8 +15,9 @@ import psutil
 
 from better_compact.core.text import to_bytes
 from better_compact.errors import Warnings
-from better_compact.hosts import own_command
-from better_compact.hosts.claude_code.sessions import config_folder, pids_of, projects_folder
+from better_compact.hosts.claude_code.running import is_registered, pids_of
+from better_compact.hosts.claude_code.sessions import config_folder, projects_folder
+from better_compact.hosts.programs import own_command
 from better_compact.store.folder import FolderStore
 from better_compact.store.leases import UNSEEN, Lease, Process, end_leases, hold, holds_any
 
@@ -37,7 +38,7 @@ def calling_host() -> Running:
     """The one that started this process, whose environment has the variables of its settings too."""
     with suppress(psutil.Error):
         parent = psutil.Process().parent()
-        while parent and not (config_folder() / "sessions" / f"{parent.pid}.json").exists():
+        while parent and not is_registered(parent.pid):
             parent = parent.parent()
         if parent:
             return Running(Process.of(parent.pid), _saves_nothing(parent.cmdline(), os.environ))

@@ -9,8 +9,8 @@ from hashlib import blake2b
 from pathlib import Path
 
 from better_compact.errors import InvalidInput
-from better_compact.hosts import own_command
 from better_compact.hosts.claude_code.sessions import config_folder
+from better_compact.hosts.programs import own_command
 from better_compact.settings.jsonc import edit_file, read_file
 
 PLUGIN = Path(__file__).with_name("plugin")

@@ -14,19 +14,10 @@ from better_compact.core.markup import NOTICE_TOPIC
 from better_compact.core.tokens import block_tokens
 from better_compact.formats import Message, Patches
 from better_compact.hosts.claude_code import record, shelter
-from better_compact.hosts.claude_code.format import (
-    FORMAT,
-    attachment_type,
-    foreign_text,
-    is_our_command,
-    is_prompt,
-    marked,
-    part_of_piece,
-    quoted_in,
-    unlabelled,
-    uuid_from,
-)
-from better_compact.hosts.claude_code.record import PINNED, Piece
+from better_compact.hosts.claude_code.attachments import attachment_type
+from better_compact.hosts.claude_code.format import FORMAT, foreign_text, is_our_command, is_prompt
+from better_compact.hosts.claude_code.own_lines import marked, unlabelled, uuid_from
+from better_compact.hosts.claude_code.record import PINNED, Piece, part_of_piece, quoted_in
 from better_compact.hosts.claude_code.rows import MADE_AFRESH, Row, entry_of_row, rows_for, tokens_of
 
 ALREADY_IN_VIEW = "(Better Compact has kept this text in the conversation.)"

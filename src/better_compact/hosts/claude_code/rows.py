@@ -17,12 +17,9 @@ from better_compact.core.history import Kind
 from better_compact.core.markup import NOTICE_TOPIC
 from better_compact.formats import Message, Patches
 from better_compact.formats.blocks import blocks_of, flatten
-from better_compact.hosts.claude_code.format import (
-    FORMAT,
-    attachment_type,
-    carried,
-    foreign_text,
-)
+from better_compact.hosts.claude_code.attachments import attachment_type
+from better_compact.hosts.claude_code.format import FORMAT, foreign_text
+from better_compact.hosts.claude_code.own_lines import carried
 from better_compact.hosts.claude_code.tree import results_in
 
 _WORTH_A_REBUILD = 500

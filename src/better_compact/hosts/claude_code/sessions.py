@@ -3,10 +3,8 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from better_compact.core.text import to_bytes
 from better_compact.errors import InvalidInput
@@ -17,9 +15,6 @@ USUAL_WINDOW, LONG_WINDOW = 200_000, 1_000_000
 _LONGEST_NAME = 200
 _ROOMY_SHARE = 0.75
 """The host starts its own compaction not far above this share of the window."""
-
-_START_SLACK_SECONDS = 5
-_START_FIELD = 19
 
 
 def projects_folder() -> Path:
@@ -115,54 +110,5 @@ def _has_conversation(file: Path) -> bool:
         return False
 
 
-# Claude Code notes each running session in a registry. A kill leaves the note behind, and its pid gets reused.
-
-
 def config_folder() -> Path:
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
-
-
-def open_in(session: str, configs: Iterable[Path]) -> int | None:
-    """The pid of a process that has the session open."""
-    return next(pids_of(session, configs), None)
-
-
-def pids_of(session: str, configs: Iterable[Path]) -> Iterator[int]:
-    for path in (path for config in configs for path in config.glob("sessions/*.json")):
-        try:
-            note, written = entry_of(path.read_bytes()), path.stat().st_mtime
-        except OSError:
-            continue
-        pid = note.get("pid")
-        if note.get("sessionId") == session and type(pid) is int and _still_runs(pid, note.get("procStart"), written):
-            yield pid
-
-
-def open_by(pid: int) -> str | None:
-    """The session that this process has open now."""
-    path = config_folder() / "sessions" / f"{pid}.json"
-    try:
-        note, written = entry_of(path.read_bytes()), path.stat().st_mtime
-    except OSError:
-        return None
-    session = note.get("sessionId")
-    return session if isinstance(session, str) and _still_runs(pid, note.get("procStart"), written) else None
-
-
-def _still_runs(pid: int, start: Any, written: float) -> bool:
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return False
-        if psutil.LINUX and str(start).isdigit():
-            # Clock ticks since boot, which no change of the clock disturbs.
-            return (
-                Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[_START_FIELD] == str(start).encode()
-            )
-        return process.create_time() <= written + _START_SLACK_SECONDS
-    except (psutil.NoSuchProcess, FileNotFoundError, ValueError, OverflowError):
-        return False
-    except (psutil.AccessDenied, PermissionError):
-        return True

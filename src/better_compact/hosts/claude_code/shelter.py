@@ -14,17 +14,9 @@ from better_compact.core.text import to_bytes
 from better_compact.formats import Message
 from better_compact.formats.blocks import flatten
 from better_compact.hosts.claude_code import record
-from better_compact.hosts.claude_code.format import (
-    FORMAT,
-    NOTICE,
-    foreign_text,
-    is_our_recall,
-    is_rebuilt,
-    mark_of,
-    quoted_in,
-    unlabelled,
-)
-from better_compact.hosts.claude_code.record import RECALL_ID, RECALL_TOOL, Piece
+from better_compact.hosts.claude_code.format import FORMAT, foreign_text
+from better_compact.hosts.claude_code.own_lines import NOTICE, is_rebuilt, mark_of, unlabelled
+from better_compact.hosts.claude_code.record import RECALL_ID, RECALL_TOOL, Piece, is_our_recall, quoted_in
 from better_compact.hosts.claude_code.rows import Row, content_of, entry_of_row, row_of
 
 SUMMARY = (

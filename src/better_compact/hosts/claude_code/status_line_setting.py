@@ -4,8 +4,8 @@ import shlex
 from typing import Any
 
 from better_compact.errors import InvalidInput
-from better_compact.hosts import own_command
 from better_compact.hosts.claude_code.sessions import config_folder
+from better_compact.hosts.programs import own_command
 from better_compact.settings.jsonc import edit_file, read_file, remove_key, set_value
 
 _STATUS_LINE, _REFRESH = "statusLine", "refreshInterval"

@@ -160,10 +160,8 @@ def _path(parents: dict[int, int | None], head: int | None, tail: int | None) ->
     return []
 
 
-# Parallel calls and their results sit off the chain of parents. The host sends each reply whole, then its results.
-
-
 def with_whole_replies(entries: Sequence[Message], chain: list[int], beside: Iterable[int]) -> list[int]:
+    """Parallel calls and their results sit off the chain of parents. The host sends each reply, then its results."""
     siblings, answers = defaultdict[object, list[int]](list), dict[str, int]()
     for at in beside:
         if entries[at]["type"] == "assistant" and (reply := entries[at]["message"].get("id")):

@@ -1,13 +1,22 @@
-"""Finds the conversation as it would stand without the last cut. The file keeps all the lines that a cut replaced."""
+"""Takes cuts back: the last for `undo`, or all for /rewind, which after a restart stops at the last compaction.
+
+The file keeps all the lines that a cut replaced.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from better_compact.core.history import History, Kind
 from better_compact.core.markup import NOTICE_TOPIC
 from better_compact.core.refs import WHOLE_REF
 from better_compact.errors import InvalidInput
+from better_compact.files.restoring import restore_file
+from better_compact.files.source import Source
 from better_compact.formats import Conversation, Message
+from better_compact.hosts.claude_code.call import HookCall
+from better_compact.hosts.claude_code.events import Rewind, Verdict
+from better_compact.hosts.claude_code.files import ClaudeCodeFile
 from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.grafting import our_blocks
 from better_compact.hosts.claude_code.metering import calibrate
@@ -19,6 +28,7 @@ _OUT_OF_REACH = (
     "The last cut was made in place on the closed file, or the file no longer has what came before it. Nothing was "
     "changed. To undo every cut, quit and run `better-compact restore` with this session's id."
 )
+_HINT = "/rewind stops at the last cut. /better-compact:rewind lists the earlier prompts too."
 
 
 def without_last_cut(view: View | None) -> View:
@@ -84,3 +94,19 @@ def _with_rows(lines: list[Message], view: View) -> tuple[list[Message], frozens
 
 def _said(line: Message) -> list[str]:
     return [part.content for part in FORMAT.parts(line)]
+
+
+class _FileOfThisProcess(ClaudeCodeFile):
+    def ensure_closed(self) -> None:
+        """The process that has the session open is idle, has asked for the change, and loads the file next."""
+
+
+def rewind_hint(call: HookCall) -> str:
+    return _HINT if call.file and call.file.holds_our_cuts else ""
+
+
+def undo_cuts(call: HookCall, event: Rewind) -> Verdict:
+    """Says whether the file has changed."""
+    path = Path(event.file)
+    has_cuts = bool(rewind_hint(call))
+    return {"isSo": has_cuts and restore_file(call.store, path, lambda path: _FileOfThisProcess(Source.read(path)))}

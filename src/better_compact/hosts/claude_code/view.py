@@ -10,9 +10,10 @@ from better_compact.core.calibration import Calibration
 from better_compact.core.text import to_bytes
 from better_compact.files.source import Source
 from better_compact.formats import Conversation, Message
+from better_compact.hosts.claude_code.attachments import attachment_type
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.files import ClaudeCodeFile
-from better_compact.hosts.claude_code.format import FORMAT, attachment_type, is_prompt
+from better_compact.hosts.claude_code.format import FORMAT, is_prompt
 from better_compact.hosts.claude_code.metering import calibrate
 from better_compact.hosts.claude_code.replacement import unquoted
 from better_compact.hosts.claude_code.rows import MODES, Row, entry_of_row

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from better_compact.errors import InvalidInput
-from better_compact.hosts import Finding, Host, LoadTrial, ProxyClient, ask, own_command
+from better_compact.hosts import Finding, Host, LoadTrial, ProxyClient
 from better_compact.hosts.codex.config import NAME, entry_in, with_entry, without_entry
 from better_compact.hosts.codex.format import RECALL_HINT
 from better_compact.hosts.codex.sessions import ID, codex_home, id_of, rollout_folders, rollouts_of, session_files
+from better_compact.hosts.programs import ask, own_command
 from better_compact.settings.jsonc import edit_file
 from better_compact.store.leases import Lease, Process
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from better_compact.errors import BetterCompactError, InvalidInput
-from better_compact.hosts import ask, own_command
 from better_compact.hosts.codex.host import SUMMARIZES_AT, WINDOW
 from better_compact.hosts.codex.sessions import codex_home
+from better_compact.hosts.programs import ask, own_command
 
 _SYSTEM_CONFIG = Path("/etc/codex/config.toml")
 _API, _CHATGPT = "https://api.openai.com/v1", "https://chatgpt.com/backend-api/codex"

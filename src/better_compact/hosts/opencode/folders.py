@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from better_compact.errors import InvalidInput
-from better_compact.hosts import ask
+from better_compact.hosts.programs import ask
 from better_compact.settings import SettingsSource
 from better_compact.settings.files import opencode_files
 from better_compact.settings.jsonc import read_file
