@@ -76,11 +76,17 @@ _RAN_BY_THE_PERSON = "The following tool was executed by the user"
 _ADDED_TO_PROMPTS = ("system-reminder", "system_reminder", "environment_details", "ide_selection", "bash-stdout")
 
 _ASKS_A_PERSON = regex(
-    r"(?:ask|request|prompt|get|consult|contact|waitfor)(?:the|a)?(?:user|human)(?:input|question|feedback|response)?s?"
+    r"(?:ask|prompt)(?:the|a)?(?:user|human)(?:input|question|feedback|response)?s?"
+    r"|(?:request|get|waitfor)(?:the|a)?(?:user|human)input"
     r"|askfollowupquestion|human(?:input|question|intheloop|assistance|approval)?"
 )
+_MAY_REACH_A_PERSON = regex(
+    r"(?:request|get|waitfor)(?:the|a)?(?:user|human)(?:question|feedback|response|approval)s?"
+    r"|(?:consult|contact|waitfor|\w+with)(?:the|a)?(?:user|human)|(?:request|get)(?:the|a)?human"
+)
+"""`get_user_feedback` may as well read a shop's reviews, and `get_user` only ever reads a record."""
 _MAY_ASK_A_PERSON = regex(
-    r"ask|(?:ask)?(?:followup|clarifying)?questions?|(?:ask)?(?:for)?clarif\w+|elicit\w*"
+    r"ask\w*|(?:followup|clarifying)?questions?|(?:for)?clarif\w+|elicit\w*"
     r"|(?:user|human)(?:input|feedback|question|response|intheloop|assistance|approval)"
 )
 CLAUDE_CODE_REFUSAL = regex(
@@ -203,8 +209,9 @@ def injected_in(call: Part, result: Part) -> tuple[str, ...]:
     """The pieces of a result that are, or read like, the person's words or a folder's rules."""
     text = result.text
     # An MCP server's `ask` asks some other program.
-    may_be_answer = not result.failed and "__" not in call.name and _MAY_ASK_A_PERSON.fullmatch(plain_name(call.name))
-    if may_be_answer or reads_as_refusal(result):
+    name = plain_name(call.name)
+    may_ask = _MAY_REACH_A_PERSON.fullmatch(name) or ("__" not in call.name and _MAY_ASK_A_PERSON.fullmatch(name))
+    if (may_ask and not result.failed) or reads_as_refusal(result):
         return (text,) if text.strip() else ()
     rest = text.replace(result.typed, "") if result.typed else text
     return (*filter(None, [result.typed]), *_last_additions(rest))
