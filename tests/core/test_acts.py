@@ -284,3 +284,13 @@ def test_an_edit_whose_answer_we_cannot_read_is_not_said_to_have_been_made(tmp_p
 def test_a_record_does_not_repeat_that_the_shell_is_in_the_projects_folder(tmp_path):
     calls = shell("cd /elsewhere && ./make", f"Shell cwd was reset to {tmp_path}"), shell("./send", "Sent.")
     assert "folder last set" not in view_after(tmp_path / "store", TASK, *calls, workspace=tmp_path)
+
+
+@both_ways
+def test_an_act_that_measured_something_outlasts_its_measurement(tmp_path, rewritten):
+    table = "\n".join(f"parcel {n} | {n}.25 | 12.50" for n in range(30))
+    calls = Call("issue_refund", {"order": "A-1"}, "Paid 12.50"), shell("./ship '<output>'\n./tell", table)
+    agent = after_cuts(tmp_path, [TASK, *calls], rewritten=rewritten)
+    extend(agent, [Step(text="Done."), Prompt("Go on.")])
+    text = cut_again(agent, rewritten=rewritten)
+    assert 'Called issue_refund `order="A-1"`' in text and "Ran <call>./ship '<output>'\n./tell</call>" in text

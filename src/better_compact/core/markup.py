@@ -352,6 +352,14 @@ def quotes_in(text: str) -> Iterator[Quote]:
             yield Quote(tag, attributes, text[opening.end() : at])
 
 
+def before_output(line: str) -> str:
+    """A record's line up to its first quote of output."""
+    at = 0
+    while (opening := _TAG.search(line, at)) and opening[1] != OUTPUT:
+        at = line.find(f"</{opening[1]}>", opening.end()) + 1 or len(line)
+    return line[: opening.start()] if opening else line
+
+
 def note_in(notice: str) -> str:
     """The hand-over note, as it was written. Empty if there is none."""
     for tag, attributes, text in quotes_in(notice):

@@ -122,8 +122,14 @@ def lines_of_record(record: str, *, keeps_evidence: bool) -> Iterator[Line]:
         is_act = text.startswith((_RAN, _CALLED))
         is_command = text.startswith((_RAN, _MEASURED, "`", f"<{markup.CALL}"))
         lifetime = LONG if is_command and not is_act else LASTING
-        if text.startswith(_MEASURED):
-            lifetime = TURN if keeps_evidence else 0
+        if text.startswith(_MEASURED) and keeps_evidence:
+            lifetime = TURN
+        elif text.startswith(_MEASURED):
+            # The measurement is over, but its call may have been an act, and this line is all that is left of it.
+            call = markup.before_output(text).removeprefix(_MEASURED).removesuffix(": ")
+            is_act, is_command = True, call.startswith(("`", f"<{markup.CALL}"))
+            text = f"{_RAN if is_command else _CALLED}{call} {text.rpartition(' ')[2]}"
+            lifetime = LASTING
         yield line(text, lifetime, is_act=is_act)._replace(folder=folder if is_command else None)
 
 
