@@ -72,7 +72,7 @@ def test_subscriber_is_replayed_with_the_lower_weight(tmp_path, log_in):
     assert subscriber["totals"]["auto"]["compactions"] < by_the_token["totals"]["auto"]["compactions"]
     assert subscriber["totals"]["auto"]["bill_over_paid"] > by_the_token["totals"]["auto"]["bill_over_paid"]
     best, worst = subscriber["by_session"][0]["quota_change"]["auto"]
-    assert best < worst
+    assert best < worst and subscriber["fixed_part"]["saved"] is None
     assert facts(path, "--no-subscription") == by_the_token
 
 

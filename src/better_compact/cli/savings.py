@@ -80,7 +80,7 @@ def savings(
     total = Total(sorted(savings.rows, key=lambda row: -row.dollars))
     fixed = fixed_part_of(catalog, [row.paid for row in total.rows])
     if as_json:
-        click.echo(json.dumps(_facts(total) | {"fixed_part": _fixed_facts(fixed)}, indent=2))
+        click.echo(json.dumps(_facts(total) | {"fixed_part": _fixed_facts(fixed, total)}, indent=2))
         return
     if since and not total.rows:
         raise InvalidInput(
@@ -228,12 +228,12 @@ def _facts(total: Total) -> dict[str, Any]:
     }
 
 
-def _fixed_facts(fixed: FixedPart) -> dict[str, Any]:
+def _fixed_facts(fixed: FixedPart, total: Total) -> dict[str, Any]:
     return {
         "dollars": fixed.dollars,
         "sources": [line._asdict() for line in fixed.by_source()],
         "unused": [line._asdict() for line in fixed.unused()],
-        "saved": fixed.saved,
+        "saved": None if any(total.by_payer()) else fixed.saved,
         "tokens_saved": fixed.unsent,
     }
 

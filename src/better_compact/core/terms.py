@@ -21,6 +21,7 @@ for from had has have he her here him his how i if in into is it its just me my 
 so some such t than that the their them then there these they this those to too us very was we were what when where
 which while who whom whose why will with would you your continue ok okay please thanks yes"""
 STOP_WORDS = frozenset(_COMMON.split())
+"""The one list of words that tell nothing. It leaves in "up", "down", "off" and "once", which mean much in code."""
 
 _APART = string.punctuation.encode() + bytes([*range(32), 127])
 _TO_SPACES = bytes.maketrans(_APART, b" " * len(_APART))
