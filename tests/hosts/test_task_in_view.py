@@ -42,5 +42,8 @@ def test_claude_code_which_also_names_a_picture_that_it_cannot_carry(claude_code
     host.prompt("Implement SPEC.md.", resume=True)
     assert_in_view_after_cuts(server, task)
     ref = re.search(r"an attachment of the user's.*\n\[image/png (bc:\d+)\]", server.agent_requests[-1].text)[1]
+    host.prompt(f"/better-compact:pin {ref}", resume=True)
+    host.prompt("Does it match?", resume=True)
+    assert f"The user pinned {ref}. Recall it before you go on" in server.agent_requests[-1].text
     sandbox.ours("recall", ref, "--output", str(picture := sandbox.project / "back.png"))
     assert picture.read_bytes() == base64.b64decode(PICTURE)
