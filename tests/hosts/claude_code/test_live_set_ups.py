@@ -57,12 +57,13 @@ def test_under_an_organizations_guard_nothing_is_ordered_and_the_person_is_told(
     assert len(server.requests) == requests and len(host.session_files()) == 1
 
 
+def allowing(agent):
+    return lambda request: Reply("<severity>1</severity>") if "<transcript>" in request.text else agent(request)
+
+
 def risky_call(running, server):
     """Returns what the classifier was shown as the user's, apart from the summary, and all that it was shown."""
-    agent = in_order(Reply(calls=[shell(RISKY)]))
-    server.script = lambda request: (
-        Reply("<severity>1</severity>") if "<transcript>" in request.text else agent(request)
-    )
+    server.script = allowing(in_order(Reply(calls=[shell(RISKY)])))
     running.say("Go on.")
     *_, asked = (request for request in server.requests if "<transcript>" in request.text)
     shown = "\n".join(asked.user_texts).rpartition("<transcript>")[2].partition("</transcript>")[0]
@@ -141,10 +142,7 @@ def test_a_switch_to_auto_mode_during_a_reply_shows_the_classifier_no_output(
         wait_until(lambda: running.mode == "auto")
         return Reply(calls=[shell(RISKY)])
 
-    agent = in_order(switch, Reply(calls=[shell(RISKY)]))
-    server.script = lambda request: (
-        Reply("<severity>1</severity>") if "<transcript>" in request.text else agent(request)
-    )
+    server.script = allowing(in_order(switch, Reply(calls=[shell(RISKY)])))
     last = running.say("Go on.")
 
     first, second = (result.text for result in last.results[-2:])
@@ -153,6 +151,24 @@ def test_a_switch_to_auto_mode_during_a_reply_shows_the_classifier_no_output(
     asked = [request.text for request in server.requests if "<transcript>" in request.text]
     assert len(asked) == can_compact and not any("checksum" in text.rpartition("<transcript>")[2] for text in asked)
     assert not asides(server) and not server.refusals
+
+
+def test_the_classifier_of_plan_mode_gets_no_output_either(claude_code, server, sandbox):
+    allowed = {"permissions": {"allow": ["Read", "Bash(cat:*)", "Bash(grep:*)"]}}
+    host = install(claude_code, ONLY_WHEN_ASKED, model="claude-opus-5-6", settings=allowed)
+    sandbox.env["CLAUDE_CODE_AUTO_MODE_SERVER"] = "0"
+    for sent_back in (1, 0):
+        running, _ = Running(host, "--permission-mode", "plan"), then(host, [], 40_000)
+        running.say("Read all the parts.")
+        running.say("/compact")
+        server.script = allowing(in_order(*(Reply(calls=[shell("python3 -c 'print(1)'")]) for _ in range(2))))
+        last = running.say("Go on.")
+        running.close()
+        assert last.text.count("Make the same call again") == sent_back and last.results[-1].text == "1"
+    asked = [
+        request.text.rpartition("<transcript>")[2] for request in server.requests if "<transcript>" in request.text
+    ]
+    assert len(asked) == 3 and all("Read all the parts." in text and "checksum" not in text for text in asked)
 
 
 def test_after_a_cut_claude_4_may_edit_just_the_files_that_it_could_before(claude_code, server, sandbox):

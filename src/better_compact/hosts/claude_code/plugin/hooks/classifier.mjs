@@ -2,6 +2,7 @@
 // The person can switch while a reply is on its way, and the record can be rewritten only before the next request.
 
 import { isGuarded } from "./guard.mjs";
+import { noteClassifier } from "./permissions.mjs";
 import { LONGEST_HOLD_MS, python } from "./python.mjs";
 import { loopOf } from "./state.mjs";
 
@@ -27,6 +28,7 @@ async function isExposed($, agentId) {
 
 export function registerClassifier(on) {
   on("tool.judge", async ($, e, next) => {
+    await noteClassifier($);
     // A compaction starts a new loop, so the answer holds for as long as this one does.
     const loop = loopOf(e.agentId);
     if (!(await (loop.isExposed ??= isExposed($, e.agentId)))) return next(e);

@@ -109,6 +109,7 @@ async function compact($, e, next) {
   await restoreThreshold($, agentId);
   const isIdle = !agentId && !main.isRunning;
   const fields = { trigger: ours ?? trigger, agentId, instructions, isIdle, rows: e.messages.map(slim) };
+  if (ours === "mode") fields.isClassified = true;
   if (!agentId) Object.assign(main, { isSettled: true, quiet: undefined });
   loops.set(agentId, { steps: 0, wasCompacted: true });
   try {

@@ -6,11 +6,26 @@ const OWN_TOOLS = /^mcp__plugin_better-compact_archive__(recall|search)$/;
 const modes = new Map();
 let modeBeforePlan;
 
-// Whether auto mode's classifier reads this agent's conversation. It goes on doing so in a plan mode that follows.
-export async function isClassified($, agentId) {
+async function modeOf($) {
   const { value: mode = modes.get(undefined) } = await $.state.get({ plugin: "engine", key: "mode" });
+  return mode;
+}
+
+async function planKey($) {
+  return `classifies plans of ${await $.session.model()}`;
+}
+
+// Whether auto mode's classifier reads this agent's conversation.
+export async function isClassified($, agentId) {
+  const mode = await modeOf($);
   if (mode !== "plan") modeBeforePlan = mode;
-  return modeBeforePlan === "auto" || (agentId !== undefined && modes.get(agentId) === "auto");
+  if (modeBeforePlan === "auto" || (agentId !== undefined && modes.get(agentId) === "auto")) return true;
+  return mode === "plan" && (await $.store.get(await planKey($))) === true;
+}
+
+// It serves plan mode too, wherever auto mode is on offer. Only its being asked there tells us that.
+export async function noteClassifier($) {
+  if ((await modeOf($)) === "plan" && !(await isClassified($))) await $.store.set(await planKey($), true);
 }
 
 export function noteMode({ agent_id, permission_mode }) {
