@@ -8,6 +8,7 @@ from better_compact import InvalidInput, SummaryReply
 from better_compact.core.host_state import HostState
 from better_compact.core.ledger import Balance
 from better_compact.core.options import Options
+from better_compact.core.refs import WHOLE_REF
 from better_compact.engine.session import Session
 from better_compact.formats import apply_patches, format_named
 from better_compact.hosts.commands import COMMANDS, Commands
@@ -249,6 +250,16 @@ def test_search_reaches_this_sessions_archive_alone(tmp_path):
     assert "./job 3" in hits and "job 3 wrote" in person.types("search", ref)
     person.agent.history = []
     assert ref not in person.types("search", "job 3 wrote batch", session="other")
+
+
+def test_search_tells_a_person_how_to_turn_the_page(tmp_path):
+    person = Person(tmp_path)
+    person.agent.play([*START, *chores(4, start=20, lines=200), Pause(400)])
+
+    first, second = (person.types("search", f"wrote batch{more}") for more in ("", " --page 2"))
+
+    assert first.endswith("add --page 2.") and "--page" not in second
+    assert set(WHOLE_REF.findall(second)) - set(WHOLE_REF.findall(first))
 
 
 def test_every_command_answers_before_the_first_request_and_is_in_the_help(tmp_path):

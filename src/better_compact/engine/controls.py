@@ -1,5 +1,6 @@
 """What the person can change in one session."""
 
+import re
 from collections.abc import Sequence
 
 from better_compact.core.refs import WHOLE_REF
@@ -10,6 +11,8 @@ from better_compact.engine.recall import answer_tool_call
 from better_compact.engine.workspace import Folder
 from better_compact.formats import Conversation
 from better_compact.store import SessionRecord, Store
+
+_PAGE = re.compile(r"(.*\S)\s+--page[ =]([0-9]{1,6})", re.DOTALL)
 
 
 class Controls:
@@ -34,10 +37,12 @@ class Controls:
         self._plans.update(lambda record: record._replace(quiet_turns=turns))
 
     def search(self, text: str) -> str:
-        """What the agent's own recall tool would answer."""
-        return answer_tool_call(
-            self._store, {"ref" if WHOLE_REF.fullmatch(text) else "query": text}, session=self._plans.record.id
-        )[0]
+        """What the agent's own recall tool would answer. `text` may end in `--page N`."""
+        text, page = found.groups() if (found := _PAGE.fullmatch(text)) else (text, "1")
+        arguments = {"ref" if WHOLE_REF.fullmatch(text) else "query": text, "page": page}
+        answer = answer_tool_call(self._store, arguments, session=self._plans.record.id)[0]
+        has_more = f" page {int(page) + 1}" in answer.rpartition("\n")[2]
+        return f"{answer}\nFor that, add --page {int(page) + 1}." if has_more else answer
 
     def queue_cut(self) -> None:
         """Cut before the next request."""

@@ -62,6 +62,15 @@ def test_when_a_compaction_is_started_unasked(ask, throwaway_home, method, left,
     assert not list(throwaway_home.glob(".better-compact/transcripts/*"))
 
 
+def test_a_pause_holds_for_the_sessions_subagents(ask, tmp_path):
+    (main,) = tmp_path.glob("*.jsonl")
+    (folder := main.with_suffix("") / "subagents").mkdir(parents=True)
+    (folder / "agent-a1.jsonl").write_bytes(main.read_bytes())
+    for command, compaction in (("pause", None), ("resume", "trigger")):
+        ask("command", 1, name=command)
+        assert ask("step", 1, agentId="a1", threshold=90_000).get("compact") == compaction
+
+
 def test_a_step_waits_for_results_that_the_host_has_yet_to_write(ask, tmp_path, monkeypatch):
     recorder = recorded("a", "b")
     recorder.reply("Once more", run_call("large", 5_000))
@@ -81,6 +90,11 @@ def test_a_cache_of_an_hour_outlasts_a_slow_step_and_is_not_said_to_be_assumed(a
 
     assert ask("step", 3_000, pauseMs=301_000).get("compact") != "cold"
     assert ask("step", 3_000, pauseMs=3_601_000)["compact"] == "cold"
+    assert "cache lifetime" not in ask("command", 3_000, name="status")["text"]
+
+    boundary = {"type": "system", "subtype": "compact_boundary", "uuid": "boundary"}
+    summary = {"type": "user", "uuid": "summary", "parentUuid": "boundary", "message": {"content": "So far."}}
+    path.write_text(f"{path.read_text()}{json.dumps(boundary)}\n{json.dumps(summary)}\n")
     assert "cache lifetime" not in ask("command", 3_000, name="status")["text"]
 
 

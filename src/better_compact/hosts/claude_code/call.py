@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from better_compact.core.calibration import Calibration
 from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostState
 from better_compact.core.options import Options
@@ -45,7 +47,14 @@ class HookCall:
     @property
     def options(self) -> Options:
         instructions = self.event.instructions if isinstance(self.event, Compact) else ""
-        return replace(self.source.load().settings.options, instructions=instructions)
+        options = replace(self.source.load().settings.options, instructions=instructions)
+        return replace(options, automatic=False) if self.event.agent_id and self._is_session_paused else options
+
+    @cached_property
+    def _is_session_paused(self) -> bool:
+        """The person pauses the main conversation, and means its subagents too."""
+        main = HookCall(structs.replace(self.event, agent_id=None), self.store)
+        return bool((record := self.store.sessions.get(main.session)) and record.is_paused)
 
     @property
     def session(self) -> str:
@@ -120,7 +129,7 @@ class HookCall:
             threshold=event.threshold,
             tokens=event.tokens or 0,
             calibration=view.calibration if view else Calibration(hidden=self.fixed_tokens),
-            cache_ttl=cache_ttl(file.messages) if file else None,
+            cache_ttl=file.last_cache_ttl if file else None,
             why_no_note="" if self._can_repeat else _NO_REQUEST,
             subscription=event.is_subscription,
             recall_hint=RECALL_HINT,

@@ -213,7 +213,9 @@ def uses_in(entry: dict[str, Any]) -> list[tuple[Sort, str]]:
 
 
 def _uses(role: str, message: _Message) -> list[tuple[Sort, str]]:
-    """The model writes these, so what is no name is left out."""
+    """The model writes these, so what is no name is left out. A call that a compaction has made up is no use."""
+    if message.model == "<synthetic>":
+        return []
     named = ((sort, name) for sort, name in _named(role, message) if isinstance(name, str))
     return [(sort, name.removeprefix("/")) for sort, name in named if _NAME.fullmatch(name)]
 

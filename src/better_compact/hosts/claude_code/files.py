@@ -98,8 +98,13 @@ class ClaudeCodeFile(LinesFile):
         return LONG_WINDOW if is_long else USUAL_WINDOW
 
     @property
+    def last_cache_ttl(self) -> float | None:
+        """Just after a compaction, only the lines before it have any usage."""
+        return cache_ttl(self.messages) or cache_ttl([self.source.entries[at] for at in self.tree.nodes])
+
+    @property
     def cache_ttl(self) -> float | None:
-        return cache_ttl(self.messages) or super().cache_ttl
+        return self.last_cache_ttl or super().cache_ttl
 
     def calibration(self, conversation: Conversation) -> Calibration:
         calibration = calibrate(conversation, self.preserved)
