@@ -232,7 +232,8 @@ def test_opencode_plugin(sandbox, snapshot):
 
     def stamp(reply, request):
         times = {"created": started[-1], "completed": int(time.time() * 1000)}
-        return reply | {"info": reply["info"] | {"time": times, "tokens": {"input": request.tokens + 3_000}}}
+        tokens = {"input": 3_000, "cache": {"read": request.tokens}}
+        return reply | {"info": reply["info"] | {"time": times, "tokens": tokens}}
 
     snapshot(outline(play(OpenCodeDialect(), send, stamp)))
 
