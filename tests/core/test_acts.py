@@ -62,6 +62,10 @@ def test_an_act_outlasts_the_other_lines_of_its_record(tmp_path, rewritten):
         *(("mcp__http__fetch", {"url": "https://x", "method": each}, each == "post") for each in ("post", "GET")),
         *((f"mcp__asana__{each}", {"title": "Ship"}, True) for each in ("task_create", "todo", "task")),
         *((each, {}, False) for each in ("WebFetch", "mcp__linear__list_issues", "github_get_pr_diff", "getUser")),
+        *(("Bash", {"command": each}, True) for each in ("npm run test:deploy", "curl https://x/hooks/deploy?key=1")),
+        *(("Bash", {"command": each}, False) for each in ("npm run test:unit", "cargo build --release")),
+        *(("read_query", {"sql": f"{each} FROM users"}, each == "DELETE") for each in ("DELETE", "SELECT *")),
+        ("mcp__docs__find_replace", {}, True),
     ],
 )
 def test_only_a_call_that_is_known_to_be_harmless_is_no_act(name, arguments, is_act):

@@ -114,7 +114,7 @@ def _described(action: Action, call: Part, result: Part | None) -> Action:
             failed=action.failed or has_failed,
         )
     is_unknown = action.verb in (Verb.OTHER, Verb.RUN) or (action.verb is Verb.DELEGATE and "__" in call.name)
-    is_act = is_unknown and not tool_only_looks(call.name, arguments.get("method"))
+    is_act = is_unknown and not tool_only_looks(call.name, arguments)
     # All that a host says of a subagent that it has started is how to wait for it.
     only_instructs = process is not None and not is_act
     report = without_usage(output) if action.verb is Verb.DELEGATE else None
