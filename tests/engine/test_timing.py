@@ -196,3 +196,14 @@ def test_the_window_comes_from_the_model_table_or_is_asked_for(tmp_path):
     assert Compactor("gpt-4o", home=tmp_path).prepare(hello).report.window == 128_000
     with pytest.raises(InvalidInput, match="'my-own-model' is not known"):
         Compactor("my-own-model", home=tmp_path).prepare(hello)
+
+
+def test_reading_the_work_for_a_note_is_no_reason_to_wait(tmp_path):
+    """With results this large, reading them is nearly all that a note costs."""
+
+    def first_cut(lines, **note):
+        agent = Agent(tmp_path / f"{lines}-{len(note)}", window=1_000_000, **note)
+        agent.play([START[0], *chores(9, lines=lines)])
+        return cuts_of(agent)[0]
+
+    assert first_cut(3_000, handover=lambda _: "A note.") == first_cut(3_000)

@@ -192,8 +192,9 @@ def _frees_enough(situation: Situation, reason: Reason, freed: int) -> bool:
     patience = _OVERDUE if situation.is_inside_a_turn else 1
     spent = carried.cost(freed, prices) / patience
     price = max(after - carried.fixed, 0) * (prices.at(after).write - prices.at(after).read)
+    price += _price_of_a_note(situation, after)
     # The ledger is read only once the rest is paid for.
-    return spent >= price and spent >= price + _price_of_a_note(situation) + _price_of_refetching(situation, after)
+    return spent >= price and spent >= price + _price_of_refetching(situation, after)
 
 
 def _price_of_refetching(situation: Situation, after: int) -> float:
@@ -201,14 +202,13 @@ def _price_of_refetching(situation: Situation, after: int) -> float:
     return expected.requests * after * tier.read + expected.tokens * tier.write
 
 
-def _price_of_a_note(situation: Situation) -> float:
-    policy, tokens = situation.policy, situation.tokens or 0
+def _price_of_a_note(situation: Situation, after: int) -> float:
+    """Its request reads the Work too. But one note does that whenever the cut comes, so that is no reason to wait."""
+    policy = situation.policy
     if policy.host.why_no_note or not (policy.host.has_cache and policy.options.handover):
         return 0
-    tier = situation.weighted_prices.at(tokens)
-    return (
-        tokens * tier.read + handover.REQUEST_TOKENS * tier.write + handover.USUAL_TOKENS * (tier.output + tier.write)
-    )
+    tier = situation.weighted_prices.at(situation.tokens or 0)
+    return after * tier.read + handover.REQUEST_TOKENS * tier.write + handover.USUAL_TOKENS * (tier.output + tier.write)
 
 
 def _least_gain(policy: Policy, reason: Reason, tokens: int, freed: int | None = None) -> float:
