@@ -21,6 +21,7 @@ from better_compact.engine.workspace import folder_at
 from better_compact.langchain import BetterCompactMiddleware
 from better_compact.openai_agents import BetterCompactRunner
 from better_compact.pydantic_ai import BetterCompactCapability
+from support import frameworks
 from support.frameworks import AGENTS_MODELS, LANGCHAIN_MODELS, pydantic_model
 from support.model_server import NOTE, Hang, Reply, ToolCall, Usage
 from support.repeats import FAILURES, assert_handed_over
@@ -279,3 +280,12 @@ def test_keep_the_workspace_and_the_read_weight_reach_the_cut(program, server, t
     options = given[0].policy.options
     assert (options.keep, options.cache_read_weight) == (("rules/*",), 0.025)
     assert given[0].workspace == folder_at(tmp_path, is_confined=True)
+
+
+@pytest.mark.parametrize("framework", ["langchain", "pydantic_ai"])
+def test_claude_under_another_name_is_refused_once_and_the_run_goes_on(program, server, monkeypatch, framework):
+    monkeypatch.setattr(frameworks, "CLAUDE", "our-gateways-best")
+
+    program.run(framework, "anthropic")
+
+    assert len(program.ran) == JOBS and len(server.refusals) == 1

@@ -12,9 +12,10 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 agents.set_tracing_disabled(True)
 
+CLAUDE = "claude-opus-5-5"
 AGENTS_MODELS = {"responses": agents.OpenAIResponsesModel, "chat": agents.OpenAIChatCompletionsModel}
 LANGCHAIN_MODELS = {
-    "anthropic": lambda url, **more: ChatAnthropic(model="claude-opus-5-5", base_url=url, max_tokens=999, **more),
+    "anthropic": lambda url, **more: ChatAnthropic(model=CLAUDE, base_url=url, max_tokens=999, **more),
     "chat": lambda url, **more: ChatOpenAI(model="scripted", base_url=f"{url}/v1", use_responses_api=False, **more),
     "responses": lambda url, **more: ChatOpenAI(model="scripted", base_url=f"{url}/v1", use_responses_api=True, **more),
 }
@@ -24,6 +25,6 @@ def pydantic_model(api, url):
     if api == "anthropic":
         client = AsyncAnthropic(base_url=url, api_key="dummy", max_retries=0)
         provider = AnthropicProvider(anthropic_client=client)
-        return AnthropicModel("claude-opus-5-5", provider=provider, settings={"max_tokens": 999})
+        return AnthropicModel(CLAUDE, provider=provider, settings={"max_tokens": 999})
     provider = OpenAIProvider(openai_client=AsyncOpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0))
     return (OpenAIChatModel if api == "chat" else OpenAIResponsesModel)("gpt-5.5", provider=provider)

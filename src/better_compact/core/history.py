@@ -104,6 +104,8 @@ class Part(Struct, frozen=True, eq=False, dict=True):
     """Pieces of a prompt that read like a host's. They leave only when the window leaves no other way."""
     remark: str = ""
     """What the agent says to the person in it, where a provider sends that as reasoning."""
+    signature: str = ""
+    """The provider's, on reasoning. Claude's names the model, whatever a gateway calls that."""
     stable_text: str | None = None
     """What plans are matched by, where a host gives the same message with more text at some times than at others."""
 

@@ -10,7 +10,9 @@ from better_compact.core.plan import Plan
 from better_compact.core.policy import Policy, Reason
 from better_compact.core.prices import SHORT_TTL, Prices
 from better_compact.core.refs import ref_of
-from better_compact.formats.models import list_prices, usual_cache_ttl
+from better_compact.core.rules import Rule
+from better_compact.formats.authorship import signer_of
+from better_compact.formats.models import family_of, list_prices, rules_of, usual_cache_ttl
 from better_compact.store import LastRequest
 
 
@@ -84,7 +86,19 @@ class PromptCache:
         differ = plan and 0 < count <= len(instructions) and summed_up(instructions[:count]) != (count, digest)
         if plan_was_lost or differ:
             return Reason.HISTORY_CHANGE
-        return Reason.MODEL_CHANGE if plan and not plan.voids_reasoning and self.is_for_another_model else None
+        if plan is None or plan.voids_reasoning:
+            return None
+        if self.is_for_another_model:
+            return Reason.MODEL_CHANGE
+        return Reason.HISTORY_CHANGE if Rule.REASONING_BINDS_PREFIX in policy.host.learned_rules else None
+
+
+def rules_of_the_signer(history: History, model: str | None) -> Rule:
+    """Behind a gateway's name for it, only its signatures show that a model is Claude."""
+    if family_of(model):
+        return Rule.NONE
+    signatures = (history.items[at].part.signature for at in reversed(history.thoughts))
+    return rules_of(signer_of(next(signatures, "")))
 
 
 def instructions_in(history: History, policy: Policy) -> list[str]:

@@ -23,7 +23,7 @@ from better_compact.engine.handover import Answer
 from better_compact.engine.offers import Offers
 from better_compact.engine.outcome import Outcome, Rewrite
 from better_compact.engine.planning import Planning, policy_for
-from better_compact.engine.prompt_cache import PromptCache, instructions_in
+from better_compact.engine.prompt_cache import PromptCache, instructions_in, rules_of_the_signer
 from better_compact.engine.refetch_rate import tell_the_project
 from better_compact.engine.report import Report
 from better_compact.engine.side_work import SideWork
@@ -317,6 +317,8 @@ class Session:
 
     def _planning(self, host: HostState, options: Options, last: LastRequest | None, record: SessionRecord) -> Planning:
         self._plans.archive.catch_up()
+        if signed := rules_of_the_signer(self.conversation.history, host.model):
+            host = replace(host, learned_rules=host.learned_rules | signed)
         self.conversation.address(host.model, host.learned_rules)
         return Planning(
             store=self._store,

@@ -112,9 +112,11 @@ def assistant_part(block: Block, slot: int) -> Part:
 
 def reasoning_part(slot: object, text: str, seal: object, *, bound: bool = False) -> Part:
     """Where the text is omitted, its signature or id stands for it, so that each has a ref of its own."""
-    if text or not (seal and isinstance(seal, str)):
-        return Part(Kind.REASONING, slot, text, bound=bound, remark=authorship.remark_in(text, seal))
-    return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(seal),), bound=bound)
+    signature = seal if isinstance(seal, str) else ""
+    if text or not signature:
+        remark = authorship.remark_in(text, signature)
+        return Part(Kind.REASONING, slot, text, bound=bound, remark=remark, signature=signature)
+    return Part(Kind.REASONING, slot, attachments=(sealed_reasoning(signature),), bound=bound, signature=signature)
 
 
 def user_part(block: Block, slot: int) -> Part:

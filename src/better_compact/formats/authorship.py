@@ -102,6 +102,8 @@ _HERMES_MESSAGE = regex(r"^\[OUT-OF-BAND USER MESSAGE.*\[/OUT-OF-BAND USER MESSA
 
 _NARRATION = b"B\tnarration"
 """A field of the open header of Claude's signature. Reasoning has "thinking" there, or nothing."""
+_SIGNER = re.compile(rb"(.)(claude-[ -~]+)", re.DOTALL)
+"""A name follows its length."""
 _SIGNATURE_HEADER = 400
 
 
@@ -229,13 +231,22 @@ def plain_name(tool: str) -> str:
 
 def remark_in(text: object, signature: object) -> str:
     """Current Claude models send what they say between calls as thinking. Empty where this is reasoning."""
-    if not (isinstance(text, str) and isinstance(signature, str)) or not text:
-        return ""
-    header = signature[: min(len(signature), _SIGNATURE_HEADER) // 4 * 4]
+    return text if isinstance(text, str) and text and _NARRATION in _header_of(signature) else ""
+
+
+def signer_of(signature: str) -> str:
+    """The Claude model that signed a block of thinking. Empty for older ones, and for other makers'."""
+    found = _SIGNER.search(_header_of(signature))
+    return found[2][: ord(found[1])].decode() if found else ""
+
+
+def _header_of(signature: object) -> bytes:
+    if not isinstance(signature, str):
+        return b""
     try:
-        return text if _NARRATION in base64.b64decode(header) else ""
+        return base64.b64decode(signature[: min(len(signature), _SIGNATURE_HEADER) // 4 * 4])
     except ValueError:
-        return ""
+        return b""
 
 
 def _without_elements(text: str, tags: Collection[str]) -> str:

@@ -97,7 +97,9 @@ def _reasoning_part(key: str, value: Any, bound: bool) -> Part:
     remarks = (
         authorship.remark_in(block.get("thinking") or block.get("text"), block.get("signature")) for block in value
     )
-    return Part(Kind.REASONING, key, text, sealed, bound=bound, remark="\n".join(filter(None, remarks)))
+    signature = next((str(block["signature"]) for block in value if block.get("signature")), "")
+    remark = "\n".join(filter(None, remarks))
+    return Part(Kind.REASONING, key, text, sealed, bound=bound, remark=remark, signature=signature)
 
 
 def _call_part(call: Message, position: int) -> Part:

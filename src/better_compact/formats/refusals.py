@@ -1,8 +1,12 @@
 """What a provider's refusal asks for, in any of the wordings that are in use."""
 
 import re
+from collections.abc import Iterable
+from functools import lru_cache, reduce
+from operator import or_
 from typing import NamedTuple
 
+from better_compact.core.host_state import Overflow
 from better_compact.core.patterns import regex
 from better_compact.core.rules import Payload, Rule
 
@@ -14,7 +18,7 @@ _FEW_PICTURES = 20
 
 def _any_of(*wordings: str) -> re.Pattern[str]:
     """`#` stands for the number that is wanted."""
-    return re.compile("|".join(wordings).replace("#", _NUMBER), re.IGNORECASE)
+    return regex("|".join(wordings).replace("#", _NUMBER), re.IGNORECASE)
 
 
 _TOO_LONG = _any_of(
@@ -75,6 +79,11 @@ class TooLong(NamedTuple):
     counts_reply: bool = False
     """Whether the room that the request asked for its reply comes out of that limit."""
 
+    @property
+    def overflow(self) -> Overflow:
+        """For a driver that does not know how much room that was."""
+        return Overflow(self.window, None if self.counts_reply else 0)
+
 
 class TooManyBytes(NamedTuple):
     limit: int | None = None
@@ -100,6 +109,27 @@ def refusal_in(status: int, body: bytes) -> Refusal | None:
     if _STALE_THINKING.search(text):
         return StaleThinking()
     return next((rule for rule, wording in _BROKEN_RULES.items() if wording.search(text)), None)
+
+
+def rule_shown_by(refusal: Refusal | None) -> Rule:
+    if isinstance(refusal, StaleThinking):
+        return Rule.REASONING_BINDS_PREFIX
+    return refusal if isinstance(refusal, Rule) else Rule.NONE
+
+
+@lru_cache(maxsize=256)
+def refusal_quoted_in(error: str) -> Refusal | None:
+    """From the words that a host or a framework gives for a failed request."""
+    return refusal_in(400, error.encode(errors="replace"))
+
+
+def rules_shown_in(errors: Iterable[str]) -> Rule:
+    return reduce(or_, map(rule_shown_by, map(refusal_quoted_in, errors)), Rule.NONE)
+
+
+def limit_named_in(error: str | None) -> Overflow | None:
+    refusal = refusal_quoted_in(error) if error else None
+    return refusal.overflow if isinstance(refusal, TooLong) and refusal.window else None
 
 
 def _payload_in(text: str) -> Payload | None:

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from better_compact.core.history import Attachment
 from better_compact.core.host_state import TOOL_RECALL_HINT, HostState, Overflow
 from better_compact.core.policy import Reason
+from better_compact.core.rules import Rule
 from better_compact.core.timing import Moment
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
@@ -25,7 +26,7 @@ from better_compact.errors import DoesNotFit, Warnings
 from better_compact.formats import Format, Message, Patches
 from better_compact.formats.caching import Counted
 from better_compact.formats.models import UNKNOWN_WINDOW, window_of
-from better_compact.formats.refusals import TooLong, refusal_in
+from better_compact.formats.refusals import TooLong, refusal_quoted_in, rule_shown_by
 from better_compact.store.ids import branch_id, random_id, stored_id
 from better_compact.summaries.exchange import Cancellation, SummaryError, SummaryReply
 
@@ -111,10 +112,18 @@ class Integration(Compactor):
             return "the instructions or the tools have changed since the last request, so it is not in the cache"
         return call.why_no_note
 
-    def _deeper_patches(self, call: ModelCall, refused: Patches, error: Exception) -> Patches | None:
-        """For a request that was too long. None where a retry would send the same."""
-        refusal = too_long(error) or TooLong()
-        patches = self._patches(call, Overflow(refusal.window, None if refusal.counts_reply else 0))
+    def _patches_for_a_retry(
+        self, call: ModelCall, refused: Patches, error: Exception, is_too_long: bool = False
+    ) -> Patches | None:
+        """None where a retry would send the same. `is_too_long` is the framework's own reading of the `error`."""
+        refusal = refusal_quoted_in(str(error))
+        if is_too_long or isinstance(refusal, TooLong):
+            patches = self._patches(call, refusal.overflow if isinstance(refusal, TooLong) else Overflow())
+        elif rule := rule_shown_by(refusal):
+            self._learned_rules[call.model] = rule | self._learned_rules.get(call.model, Rule.NONE)
+            patches = self._patches(call)
+        else:
+            return None
         return None if patches == refused else patches
 
     async def _off_the_loop(
@@ -160,6 +169,7 @@ class Integration(Compactor):
             now=time.time(),
             overhead=overhead_tokens(*call.overhead),
             cache_ttl=call.cache_ttl if self._options.cache_ttl is None else None,
+            learned_rules=self._learned_rules.get(call.model, Rule.NONE),
             recall_hint=TOOL_RECALL_HINT,
         )
 
@@ -206,6 +216,11 @@ class Integration(Compactor):
         return WeakKeyDictionary()
 
     @cached_property
+    def _learned_rules(self) -> dict[str | None, Rule]:
+        """What each model's refusals have shown."""
+        return {}
+
+    @cached_property
     def _were_cached(self) -> WeakKeyDictionary[Session, bool]:
         """What the provider said of each session's last request."""
         return WeakKeyDictionary()
@@ -228,8 +243,3 @@ async def answer_of(run: Awaitable[object]) -> SummaryReply:
     except Answered as answered:
         return answered.reply
     raise SummaryError("the run ended with no answer from the model")
-
-
-def too_long(error: Exception) -> TooLong | None:
-    refusal = refusal_in(400, str(error).encode(errors="replace"))
-    return refusal if isinstance(refusal, TooLong) else None

@@ -63,10 +63,11 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
         patches = self._patches(call)
         try:
             response = handler(_patched(request, patches))
-        except ContextOverflowError as error:
-            if (deeper := self._deeper_patches(call, patches, error)) is None:
+        except Exception as error:
+            refused = call, patches, error, isinstance(error, ContextOverflowError)
+            if (mended := self._patches_for_a_retry(*refused)) is None:
                 raise
-            response = handler(_patched(request, deeper))
+            response = handler(_patched(request, mended))
         self._observe(call, _counted(response))
         return response
 
@@ -80,10 +81,11 @@ class BetterCompactMiddleware(Integration, AgentMiddleware[Any, Any]):
         patches = await self._apatches(call)
         try:
             response = await handler(_patched(request, patches))
-        except ContextOverflowError as error:
-            if (deeper := await self._off_the_loop(self._deeper_patches, call, patches, error)) is None:
+        except Exception as error:
+            refused = call, patches, error, isinstance(error, ContextOverflowError)
+            if (mended := await self._off_the_loop(self._patches_for_a_retry, *refused)) is None:
                 raise
-            response = await handler(_patched(request, deeper))
+            response = await handler(_patched(request, mended))
         await self._off_the_loop(self._observe, call, _counted(response))
         return response
 

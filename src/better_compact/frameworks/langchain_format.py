@@ -93,11 +93,10 @@ def _reply_part(block: Block, slot: int) -> Part:
         return assistant_part(block, slot)
     text = block.get("reasoning") or "\n".join(each["text"] for each in block.get("summary") or ())
     sealed = block.get("encrypted_content") or (block.get("extras") or {}).get("encrypted_content")
-    remark = authorship.remark_in(text, block.get("signature") or (block.get("extras") or {}).get("signature"))
+    signature = str(block.get("signature") or (block.get("extras") or {}).get("signature") or "")
+    attachments, remark = (sealed_reasoning(sealed),) if sealed else (), authorship.remark_in(text, signature)
     # OpenAI's reasoning has an id, and the calls that follow it are refused without it.
-    return Part(
-        Kind.REASONING, slot, text, (sealed_reasoning(sealed),) if sealed else (), bound="id" in block, remark=remark
-    )
+    return Part(Kind.REASONING, slot, text, attachments, bound="id" in block, remark=remark, signature=signature)
 
 
 def _edit_block(block: Block, change: Change) -> Block:

@@ -18,7 +18,7 @@ from better_compact.errors import InvalidInput, how_to_install
 from better_compact.formats import Message, Patches, authorship, caching, repeats, without
 from better_compact.formats.openai_chat import parse_arguments
 from better_compact.formats.openai_responses import OpenAIResponsesFormat
-from better_compact.frameworks import Answered, Identity, Integration, ModelCall, answer_of, too_long
+from better_compact.frameworks import Answered, Identity, Integration, ModelCall, answer_of
 from better_compact.summaries.exchange import SummaryReply, reply_from
 from better_compact.summaries.transports import answer_in
 
@@ -124,7 +124,7 @@ class _Request:
     patches: Patches
     data: ModelInputData
     """The SDK reads it again for each attempt."""
-    was_cut_deeper: bool = False
+    was_mended: bool = False
 
 
 _IS_OURS = ContextVar("better_compact_run", default=False)
@@ -214,12 +214,12 @@ class _Run:
 
     async def retry(self, context: agents.RetryPolicyContext) -> bool | RetryDecision:
         request, runner = _REQUEST.get(), self._runner
-        if too_long(context.error) and not request.was_cut_deeper:
-            deeper = await runner._off_the_loop(runner._deeper_patches, request.call, request.patches, context.error)
-            if deeper is not None:
-                request.data.input, request.was_cut_deeper = request.history.patched(deeper), True
+        if not request.was_mended:
+            refused = request.call, request.patches, context.error
+            if (mended := await runner._off_the_loop(runner._patches_for_a_retry, *refused)) is not None:
+                request.data.input, request.was_mended = request.history.patched(mended), True
                 return RetryDecision(retry=True, delay=0, reason="The context was compacted.")
-        theirs, attempt = self.retry_settings(request.agent), context.attempt - request.was_cut_deeper
+        theirs, attempt = self.retry_settings(request.agent), context.attempt - request.was_mended
         if not (theirs.policy and theirs.max_retries and attempt <= theirs.max_retries):
             return False
         decision: bool | RetryDecision = await _awaited(

@@ -46,16 +46,17 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
         call = _call_of(ctx, request_context)
         patches = await self._apatches(call)
         earlier = _ATTEMPT.get(None) if request_context.attempt > 1 else None
-        _ATTEMPT.set(_Attempt(call, patches, was_cut_deeper=bool(earlier and earlier.was_cut_deeper)))
+        _ATTEMPT.set(_Attempt(call, patches, was_mended=bool(earlier and earlier.was_mended)))
         return replace(request_context, messages=_patched(request_context.messages, patches))
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> native.ModelResponse:
         attempt = _ATTEMPT.get(None)
-        if isinstance(error, ModelContextWindowExceededError) and attempt and not attempt.was_cut_deeper:
-            attempt.was_cut_deeper = True
-            if await self._off_the_loop(self._deeper_patches, attempt.call, attempt.patches, error) is not None:
+        if attempt and not attempt.was_mended:
+            refused = attempt.call, attempt.patches, error, isinstance(error, ModelContextWindowExceededError)
+            if await self._off_the_loop(self._patches_for_a_retry, *refused) is not None:
+                attempt.was_mended = True
                 raise RetryModelRequest from error
         raise error
 
@@ -72,7 +73,7 @@ class BetterCompactCapability(Integration, AbstractCapability[Any]):
 class _Attempt:
     call: ModelCall
     patches: Patches
-    was_cut_deeper: bool
+    was_mended: bool
 
 
 _ATTEMPT = ContextVar[_Attempt]("better_compact_attempt")

@@ -95,8 +95,9 @@ def _reply_parts(part: Any, at: int) -> list[Part]:
         # OpenAI's reasoning has an id, and the calls that follow it are refused without it.
         is_sealed = part.signature and (part.id or not part.content)
         sealed = (sealed_reasoning(part.signature),) if part.signature and is_sealed else ()
-        bound, remark = part.id not in (None, "redacted_thinking"), authorship.remark_in(part.content, part.signature)
-        return [Part(Kind.REASONING, at, part.content, sealed, bound=bound, remark=remark)]
+        bound, signature = part.id not in (None, "redacted_thinking"), part.signature or ""
+        remark = authorship.remark_in(part.content, signature)
+        return [Part(Kind.REASONING, at, part.content, sealed, bound=bound, remark=remark, signature=signature)]
     if isinstance(part, native.FilePart):
         return [Part(Kind.SPEECH, at, attachments=(_attachment(part.content),))]
     if isinstance(part, native.NativeToolCallPart):

@@ -24,7 +24,7 @@ from better_compact.formats import Format, caching, format_named, repeats
 from better_compact.formats.answers import UsageReader
 from better_compact.formats.http import Api, RequestBody, Splicer, parse
 from better_compact.formats.models import UNKNOWN_WINDOW, family_of, is_assumed, known_window, usual_cache_ttl
-from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes
+from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes, rule_shown_by
 from better_compact.hosts import ProxyClient, all_hosts
 from better_compact.proxy.codings import Unpacker
 from better_compact.proxy.console import Console
@@ -127,8 +127,7 @@ class Rewriter:
         with self._failing_open():
             if self._flags.shadow:
                 return False
-            rule = Rule.REASONING_BINDS_PREFIX if isinstance(refusal, StaleThinking) else refusal
-            if isinstance(rule, Rule) and len(self._learned_rules) < _MOST_MODELS:
+            if (rule := rule_shown_by(refusal)) and len(self._learned_rules) < _MOST_MODELS:
                 self._learned_rules[turn.body.model] = rule | self._learned_rules.get(turn.body.model, Rule.NONE)
             overflow = _overflow(turn, refusal)
             if overflow and overflow.window and len(self._overflows) < _MOST_MODELS:

@@ -38,6 +38,10 @@ class Facts(Project):
     busy: bool = False
     repeated_at: float | None = None
     """When version 2 last sent the history outside a turn, as it does to keep the cache warm."""
+    errors: list[str] = []  # noqa: RUF012
+    """Those of this model's failed requests in version 2, which leaves their replies out of a request."""
+    refusal: str | None = None
+    """What the provider said of this model's last request, if that failed. Version 2 tells no plugin."""
     delta: Any = None
 
 

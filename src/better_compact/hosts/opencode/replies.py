@@ -44,6 +44,15 @@ def reply_to(prepared_at: float, newest_first: Sequence[Reply]) -> Reply | None:
     return None
 
 
+def errors_of(messages: Sequence[Message], model: str) -> Iterator[str]:
+    """What the provider said when it refused that model's requests."""
+    for message in messages:
+        if error := message.get("info", message).get("error"):
+            said = _field(error, "data", "message") or _field(error, "message")
+            if said and any(reply.model == model for reply in replies_newest_first([message])):
+                yield str(said)
+
+
 def _reply_in_version_1(at: int, message: Message) -> Reply | None:
     info, parts = message["info"], message.get("parts")
     error = _field(info, "error", "name")

@@ -14,11 +14,12 @@ from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostStat
 from better_compact.core.options import Options
 from better_compact.formats import caching
 from better_compact.formats.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
+from better_compact.formats.refusals import limit_named_in, rules_shown_in
 from better_compact.hosts.bridge.child import Mirror
 from better_compact.hosts.opencode.events import Facts, Limit, ModelFacts
 from better_compact.hosts.opencode.folders import compaction_buffer
 from better_compact.hosts.opencode.host import RECALL_TOOL
-from better_compact.hosts.opencode.replies import Reply, replies_newest_first, reply_to
+from better_compact.hosts.opencode.replies import Reply, errors_of, replies_newest_first, reply_to
 from better_compact.settings import SettingsSource
 from better_compact.settings.model import Settings
 from better_compact.summaries.exchange import EFFORTS, nearest_effort
@@ -162,6 +163,7 @@ class Call:
         answer = reply_to(last.at, self._replies) if last else None
         own = (each for each in self._replies if each.model == self.model.key)
         counts = [caching.Counted(each.input_tokens, each.cached_tokens) for each in own]
+        errors = [*self.facts.errors, *errors_of(self.session.conversation.messages, self.model.key)]
         state = HostState(
             window=self.model.window or UNKNOWN_WINDOW,
             model=self.model.name,
@@ -171,6 +173,8 @@ class Call:
             cache_ttl=self.model.cache_lifetime(self.settings),
             has_cache=caching.has_cache(self.model.name, counts),
             why_no_note=caching.why_no_note(counts),
+            overflow=limit_named_in(self.facts.refusal),
+            learned_rules=rules_shown_in(errors),
             recall_hint=f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_RECALL_HINT}",
         )
         if threshold := self.model.native_threshold:

@@ -76,6 +76,8 @@ class Facts(Event):
     """Whether the shim can send the last request again."""
     expanded: bool = False
     """Whether the shim has put back the messages that one of our entries covers."""
+    refusal: str | None = None
+    """What the provider said of this model's last request, if that failed."""
     reason: str | None = None
     """Why the host compacts, if it does."""
 

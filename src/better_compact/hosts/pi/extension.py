@@ -14,13 +14,14 @@ from better_compact.core.timing import Moment
 from better_compact.engine.outcome import Outcome
 from better_compact.formats import Message, caching, seconds_of
 from better_compact.formats.models import UNKNOWN_WINDOW, load_table
+from better_compact.formats.refusals import limit_named_in, rules_shown_in
 from better_compact.hosts import settings_dialog, status_text
 from better_compact.hosts.bridge.child import Mirror, Mirrors
 from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.commands import Commands
 from better_compact.hosts.pi.events import Answer, Command, Facts, Idle, IdleAnswer, Save, SettingsAnswer
 from better_compact.hosts.pi.host import RECALL_TOOL, spelling
-from better_compact.hosts.pi.replies import counts_in, usage_since
+from better_compact.hosts.pi.replies import counts_in, errors_of, usage_since
 from better_compact.settings import Loaded, SettingsSource
 from better_compact.settings.files import pi_files
 from better_compact.summaries.exchange import Cancellation
@@ -76,6 +77,8 @@ class Call:
             cache_uses=cache_uses(self.facts),
             why_no_note=self._why_no_note(),
             subscription=self.facts.oauth and model.provider == "anthropic",
+            overflow=limit_named_in(self.facts.refusal),
+            learned_rules=rules_shown_in(errors_of(self.session.conversation.messages, model.id)),
             recall_hint=_RECALL_HINT,
         )
 

@@ -27,6 +27,8 @@ export function modelOf(messages) {
   return info && (info.model ?? { providerID: info.providerID, modelID: info.modelID, variant: info.variant });
 }
 
+export const isSameModel = (model, other) => ["providerID", "modelID"].every((key) => model?.[key] === other?.[key]);
+
 export class OpenCode {
   config = {};
   #providers;

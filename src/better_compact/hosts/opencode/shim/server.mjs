@@ -2,7 +2,7 @@
 import { Bridge } from "./bridge.mjs";
 import { Handovers, PROGRESS_SHOWN } from "./handover.mjs";
 import installed from "./installed.mjs";
-import { OpenCode, data, modelOf, view } from "./opencode.mjs";
+import { OpenCode, data, isSameModel, modelOf, view } from "./opencode.mjs";
 import { AGENT, DEFINITION, Scratch } from "./scratch.mjs";
 import { setup } from "./v2-server.mjs";
 
@@ -19,7 +19,7 @@ async function server(context) {
   const handovers = new Handovers();
   /**
    * For each session: its `model`, the `variants` by effort, whether its last request `reached` Python,
-   * the idle `timer`, and whether OpenCode is `summarizing` it.
+   * the provider's `refusal` of it, the idle `timer`, and whether OpenCode is `summarizing` it.
    */
   const states = new Map();
   const state = (id) => states.get(id) ?? states.set(id, {}).get(id);
@@ -57,10 +57,12 @@ async function server(context) {
     };
 
   async function beforeRequest(messages, session) {
-    const held = Object.assign(state(session), { model: modelOf(messages) });
+    const model = modelOf(messages);
+    const refusal = isSameModel(model, state(session).model) ? state(session).refusal : undefined;
+    const held = Object.assign(state(session), { model, refusal: undefined });
     handovers.expect(session);
     const facts = await opencode.facts(session, held.model);
-    const { messages: outgoing, result } = await bridge.transform("prepare", facts, messages);
+    const { messages: outgoing, result } = await bridge.transform("prepare", { ...facts, refusal }, messages);
     Object.assign(held, { reached: Boolean(result), variants: result?.variants ?? held.variants });
     opencode.relay(result);
     const prompt = result?.hide_recall && messages.findLast(({ info }) => info.role === "user");
@@ -141,7 +143,7 @@ async function server(context) {
       const result = await bridge.call("prompt", facts).catch(() => {});
       opencode.relay(result);
       const before = states.get(sessionID)?.model;
-      const isNewModel = before && ["providerID", "modelID"].some((key) => before[key] !== message.model[key]);
+      const isNewModel = before && !isSameModel(before, message.model);
       if (result?.goes_first) await opencode.pauseOwnCompaction(isNewModel);
     }),
 
@@ -215,6 +217,7 @@ async function server(context) {
       const status = type === "session.status" && properties.status.type;
       if (status === "idle") handovers.cancel(session);
       if (!states.has(session)) return;
+      if (type === "session.error") state(session).refusal ??= properties.error?.data?.message;
       if (status || type === "session.deleted") clearTimeout(states.get(session).timer);
       if (status === "idle") {
         state(session).summarizing = false;

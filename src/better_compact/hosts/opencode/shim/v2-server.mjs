@@ -13,6 +13,8 @@ const TURN_ENDS = /^session\.execution\.(succeeded|failed|interrupted)$/;
 const TIME_TO_SHOW = 2_000;
 const recall = { ...installed.recall, name: installed.recallName };
 
+const isSame = (model, other) => model?.providerID === other.providerID && model?.id === other.id;
+
 /** Plugins cannot write to OpenCode's log, so ours lies beside it. */
 function log(text) {
   const data = process.env.XDG_DATA_HOME || join(homedir(), ".local/share");
@@ -105,7 +107,8 @@ export async function setup(opencode) {
     const { sessionID, messages } = event;
     const [about, stored] = await Promise.all([facts(sessionID, event.model), opencode.session.context({ sessionID })]);
     const groups = grouped(messages, stored);
-    const { messages: outgoing, result } = await bridge.transform(method, { ...about, ...params }, groups);
+    const errors = stored.flatMap(({ model, error }) => (error?.message && isSame(model, event.model) ? [error.message] : []));
+    const { messages: outgoing, result } = await bridge.transform(method, { ...about, errors, ...params }, groups);
     if (outgoing !== groups) event.messages = ungrouped(outgoing, messages);
     if (result?.hide_recall) delete event.tools[recall.name];
     relay(sessionID, result);
@@ -163,7 +166,7 @@ export async function setup(opencode) {
     safely(async ({ sessionID }) => {
       const { model } = await opencode.session.get({ sessionID });
       const before = states.get(sessionID)?.model ?? (await lastReplyOf(sessionID))?.model;
-      if (!model || !before || (model.providerID === before.providerID && model.id === before.id)) return;
+      if (!model || !before || isSame(model, before)) return;
       const about = await facts(sessionID, model);
       // The request that follows reports any failure.
       const result = await bridge.call("prompt", about).catch(() => {});

@@ -38,6 +38,7 @@ export class Companion {
   lastRequest = new LastRequest();
   #manager;
   #redraw;
+  #lastReply;
   #told = new Set();
   /** The sessions that Python has heard of, and that the host does not save. */
   #unsaved = new Set();
@@ -46,6 +47,8 @@ export class Companion {
   constructor(api, host) {
     this.api = api;
     this.host = host;
+    // Oh My Pi keeps no entry for a request that was too long.
+    this.on("message_end", ({ message }) => void (message.role === "assistant" && (this.#lastReply = message)));
   }
 
   /** False if another copy has the session. */
@@ -185,6 +188,7 @@ export class Companion {
       printing: !this.ctx.hasUI,
       model: { api, provider, id, contextWindow, promptCache },
       entries: cacheEntries(this.ctx),
+      refusal: this.#lastReply?.model === id ? this.#lastReply?.errorMessage : undefined,
       ...this.host.facts(this.ctx),
       ...more,
     };
