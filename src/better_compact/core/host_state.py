@@ -61,6 +61,8 @@ class HostState:
     """Empty for a host that can, and so gives `prepare` the session's own model."""
     subscription: bool = False
     """Whether a Claude subscription pays for the requests."""
+    chatgpt_plan: bool = False
+    """Whether one of those does. It weighs cached tokens as the list prices do, but is not paid in dollars."""
     speed: str = ""
     """The service tier that the request asks for, such as "fast" or "priority"."""
     overflow: Overflow | None = None

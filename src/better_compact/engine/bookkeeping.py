@@ -13,7 +13,7 @@ from better_compact.core.ledger import Account, Balance, Cut, Refetched, Request
 from better_compact.core.ledger_text import REDRAW_SECONDS, status_line
 from better_compact.core.plan import Plan
 from better_compact.core.policy import Policy
-from better_compact.core.prices import CLAUDE_WEIGHTS, Use
+from better_compact.core.prices import CHATGPT_WEIGHTS, CLAUDE_WEIGHTS, Use, Weights
 from better_compact.core.refetches import tally
 from better_compact.engine.prompt_cache import PromptCache
 from better_compact.engine.refetches import Refetches, newest_call
@@ -48,7 +48,7 @@ class Bookkeeper:
             balance = self._ledger.balance(self._session) or Balance()
         else:
             balance = settled(cuts, requests, self._refetched_in_rewritten(cuts, host.calibration or Calibration()))
-        return Account(cuts, balance, weights_of(cuts, is_subscription=host.subscription))
+        return Account(cuts, balance, _weights_for(host) or weights_of(cuts))
 
     def glance(self, cache: PromptCache, opening: str) -> Glance:
         """From the store alone, so that a process that holds no history can draw it."""
@@ -63,7 +63,7 @@ class Bookkeeper:
             expiry = last.at + ttl
         left, prices = None if expiry is None else expiry - host.now, cache.list_prices
         window = None if host.window == UNKNOWN_WINDOW else host.window
-        price, weights = prices.at(tokens) if prices else None, CLAUDE_WEIGHTS if host.subscription else None
+        price, weights = prices.at(tokens) if prices else None, _weights_for(host)
         line = status_line(tokens, window, left, price, balance, opening, weights)
         return Glance(line, min(left, REDRAW_SECONDS) if left and left > 0 else None)
 
@@ -158,6 +158,11 @@ class Bookkeeper:
             is_subscription=host.subscription,
             note=_use_of(report.note_spending, host),
         )
+
+
+def _weights_for(host: HostState) -> Weights | None:
+    """None at list prices."""
+    return CLAUDE_WEIGHTS if host.subscription else CHATGPT_WEIGHTS if host.chatgpt_plan else None
 
 
 def _use_of(note: Spending, host: HostState) -> Use:

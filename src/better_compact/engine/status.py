@@ -115,8 +115,6 @@ class Status:
         if self._policy.drops_all_work and (weight := self._policy.cache_read_weight) is not None:
             why = "cacheReadWeight" if self._policy.options.cache_read_weight is not None else "a subscription"
             remarks.append(f"A cached token is taken to count {weight:g} of a new one ({why}).")
-        if not self.cache.host.has_cache:
-            remarks.append("The conversation is not cached, so each request pays the full input price.")
         if pins := self.record.pins:
             remarks.append(f"Pinned: {one_line(', '.join(pins), 300)}.")
         if assumed := self.assumed:

@@ -105,6 +105,8 @@ def _size(status: Status) -> Iterator[str]:
 
 def _cache(status: Status) -> str:
     idle = f"Idle compaction is {'on' if status.cuts_when_idle else 'off'}."
+    if not status.cache.host.has_cache:
+        return "Prompt cache: not in use, so each request pays the full input price."
     if not status.cache.lifetime:
         return "Prompt cache: not known. Set idle.cacheTtlSeconds to compact when it has expired."
     if (left := status.cache_left) is None:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from better_compact.core.prices import CHATGPT_WEIGHTS, CLAUDE_WEIGHTS
 from better_compact.errors import BetterCompactError
 from better_compact.hosts.bridge.child import Mirrors
 from better_compact.hosts.bridge.peer import Peer
@@ -218,3 +219,17 @@ def test_claude_that_reports_no_cache_is_priced_without_one(facts, id, pays_in_f
     text = child(PiService).command(facts(id=id, name="status", delta=replies(0, fresh=30_000)))["text"]
 
     assert ("pays the full input price" in text) == pays_in_full
+
+
+@pytest.mark.parametrize(
+    ("given", "weights"),
+    [({}, None), ({"oauth": True}, CLAUDE_WEIGHTS), ({"provider": "openai-codex", "oauth": True}, CHATGPT_WEIGHTS)],
+)
+def test_subscriber_is_shown_quota_and_no_dollars(facts, given, weights):
+    assert status(PiService, facts(**given)).account.weights == weights
+
+
+def test_priority_tier_is_priced(facts):
+    usual, priority = (status(OmpService, facts(id="gpt-5.5", speed=speed)) for speed in (None, "priority"))
+
+    assert priority.cache.list_prices.at(0).input > usual.cache.list_prices.at(0).input

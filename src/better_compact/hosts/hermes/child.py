@@ -48,6 +48,10 @@ class Prepare(Facts):
     window: int | None = None
     repeats: bool = False
     """Whether the plugin can send a request beside the session's own."""
+    provider: str | None = None
+    oauth: bool = False
+    """Whether Claude is reached through a login, and not with a key."""
+    speed: str | None = None
 
 
 class Observe(Facts):
@@ -109,6 +113,9 @@ class Service:
                 overhead=overhead_tokens(body.get("system"), body.get("instructions"), body.get("tools")),
                 has_cache=caching.has_cache(event.model, self._counts.get(session, ())),
                 cache_ttl=3_600 if '"ttl": "1h"' in json.dumps(body[key][-1:]) else None,
+                subscription=event.oauth,
+                chatgpt_plan=event.provider == "openai-codex",
+                speed=event.speed or "",
                 why_no_note=self._why_no_note(session, event),
                 recall_hint=f"call {RECALL_TOOL} with a ref or a query" if RECALL_TOOL in tools else SHELL_RECALL_HINT,
             )

@@ -67,6 +67,8 @@ class Facts(Event):
     instructions: str | None = None
     oauth: bool = False
     """Whether the model is reached through a login, and not with a key."""
+    speed: str | None = None
+    """The service tier that the last request asked for."""
     server: str | None = None
     fixed: list[Any] = []  # noqa: RUF012
     """Oh My Pi's system prompt and tools, which are not among its messages."""

@@ -77,6 +77,8 @@ class Call:
             cache_uses=cache_uses(self.facts),
             why_no_note=self._why_no_note(),
             subscription=self.facts.oauth and model.provider == "anthropic",
+            chatgpt_plan=model.provider == "openai-codex",
+            speed=self.facts.speed or "",
             overflow=limit_named_in(self.facts.refusal),
             learned_rules=rules_shown_in(errors_of(self.session.conversation.messages, model.id)),
             recall_hint=_RECALL_HINT,

@@ -319,7 +319,7 @@ def on_request(request: dict[str, Any], session_id: str, model: str, api_mode: s
     agent = _calling_agent(session_id)
     _remember(last_requests, session_id, (agent and weakref.ref(agent), _route_of(agent), request))
     facts = {"model": model, "api": api_mode, "window": windows.get(model), "repeats": agent is not None}
-    answer = child.ask("prepare", session_id, request=parts, **facts)
+    answer = child.ask("prepare", session_id, request=parts, **facts, **_billing_of(agent, request))
     (uncovered.discard if answer.get("fits") else uncovered.add)(session_id)
     last = last_plans.pop(session_id, None)
     if "error" in answer:
@@ -332,6 +332,16 @@ def on_request(request: dict[str, Any], session_id: str, model: str, api_mode: s
         return None
     _remember(last_plans, session_id, plan)
     return {"request": {**request, plan.key: _patched(request[plan.key], plan.patches)}, "source": NAME}
+
+
+def _billing_of(agent: Any, request: dict[str, Any]) -> dict[str, Any]:
+    fields = {**request, **(request.get("extra_body") or {})}
+    return {
+        "provider": getattr(agent, "provider", None),
+        # Hermes sets this flag only for Anthropic's API, so after a fallback it may be stale.
+        "oauth": getattr(agent, "_is_anthropic_oauth", None) is True and agent.api_mode == "anthropic_messages",
+        "speed": str(fields.get("speed") or fields.get("service_tier") or ""),
+    }
 
 
 def on_error(session_id: str = "", reason: str = "", **_: Any) -> None:

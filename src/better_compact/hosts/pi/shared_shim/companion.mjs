@@ -187,6 +187,7 @@ export class Companion {
       now: Date.now(),
       printing: !this.ctx.hasUI,
       model: { api, provider, id, contextWindow, promptCache },
+      speed: this.lastRequest.speed,
       entries: cacheEntries(this.ctx),
       refusal: this.#lastReply?.model === id ? this.#lastReply?.errorMessage : undefined,
       ...this.host.facts(this.ctx),

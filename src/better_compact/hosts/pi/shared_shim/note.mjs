@@ -13,6 +13,11 @@ export class LastRequest {
     return this.#payload !== null;
   }
 
+  /** Anthropic's fast mode, or OpenAI's service tier. */
+  get speed() {
+    return [this.#payload?.speed, this.#payload?.service_tier].find((each) => typeof each === "string");
+  }
+
   /** The agent's request goes out next. Later payloads may be refreshes of the cache. */
   expect() {
     this.#isNext = true;
