@@ -128,8 +128,13 @@ def next_request(host, prompt="What now?", *flags):
     return host.server.agent_requests[-1]
 
 
+def _may_hold_a_record(request):
+    """In auto permission mode it is the result of a call."""
+    return [*request.user_texts, *(each.text for each in request.results if record.read(each.text) is not None)]
+
+
 def notices(request):
-    return re.findall(rf"{re.escape(NOTICE_OPENING)}.*", "\n".join(request.user_texts))
+    return re.findall(rf"{re.escape(NOTICE_OPENING)}.*", "\n".join(_may_hold_a_record(request)))
 
 
 def is_pruned(request):
@@ -157,7 +162,7 @@ def ref_of_fact(request, home, fact):
 
 def quoted(request, label):
     """What the record in the request gives as the user's, the assistant's and so on."""
-    pieces = [piece for text in request.user_texts for piece in record.read(text) or ()]
+    pieces = [piece for text in _may_hold_a_record(request) for piece in record.read(text) or ()]
     return [piece.text for piece in pieces if piece.label == label]
 
 

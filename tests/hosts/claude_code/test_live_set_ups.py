@@ -189,17 +189,21 @@ def test_after_a_cut_claude_4_may_edit_just_the_files_that_it_could_before(claud
     assert "line 7\n" not in read.read_text() and "is current" not in results[0]
 
 
-@pytest.mark.parametrize("program", ["claude", "claude-oldest"])
-def test_after_a_restart_every_prompt_is_in_reach_with_its_code(claude_code, server, sandbox, program):
+@pytest.mark.parametrize(("program", "mode"), [("claude", "default"), ("claude", "auto"), ("claude-oldest", "default")])
+def test_after_a_restart_every_prompt_is_in_reach_with_its_code(claude_code, server, sandbox, program, mode):
     """It is also the test that the plugin loads and cuts in the oldest release."""
     claude_code.executable = HOSTS_BIN / program
     require(claude_code.executable.exists(), f"{program} is not installed: run scripts/install-hosts")
     host, first, second = install(claude_code, CAPPED), sandbox.project / "first", sandbox.project / "second"
+    if mode == "auto":
+        host.configure(model="claude-opus-5-6", settings={"permissions": {"defaultMode": "auto"}})
+        host.ready_text = "auto mode on"
     sandbox.env["CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING"] = "1"
     for path, tokens in ((first, 0), (second, 55_000)):
         then(host, [writing(path, "line\n")], tokens)
         host.prompt(f"Write the {path.name}.", resume=path is second)
     assert is_pruned(server.agent_requests[-1]) and NOTE in server.agent_requests[-1].text and not asides(server)
+    assert (shelter.SUMMARY in server.agent_requests[-1].text) == (mode == "auto")
 
     terminal = host.terminal("--resume", host.session_files()[-1].stem)
     terminal.wait_for("/better-compact:rewind")
