@@ -83,7 +83,7 @@ def methods(sessions: Mirrors) -> dict[str, Method]:
         """For the terminal UI, whose process holds no history."""
         with called(request) as call:
             state = HostState(window=call.model.window or UNKNOWN_WINDOW, model=call.model.name, now=call.now)
-            state = replace(state, cache_ttl=call.model.cache_lifetime(call.settings))
+            state = replace(state, cache_ttl=call.model.cache_lifetime(call.settings), speed=call.model.speed)
             return call.session.status(state).glance()._asdict() if call.is_served else {}
 
     def dialog(request: Request) -> Dialog:

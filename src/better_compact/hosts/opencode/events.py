@@ -22,6 +22,7 @@ class ModelFacts(Event):
     variant: str | None = None
     variants: list[str] | None = None
     cache_ttl: str | None = None
+    speed: str | None = None
 
 
 class Project(Event):

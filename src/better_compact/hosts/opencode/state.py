@@ -58,6 +58,8 @@ class Model:
     variants: tuple[str, ...] = ()
     cache_ttl: float | None = None
     """What the model's options ask for."""
+    speed: str = ""
+    """OpenCode offers a fast or a priority tier as a model of its own, with the same name for the provider."""
 
     @classmethod
     def described_in(cls, event: Facts) -> Self:
@@ -73,6 +75,7 @@ class Model:
             input_limit=int(limit.input or 0),
             output_limit=int(limit.output or 0),
             reserved=event.reserved if event.version == 1 else compaction_buffer(Path(event.project)),
+            speed=facts.speed or "",
             variant=facts.variant,
             variants=tuple(facts.variants or ()),
             cache_ttl=int(duration[1]) * _SECONDS_IN[duration[2]] if duration else None,
@@ -173,6 +176,7 @@ class Call:
             cache_ttl=self.model.cache_lifetime(self.settings),
             has_cache=caching.has_cache(self.model.name, counts),
             why_no_note=caching.why_no_note(counts),
+            speed=self.model.speed,
             overflow=limit_named_in(self.facts.refusal),
             learned_rules=rules_shown_in(errors),
             recall_hint=f"call {RECALL_TOOL} with a ref or a query if you have that tool, else {SHELL_RECALL_HINT}",

@@ -81,6 +81,7 @@ export class OpenCode {
       sdk: known?.api?.npm,
       limit: known?.limit,
       variants: Object.keys(known?.variants ?? {}),
+      speed: String(known?.options?.speed ?? known?.options?.serviceTier ?? ""),
       cacheTtl: known?.options?.cacheControl?.ttl,
     };
     const parent = this.#parents.get(session);

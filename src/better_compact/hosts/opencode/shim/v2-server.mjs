@@ -96,6 +96,7 @@ export async function setup(opencode) {
       sdk: known?.package,
       limit: limits.real(providerID, id) ?? known?.limit,
       variants: known?.variants.map((each) => each.id),
+      speed: String(known?.body?.speed ?? known?.body?.service_tier ?? ""),
       cacheTtl: known?.settings?.cache?.ttl,
     };
     const busy = info.time.busy > (info.time.idle ?? 0);
