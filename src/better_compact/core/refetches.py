@@ -114,6 +114,10 @@ class Removal:
     def _removed_text(self) -> str:
         return _text_of(self._removed)
 
+    @cached_property
+    def _removed_words(self) -> frozenset[str]:
+        return frozenset(self._removed_text.split())
+
     def _refetch_at(self, index: int) -> Refetch | None:
         item = self._items[index]
         if way := self._way_into_the_archive(item):
@@ -164,7 +168,11 @@ class Removal:
             return float(looks and whole in sources and whole not in self._in_view(index))
         removed = self._removed_text if sources is self._removed else _text_of(sources)
         # Most results are new, and a few of their lines show that.
-        if not any(line in removed for line in lines[::_LINES_TO_A_PROBE]):
+        probes = lines[::_LINES_TO_A_PROBE]
+        if sources is self._removed:
+            # A word that was never removed spares a search of the text. The outer ones may be parts of words there.
+            probes = [line for line in probes if self._removed_words.issuperset(line.split()[1:-1])]
+        if not any(line in removed for line in probes):
             return 0
         in_view = _text_of(self._in_view(index))
         back = [line for line in lines if line in removed and line not in in_view]

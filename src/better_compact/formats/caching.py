@@ -10,6 +10,8 @@ NOT_MARKED = "the conversation is not marked for the prompt cache, so asking wou
 NONE_REPORTED = "the provider reports no use of a prompt cache, so one would cost as much as a new request"
 
 REPLIES_JUDGED = 3
+_REPLIES_SEARCHED = 12
+"""A failed request has no count, and some servers never give one."""
 _LEAST_CACHED = 4_096
 """Some models cache no shorter prompt, though it is marked."""
 _BESIDE_THE_INPUT = ("cache_read_input_tokens", "cache_creation_input_tokens")
@@ -63,4 +65,5 @@ def why_no_note(newest_first: Iterable[Counted]) -> str:
 
 
 def _newest(newest_first: Iterable[Counted]) -> list[Counted]:
-    return list(islice((each for each in newest_first if each.input_tokens), REPLIES_JUDGED))
+    counted = (each for each in islice(newest_first, _REPLIES_SEARCHED) if each.input_tokens)
+    return list(islice(counted, REPLIES_JUDGED))

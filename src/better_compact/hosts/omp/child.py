@@ -76,7 +76,7 @@ class OmpService(Service):
         return {**told, "answer": {"compaction": entry} if entry else {"cancel": True}}
 
     def received(self, session: Mirror, message: Message) -> Message:
-        return as_planned(session, message, self.sessions.peer)
+        return as_planned(session, super().received(session, message), self.sessions.peer)
 
     def told(self, call: Call, outcome: Outcome) -> Answer:
         entry = refs_entry(call.session, outcome.plan, self.sessions.peer)

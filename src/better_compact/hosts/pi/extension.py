@@ -21,7 +21,7 @@ from better_compact.hosts.bridge.protocol import Method, Request
 from better_compact.hosts.commands import Commands
 from better_compact.hosts.pi.events import Answer, Command, Facts, Idle, IdleAnswer, Save, SettingsAnswer
 from better_compact.hosts.pi.host import RECALL_TOOL, spelling
-from better_compact.hosts.pi.replies import counts_in, errors_of, usage_since
+from better_compact.hosts.pi.replies import counts_in, usage_since
 from better_compact.settings import Loaded, SettingsSource
 from better_compact.settings.files import pi_files
 from better_compact.summaries.exchange import Cancellation
@@ -80,7 +80,7 @@ class Call:
             chatgpt_plan=model.provider == "openai-codex",
             speed=self.facts.speed or "",
             overflow=limit_named_in(self.facts.refusal),
-            learned_rules=rules_shown_in(errors_of(self.session.conversation.messages, model.id)),
+            learned_rules=rules_shown_in(self.session.state.get(f"errors of {model.id}", ())),
             recall_hint=_RECALL_HINT,
         )
 
@@ -238,7 +238,9 @@ class Service(ABC):
             yield Call(session, facts, loaded, self.limits(facts), request.cancellation)
 
     def received(self, session: Mirror, message: Message) -> Message:
-        """A new or changed message, as plans are to see it."""
+        """A new or changed message, as plans are to see it. What the provider said in refusing a request is noted."""
+        if isinstance(error := message.get("errorMessage"), str):
+            session.state.setdefault(f"errors of {message.get('model')}", set()).add(error)
         return message
 
     def told(self, call: Call, outcome: Outcome) -> Answer:

@@ -28,11 +28,6 @@ def counts_in(messages: Sequence[Message]) -> Iterator[Counted]:
             yield Counted(input_tokens(message), _sum_of(message, "cacheRead", "cacheWrite"))
 
 
-def errors_of(messages: Sequence[Message], model: str | None) -> list[str]:
-    """What the provider said when it refused that model's requests."""
-    return [str(each["errorMessage"]) for each in messages if "errorMessage" in each and each.get("model") == model]
-
-
 def input_tokens(message: Message) -> int:
     return _sum_of(message, "input", "cacheRead", "cacheWrite")
 
