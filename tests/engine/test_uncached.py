@@ -65,9 +65,18 @@ def test_only_what_is_known_to_go_uncached_is_priced_so(model, newest_first, exp
     ],
 )
 def test_usage_is_read_in_each_apis_shape(usage):
-    assert Counted.of(usage) == (100, 90)
+    assert Counted.of(usage) == Counted(100, 90)
 
 
 def test_usage_of_another_kind_is_refused():
     with pytest.raises(InvalidInput, match="usage must be"):
         Compactor(CLAUDE).prepare([{"role": "user", "content": "Hi"}], usage="many")
+
+
+@pytest.mark.parametrize(("written", "reason"), [("ephemeral_5m", "cold cache"), ("ephemeral_1h", None)])
+def test_usage_tells_of_a_one_hour_cache(written, reason):
+    compactor, history = Compactor(CLAUDE), Talk(AnthropicDialect).work(6, lines=600).history
+    usage = {"cache_creation_input_tokens": 50_000, "cache_creation": {f"{written}_input_tokens": 50_000}}
+    compactor.prepare(history, "s", now=1_000)
+
+    assert compactor.prepare(history, "s", now=2_000, usage=usage).report.reason == reason

@@ -314,6 +314,7 @@ class Compactor:
             overhead=overhead_tokens(*overhead),
             usage=usage if isinstance(usage, int) else counted and counted.input_tokens,
             has_cache=caching.has_cache(self._model, [counted] if counted else []),
+            cache_ttl=counted.lifetime if counted and self._options.cache_ttl is None else None,
             why_no_note="" if models.own else "the program gave no `handover` function",
             recall_hint=SERVICE_RECALL_HINT,
         )

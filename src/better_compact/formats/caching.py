@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
+from better_compact.core.prices import LONG_TTL
 from better_compact.formats.models import family_of
 
 NOT_MARKED = "the conversation is not marked for the prompt cache, so asking would cost as much as a new request"
@@ -24,6 +25,8 @@ class Counted(NamedTuple):
     """The whole prompt, cached parts too."""
     cached_tokens: int = 0
     """Those that were read from the cache or written to it."""
+    lifetime: float | None = None
+    """Of what was written, where that is Anthropic's longer one."""
 
     @classmethod
     def of(cls, usage: Mapping[str, Any]) -> Self | None:
@@ -37,12 +40,18 @@ class Counted(NamedTuple):
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         within = (details.get("cached_tokens") or 0) + (details.get("cache_write_tokens") or 0)
         tokens = usage.get("prompt_tokens") or (usage.get("input_tokens") or 0) + beside
-        return cls(tokens, max(beside, within)) if isinstance(tokens, int) and 0 < tokens < 10**9 else None
+        if not (isinstance(tokens, int) and 0 < tokens < 10**9):
+            return None
+        return cls(tokens, max(beside, within), lifetime_in(usage.get("cache_creation") or {}))
 
     @property
     def was_cached(self) -> bool:
         """A marker on the system prompt alone covers too little."""
         return 2 * self.cached_tokens >= self.input_tokens > 0
+
+
+def lifetime_in(writes: Mapping[str, Any]) -> float | None:
+    return LONG_TTL if writes.get("ephemeral_1h_input_tokens") else None
 
 
 def caches_only_on_request(model: str | None) -> bool:

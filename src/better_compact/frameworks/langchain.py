@@ -102,6 +102,7 @@ def _call_of(request: ModelRequest[Any], repeat: Callable[[Patches], OwnAnswer])
         window=(getattr(request.model, "profile", None) or {}).get("max_input_tokens"),
         # Middleware after ours may add the cache markers, so only the replies' usage tells.
         has_cache=caching.has_cache(model, _counts_in(request.messages)),
+        cache_ttl=next(_counts_in(request.messages), caching.Counted()).lifetime,
         overhead=(request.system_prompt, tools),
         repeat=repeat,
         why_no_note=repeats.why_not_repeatable(_wire_fields(request, tools)),
@@ -114,7 +115,7 @@ def _counts_in(messages: Sequence[object]) -> Iterator[caching.Counted]:
         if isinstance(message, AIMessage) and (usage := message.usage_metadata):
             details: dict[str, Any] = {**usage.get("input_token_details", {})}
             cached = sum(count or 0 for name, count in details.items() if name.startswith(("cache_", "ephemeral_")))
-            yield caching.Counted(usage["input_tokens"], cached)
+            yield caching.Counted(usage["input_tokens"], cached, caching.lifetime_in(details))
 
 
 def _wire_fields(request: ModelRequest[Any], tools: list[Any]) -> dict[str, Any]:
