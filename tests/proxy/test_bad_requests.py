@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from better_compact.formats import MAX_NESTING
 from better_compact.formats.answers import UsageReader
+from better_compact.formats.conversation import MAX_NESTING
 from better_compact.formats.http import RequestBody, api_at
-from better_compact.formats.models import UNKNOWN_WINDOW
+from better_compact.formats.model_table import UNKNOWN_WINDOW
 from better_compact.formats.refusals import MAX_MESSAGES, MAX_VALUES, TooLong, refusal_in
 from better_compact.proxy import conversations
 from better_compact.proxy.console import Console
@@ -168,13 +168,14 @@ def usage_in(events, size):
 def test_usage_is_read_however_the_stream_is_cut(size):
     reader = usage_in([START, QUOTE, DELTA], size)
 
-    assert (reader.input_tokens, reader.too_long) == (75, False)
+    assert (reader.counted.input_tokens, reader.too_long) == (75, False)
 
 
 @FUZZ
 @given(mutated([START, DELTA, {"response": {"error": {"code": "x"}, "usage": {"prompt_tokens": 3}}}]))
 def test_damaged_usage_gives_a_sound_count_or_none(events):
-    assert usage_in(events, 50).input_tokens in (None, *range(1, 1_100))
+    counted = usage_in(events, 50).counted
+    assert counted is None or counted.input_tokens in range(1, 1_100)
 
 
 def test_a_body_that_was_too_large_teaches_no_window(told):
