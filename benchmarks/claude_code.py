@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.measure import Measurement, Skipped
 from better_compact.core.history import Kind
 from better_compact.files.reading import read_session
-from better_compact.formats.models import list_prices
+from better_compact.formats.model_table import list_prices
 from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 

@@ -6,7 +6,8 @@ import anyio
 import pytest
 from mcp import Client, StdioServerParameters
 
-from better_compact.formats import Conversation, format_named
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.detection import format_named
 from better_compact.mcp import server_for
 from better_compact.store import SessionRecord, key_of
 from better_compact.store.folder import FolderStore

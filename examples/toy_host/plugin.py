@@ -8,7 +8,8 @@ from better_compact.core.host_state import TOOL_RECALL_HINT, HostState
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
 from better_compact.engine.session import Session
-from better_compact.formats import apply_patches, format_named
+from better_compact.formats import apply_patches
+from better_compact.formats.detection import format_named
 from better_compact.settings import SettingsSource
 from better_compact.store.folder import FolderStore
 

@@ -17,7 +17,8 @@ def run() -> None:
 
     import runpy
 
-    from better_compact.cli import main, speak_utf8
+    from better_compact.cli import main
+    from better_compact.cli.terminal import speak_utf8
 
     # How a plugin starts its child when the interpreter that it was installed with has moved.
     if len(sys.argv) == 3 and sys.argv[1] == "--plugin" and sys.argv[2].startswith("better_compact.hosts."):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from better_compact.core.history import Kind, Part
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.formats.openai_chat import RAW_INPUT
 from support.cuts import after_cuts, both_ways, cut_again, every_dialect, extend, view_after
 from support.steps import Call, Prompt, Step, chores, log, shell, source

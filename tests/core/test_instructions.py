@@ -8,7 +8,8 @@ from better_compact.core.options import Options
 from better_compact.core.policy import Reason
 from better_compact.core.text import strings_in
 from better_compact.engine.session import Session
-from better_compact.formats import apply_patches, format_named
+from better_compact.formats import apply_patches
+from better_compact.formats.detection import format_named
 from better_compact.store.folder import FolderStore
 from support.cuts import after_cuts
 from support.steps import Prompt, chores, log, shell

@@ -8,7 +8,7 @@ import pytest
 from better_compact import Compactor, DoesNotFit, InvalidInput
 from better_compact.core.actions import FileEdit
 from better_compact.core.history import Kind, Part
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.formats.openai_chat import RAW_INPUT
 from support.agent import Agent
 from support.dialects import WIRE_DIALECTS, AnthropicDialect

@@ -4,7 +4,9 @@ from better_compact.core.policy import Reason
 from better_compact.engine.breakdown import break_down
 from better_compact.engine.outcome import Rewrite
 from better_compact.engine.session import Session
-from better_compact.formats import Conversation, apply_patches, format_named
+from better_compact.formats import apply_patches
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.detection import format_named
 from better_compact.store.folder import FolderStore
 from support.opencode_messages import assistant, filler, tool, user
 

@@ -14,7 +14,7 @@ from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
 from better_compact.engine import handover
 from better_compact.engine.session import Session
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.store.folder import FolderStore
 from support.agent import Agent
 from support.dialects import WIRE_DIALECTS, AnthropicDialect, BindingDialect

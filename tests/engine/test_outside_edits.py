@@ -10,7 +10,7 @@ from better_compact.core import markup
 from better_compact.engine.outside_edits import news_since_cut
 from better_compact.engine.session import Session
 from better_compact.engine.workspace import Folder
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.store.folder import FolderStore
 from support.steps import edit
 from support.views import history_of, lines_in, looks, read_of

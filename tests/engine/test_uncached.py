@@ -5,7 +5,7 @@ from anthropic.types import Usage
 
 from better_compact import Compactor, InvalidInput
 from better_compact.formats.caching import Counted, has_cache
-from better_compact.formats.models import list_prices
+from better_compact.formats.model_table import list_prices
 from better_compact.store.folder import FolderStore
 from support.dialects import AnthropicDialect
 from support.proxy import Talk

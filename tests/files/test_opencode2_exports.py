@@ -8,7 +8,7 @@ from better_compact import InvalidInput
 from better_compact.core.actions import Verb
 from better_compact.core.history import Kind
 from better_compact.files.reading import read_session
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.hosts.opencode.usage import USAGE
 from support.opencode2_messages import assistant, export, file, message, native_compaction, tool, user

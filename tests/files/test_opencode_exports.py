@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from better_compact import Compactor, InvalidInput
 from better_compact.files.reading import read_session
 from better_compact.files.rewriting import FileOptions, compact_file
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.opencode.database import sessions_in
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.store.folder import FolderStore

@@ -6,7 +6,8 @@ import json
 import pytest
 
 from better_compact.core.history import Kind, Part
-from better_compact.formats import Conversation, format_named
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.detection import format_named
 from better_compact.hosts.hermes.format import hermes_format
 from support import opencode_messages as opencode
 from support.agent import Agent

@@ -5,7 +5,7 @@ import pytest
 from better_compact import Compactor
 from better_compact.core.actions import WHOLE_FILE, Read, Verb
 from better_compact.core.history import Kind
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.codex.format import FORMAT
 from support.rollouts import Rollout, message
 

@@ -4,15 +4,8 @@ import pytest
 
 from better_compact import Compactor
 from better_compact.core.rules import Rule
-from better_compact.formats.models import (
-    binds_reasoning,
-    is_assumed,
-    known_window,
-    list_prices,
-    model_info,
-    rules_of,
-    usual_cache_ttl,
-)
+from better_compact.formats.model_table import is_assumed, known_window, list_prices, model_info
+from better_compact.formats.models import binds_reasoning, rules_of, usual_cache_ttl
 
 
 @pytest.mark.parametrize(

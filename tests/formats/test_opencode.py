@@ -7,7 +7,8 @@ from hypothesis import given, settings
 
 from better_compact import Compactor, InvalidInput
 from better_compact.core.layout import Change
-from better_compact.formats import Conversation, format_named
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.detection import format_named
 from better_compact.hosts.opencode.v1.export import in_context
 from support.opencode_messages import assistant, damaged, filler, native_compaction, reasoning, text, tool, user
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from better_compact import Compactor, InvalidInput
 from better_compact.core.actions import Verb
 from better_compact.core.history import Kind
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.pi.format import FORMAT, OVERFLOW_SUMMARY
 from support.closed import output_of
 from support.mutations import mutated

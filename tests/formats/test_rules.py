@@ -11,7 +11,8 @@ from hypothesis import settings
 
 from better_compact import Compactor
 from better_compact.core.history import Kind
-from better_compact.formats import Conversation, format_named
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.detection import format_named
 from support import opencode_messages as opencode
 from support import pi_messages as pi
 from support import shapes

@@ -10,7 +10,8 @@ from better_compact.core.ledger import Balance
 from better_compact.core.options import Options
 from better_compact.core.refs import WHOLE_REF
 from better_compact.engine.session import Session
-from better_compact.formats import apply_patches, format_named
+from better_compact.formats import apply_patches
+from better_compact.formats.detection import format_named
 from better_compact.hosts.commands import COMMANDS, Commands
 from better_compact.settings import SettingsSource
 from better_compact.store.folder import FolderStore

@@ -7,7 +7,7 @@ import pytest
 from better_compact import Compactor
 from better_compact.core.host_state import HostState
 from better_compact.engine.session import Session
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.store.folder import FolderStore
 from support.agent import Agent
 from support.closed import reachable

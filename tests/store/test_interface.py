@@ -12,7 +12,7 @@ from better_compact.core.history import Attachment
 from better_compact.core.ledger import Balance, Cut
 from better_compact.core.refs import ref_of
 from better_compact.core.text import to_bytes
-from better_compact.formats import read_wire
+from better_compact.formats.detection import read_wire
 from better_compact.store import EVERYWHERE, PLANS_KEPT, LastRequest, Query, SessionRecord, key_of, open_store
 from support.agent import Agent
 from support.postgres import empty_server

@@ -12,7 +12,7 @@ import pytest
 from better_compact import Compactor, fit
 from better_compact.core.host_state import HostState
 from better_compact.engine.session import Session
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.hosts import retention
 from better_compact.hosts.retention import DAY
 from better_compact.store import key_of, open_store

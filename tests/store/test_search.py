@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from better_compact import Hit, InvalidInput
-from better_compact.formats import Conversation, format_named
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.detection import format_named
 from better_compact.store import EVERYWHERE, Query, search_index
 from better_compact.store.folder import FolderStore
 from support.agent import Agent

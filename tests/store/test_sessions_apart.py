@@ -17,7 +17,7 @@ from better_compact.engine.session import Session
 from better_compact.engine.session_archive import list_archived
 from better_compact.files.holdings import adopt_file
 from better_compact.files.reading import read_session
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.hosts.bridge.protocol import encode
 from better_compact.store import SessionRecord, key_of
 from better_compact.store.folder import FolderStore

@@ -17,7 +17,7 @@ from better_compact import Compactor
 from better_compact.core.host_state import HostState
 from better_compact.core.ledger import Balance, Cut
 from better_compact.errors import Warnings
-from better_compact.formats import format_named
+from better_compact.formats.detection import format_named
 from better_compact.proxy.conversations import Conversations
 from better_compact.store import codecs, open_store
 from better_compact.store.ids import folder_id

@@ -14,7 +14,7 @@ from better_compact.core.plan import Fold, allot
 from better_compact.core.policy import Reason
 from better_compact.engine.outcome import Rewrite
 from better_compact.engine.session import Session
-from better_compact.formats import read_wire
+from better_compact.formats.detection import read_wire
 from better_compact.store.folder import FolderStore
 from better_compact.summaries.exchange import Cancellation, nearest_effort, reply_from
 from better_compact.summaries.relay import Relay

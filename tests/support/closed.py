@@ -8,7 +8,7 @@ from better_compact.core.history import Kind
 from better_compact.core.refs import REF
 from better_compact.demo.recorder import Call, Recorder
 from better_compact.files.reading import read_session
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 from support.sandbox import invoke

@@ -62,7 +62,7 @@ def _serve(path):
     from click.testing import CliRunner
 
     from better_compact.cli import main
-    from better_compact.formats.models import load_table
+    from better_compact.formats.model_table import load_table
     from better_compact.hosts.claude_code import trimming
 
     class Call(socketserver.StreamRequestHandler):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from better_compact.analysis.usage import Reply, Summary, Usage
 from better_compact.core.prices import LONG_TTL, SHORT_TTL, Prices, Use
-from better_compact.formats.models import list_prices, usual_cache_ttl
+from better_compact.formats.model_table import list_prices
+from better_compact.formats.models import usual_cache_ttl
 
 
 class Cause(StrEnum):

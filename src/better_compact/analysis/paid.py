@@ -17,8 +17,9 @@ from better_compact.engine.refetches import Refetches
 from better_compact.engine.session_archive import SessionArchive
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import SessionFile, reading_errors
-from better_compact.formats import Conversation, seconds_of
-from better_compact.formats.models import list_prices
+from better_compact.formats import seconds_of
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.model_table import list_prices
 from better_compact.store.folder import FolderStore
 from better_compact.store.ids import subagent_id
 

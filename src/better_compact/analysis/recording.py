@@ -21,8 +21,10 @@ from better_compact.errors import BetterCompactError
 from better_compact.files.reading import SessionFile, reading_errors
 from better_compact.files.restoring import uncompacted
 from better_compact.files.rewriting import USUAL_WINDOW
-from better_compact.formats import Conversation, Format, Message
-from better_compact.formats.models import list_prices, usual_cache_ttl
+from better_compact.formats import Format, Message
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.model_table import list_prices
+from better_compact.formats.models import usual_cache_ttl
 from better_compact.store.folder import FolderStore
 
 _STEPS_MEASURED = 15

@@ -1,52 +1,14 @@
 """The command line. A command's module is imported only when it runs."""
 
-import io
-import re
-import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
 from better_compact import __version__
+from better_compact.cli.terminal import printable
 from better_compact.errors import BetterCompactError, Warnings
 from better_compact.registry import hosts_offering, part_of
-
-# What the commands share: options, and text that is safe on a terminal.
-
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-window = click.option(
-    "--window",
-    type=click.IntRange(1, 10**9),
-    metavar="N",
-    help="The context window. Default: the model's, else 200000.",
-)
-store_url = click.option("--store", metavar="URL", help="A postgresql:// URL. Default: the folder.")
-ttl = click.option(
-    "--ttl",
-    type=click.IntRange(1, 10**7),
-    metavar="SECONDS",
-    help="How long the prompt cache lasts. Default: the session's, else 300.",
-)
-
-
-# Session text on a terminal stays text.
-
-
-def speak_utf8() -> None:
-    """A pipe takes the locale's encoding, which on Windows lacks most characters. A terminal keeps its own."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
-
-
-def printable(text: str) -> str:
-    """Show control characters, and halves of characters, as escapes."""
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-# The commands.
 
 _COMMANDS = {
     "demo": ("demo", "Show a made-up session before and after a cut."),

@@ -12,7 +12,8 @@ from rich.table import Table
 
 from better_compact.analysis.catalog import Catalog
 from better_compact.analysis.context import Context, archived_in, context_of
-from better_compact.cli import printable, ttl, window
+from better_compact.cli.options import ttl, window
+from better_compact.cli.terminal import printable
 from better_compact.core.ledger_text import ledger_lines
 from better_compact.core.options import PRESETS, Options
 from better_compact.engine.breakdown import Share

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli import printable, store_url
+from better_compact.cli.options import store_url
+from better_compact.cli.terminal import printable
 from better_compact.core.history import Attachment
 from better_compact.core.text import to_bytes
 from better_compact.engine.recall import (

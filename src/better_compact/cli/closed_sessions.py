@@ -1,6 +1,5 @@
 """`compact` and `restore`, and what the hosts' own commands share with them."""
 
-import json
 import os
 import shlex
 import sys
@@ -9,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli import printable
+from better_compact.cli.compaction_text import show
+from better_compact.cli.terminal import printable
 from better_compact.core.options import LEAST_MAX_TOKENS, PRESETS
-from better_compact.engine.report import Report
 from better_compact.errors import InvalidInput
 from better_compact.files.restoring import registered_file, restore_file
-from better_compact.files.rewriting import KEEP_TOKENS, Compaction, FileOptions, compact_file
+from better_compact.files.rewriting import FileOptions, compact_file
 from better_compact.hosts.claude_code.sessions import sessions_named
 from better_compact.store import default_home
 from better_compact.store.folder import FolderStore
@@ -23,9 +22,6 @@ TOKENS = click.IntRange(1, 10**9)
 max_tokens = click.option(
     "--max-tokens", type=click.IntRange(LEAST_MAX_TOKENS, 10**9), metavar="N", help="A cap on the context, in tokens."
 )
-
-_BAR = 24
-_FOLDING = "--aggressive also folds old steps."
 
 
 @click.command("compact")
@@ -88,9 +84,6 @@ def _file_of(store: FolderStore, session: str) -> Path:
     return path
 
 
-# A command's options, over the person's global settings.
-
-
 def with_settings(options: FileOptions, preset: str | None, *, in_claude_code: bool = False) -> FileOptions:
     # Most people have no settings, and reading none would cost a tenth of the command's time.
     if any(default_home().expanduser().glob("settings.*")):
@@ -115,60 +108,6 @@ def _configured(options: FileOptions, in_claude_code: bool) -> FileOptions:
         summarizer=summarizer_for(settings) if options.may_fold and not options.dry_run else None,
         relevance_threshold=settings.relevance_threshold if settings.relevance_filtering else None,
     )
-
-
-# Shows what a compaction of a file did.
-
-
-def show(done: Compaction, options: FileOptions, *, as_json: bool = False) -> None:
-    if as_json:
-        facts = {
-            "file": str(done.file.path),
-            "format": done.file.format.name,
-            "session": done.file.session,
-            "dry_run": options.dry_run,
-            "written": done.written and str(done.written),
-            "backup": done.backup and str(done.backup),
-        }
-        click.echo(json.dumps(facts | done.report.as_dict(), indent=2))
-    else:
-        click.echo(printable("\n".join(_lines(done, options))))
-    for warning in done.report.warnings:
-        click.echo(printable(f"Warning: {warning}"), err=True)
-
-
-def figures(report: Report) -> list[str]:
-    sizes = {"Before": report.tokens_before, "After": report.tokens_after, "Target": report.target}
-    largest = max(*sizes.values(), 1)
-    lines = [f"  {name:<7}{size:>10,} tokens  {'#' * round(_BAR * size / largest)}" for name, size in sizes.items()]
-    if report.stages:
-        lines += ["", "Freed by stage", *(f"  {name:<24}{freed:>10,}" for name, freed in report.stages.items())]
-    return lines
-
-
-def _lines(done: Compaction, options: FileOptions) -> list[str]:
-    report = done.report
-    lines = [f"{done.file.path} ({done.file.format.name})", "", *figures(report), ""]
-    if report.summaries or report.summary_spending.calls:
-        lines.append(f"Summaries: {report.summaries} ({report.summary_spending}).")
-    if not report.compacted:
-        could_fold = not options.may_fold and report.tokens_after > 3 * KEEP_TOKENS
-        lines.append("Nothing to compact." + (f" {_FOLDING}" if could_fold else ""))
-    elif report.tokens_after > report.target and options.target_tokens is None:
-        stay = "Typed text and the latest steps stay." if options.aggressive else _FOLDING
-        lines.append(f"That is above the target. {stay}")
-    if options.dry_run:
-        return [*lines, "Dry run: nothing was written."]
-    if report.transcript:
-        lines.append(f"Archived in {report.transcript}")
-    if done.written and done.written.resolve() != done.file.path:
-        lines.append(f"Wrote {done.written}")
-    elif done.written:
-        lines.append(f"To undo: better-compact restore {shlex.quote(done.file.session)}")
-    return lines
-
-
-# Hands the terminal to a host.
 
 
 def reopen(command: list[str], project: str | None, home_variable: str) -> None:

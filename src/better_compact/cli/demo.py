@@ -17,7 +17,7 @@ from better_compact.demo.project import SESSION_ID
 from better_compact.files.reading import read_session
 from better_compact.files.restoring import restore_file
 from better_compact.files.rewriting import FileOptions, compact_file
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.store import EVERYWHERE
 from better_compact.store.folder import FolderStore
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli import printable
+from better_compact.cli.terminal import printable
 from better_compact.engine.fit import Fitted, fit
 from better_compact.engine.fit_config import FitConfig
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import MessageDocument, MessageLines, SessionFile, read_session, reading_errors
 from better_compact.files.writing import write_copy
-from better_compact.formats import WIRE_NAMES
+from better_compact.formats.detection import WIRE_NAMES
 from better_compact.settings import SettingsSource
 from better_compact.settings.side_model import summarizer_for
 

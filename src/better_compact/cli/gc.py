@@ -13,7 +13,8 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-from better_compact.cli import printable, store_url
+from better_compact.cli.options import store_url
+from better_compact.cli.terminal import printable
 from better_compact.errors import InvalidInput, StoreError
 from better_compact.files.holdings import former_names, is_archive_of, sessions_of_file, sources_of
 from better_compact.hosts.retention import DAY, GRACE_DAYS, HostFiles, State, erase_for_good, files_that_need, free

@@ -17,13 +17,14 @@ from better_compact.analysis.fixed_part import FixedPart
 from better_compact.analysis.paid import fixed_part_of, quota_in_words
 from better_compact.analysis.replay_cache import ReplayCache
 from better_compact.analysis.savings import CAVEAT, NO_COMPACTION, Replayed, Row, Savings, Total
-from better_compact.cli import printable, ttl, window
+from better_compact.cli.options import ttl, window
 from better_compact.cli.spending import as_json, choose, common_facts, every_project, go_through, short_ids, table
+from better_compact.cli.terminal import printable
 from better_compact.core.ledger_text import counted, harm, money, percent_range, saving
 from better_compact.core.options import PRESETS, Options
 from better_compact.core.prices import CHATGPT_WEIGHTS, CLAUDE_WEIGHTS, Weights
 from better_compact.errors import InvalidInput
-from better_compact.formats.models import is_assumed
+from better_compact.formats.model_table import is_assumed
 from better_compact.hosts import host_named
 from better_compact.settings import SettingsSource
 from better_compact.store.folder import FolderStore

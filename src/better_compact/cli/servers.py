@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli import printable, store_url
+from better_compact.cli.options import store_url
+from better_compact.cli.terminal import printable
 from better_compact.core.options import PRESETS
 from better_compact.store import open_store
 

@@ -20,7 +20,7 @@ from rich.text import Text
 from better_compact.analysis.bill import Deduplicator
 from better_compact.analysis.catalog import Catalog, Found, in_order_of_counting
 from better_compact.analysis.paid import Paid, paid_for, quota_in_words, usage_in
-from better_compact.cli import printable
+from better_compact.cli.terminal import printable
 from better_compact.core.ledger_text import age, money
 from better_compact.errors import InvalidInput
 from better_compact.hosts import project_sessions

@@ -13,7 +13,8 @@ import click
 from rich.filesize import decimal
 
 from better_compact import __version__
-from better_compact.cli import printable, store_url
+from better_compact.cli.options import store_url
+from better_compact.cli.terminal import printable
 from better_compact.errors import InvalidInput, StoreError
 from better_compact.files.mending import Loss, mend_files
 from better_compact.hosts import Finding, all_hosts, host_named

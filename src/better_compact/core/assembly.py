@@ -107,8 +107,6 @@ class Assembler:
         elif part.kind is Kind.REASONING and not part.ignored:
             self._thoughts.append(index)
 
-    # Calls and their results.
-
     def _open(self, call: Part, index: int) -> None:
         earlier = self._reply_of_id.get(call.call_id)
         if earlier != self._reply:
@@ -149,8 +147,6 @@ class Assembler:
     def _release(self, index: int) -> None:
         if (part := self._held.pop(index, None)) and index >= self._checkpoint:
             self._items[index] = replace(self._items[index], part=part)
-
-    # Tools that the provider runs.
 
     def _tie(self, part: Part, index: int) -> None:
         """Make one step of all replies since the first part with this tie."""

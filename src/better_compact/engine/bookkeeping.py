@@ -19,8 +19,8 @@ from better_compact.engine.prompt_cache import PromptCache
 from better_compact.engine.refetches import Refetches, newest_call
 from better_compact.engine.report import Report
 from better_compact.errors import StoreError
-from better_compact.formats import Conversation
-from better_compact.formats.models import UNKNOWN_WINDOW, list_prices
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.model_table import UNKNOWN_WINDOW, list_prices
 from better_compact.store import Store
 from better_compact.summaries.spending import Spending
 

@@ -32,8 +32,9 @@ from better_compact.engine.session import Session
 from better_compact.engine.session_cache import SessionCache
 from better_compact.engine.workspace import folder_at
 from better_compact.errors import InvalidInput, StoreError
-from better_compact.formats import Format, Patches, apply_patches, caching, format_named
-from better_compact.formats.models import window_of
+from better_compact.formats import Format, Patches, apply_patches, caching
+from better_compact.formats.detection import format_named
+from better_compact.formats.model_table import window_of
 from better_compact.store import EVERYWHERE, Hits, open_store
 from better_compact.store.erasing import conversations_of, erase
 from better_compact.store.ids import could_be_a_folders, folder_id, given_id, stored_id

@@ -9,7 +9,7 @@ from better_compact.engine.pins import Pins
 from better_compact.engine.planning import turns_in
 from better_compact.engine.recall import answer_tool_call
 from better_compact.engine.workspace import Folder
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.store import SessionRecord, Store
 
 _PAGE = re.compile(r"(.*\S)\s+--page[ =]([0-9]{1,6})", re.DOTALL)

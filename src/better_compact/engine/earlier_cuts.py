@@ -9,7 +9,7 @@ from better_compact.core.plan import Plan
 from better_compact.core.refs import REF
 from better_compact.engine.session_archive import SessionArchive
 from better_compact.errors import InvalidInput
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.store import SessionRecord, Store, key_of
 from better_compact.store.lineage import claim, locate, refs_of, register
 

@@ -25,7 +25,8 @@ from better_compact.engine.report import Report
 from better_compact.engine.session_archive import with_parts
 from better_compact.engine.side_work import SideWork
 from better_compact.errors import DoesNotFit, InvalidInput, Warnings
-from better_compact.formats import apply_patches, read_wire
+from better_compact.formats import apply_patches
+from better_compact.formats.detection import read_wire
 from better_compact.store.folder import FolderStore
 from better_compact.store.ids import stored_id
 from better_compact.summaries.exchange import Transport

@@ -10,7 +10,8 @@ from better_compact.core.history import History, Kind
 from better_compact.core.plan import Plan
 from better_compact.core.text import one_line
 from better_compact.engine.recall import origin_of
-from better_compact.formats import Conversation, apply_patches
+from better_compact.formats import apply_patches
+from better_compact.formats.conversation import Conversation
 from better_compact.store import Hit, Query, SessionRecord, Store
 from better_compact.store.descent import receipt
 

@@ -10,7 +10,8 @@ from better_compact.core.plan import Plan
 from better_compact.core.timing import Decision
 from better_compact.engine.report import Report
 from better_compact.errors import BetterCompactError
-from better_compact.formats import Conversation, Patches
+from better_compact.formats import Patches
+from better_compact.formats.conversation import Conversation
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from better_compact.engine.earlier_cuts import StoredPlans
 from better_compact.engine.refetches import calls_behind
 from better_compact.engine.workspace import Folder
 from better_compact.errors import InvalidInput, UnknownRef
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.store import Store
 
 _MOST_CALLS = 30

@@ -41,14 +41,9 @@ from better_compact.engine.report import Report, shares_of
 from better_compact.engine.session_archive import Originals
 from better_compact.engine.workspace import Folder
 from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, Warnings
-from better_compact.formats import Conversation
-from better_compact.formats.models import (
-    UNKNOWN_WINDOW,
-    binds_reasoning,
-    input_limit,
-    is_assumed,
-    known_window,
-)
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.model_table import UNKNOWN_WINDOW, input_limit, is_assumed, known_window
+from better_compact.formats.models import binds_reasoning
 from better_compact.store import LastRequest, SessionRecord, Store
 from better_compact.summaries.relay import Relay
 

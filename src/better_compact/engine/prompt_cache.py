@@ -12,7 +12,8 @@ from better_compact.core.prices import SHORT_TTL, Prices
 from better_compact.core.refs import ref_of
 from better_compact.core.rules import Rule
 from better_compact.formats.authorship import signer_of
-from better_compact.formats.models import family_of, list_prices, rules_of, usual_cache_ttl
+from better_compact.formats.model_table import list_prices
+from better_compact.formats.models import family_of, rules_of, usual_cache_ttl
 from better_compact.store import LastRequest
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from better_compact.core.options import Preset
 from better_compact.engine.summarizing import window_of_side_model
 from better_compact.errors import InvalidInput
-from better_compact.formats import read_wire
+from better_compact.formats.detection import read_wire
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Transport
 from better_compact.summaries.groups import groups_of, present_task, text_of

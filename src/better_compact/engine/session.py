@@ -30,7 +30,8 @@ from better_compact.engine.side_work import SideWork
 from better_compact.engine.status import Status
 from better_compact.engine.workspace import Folder, folder_at
 from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
-from better_compact.formats import Conversation, Format
+from better_compact.formats import Format
+from better_compact.formats.conversation import Conversation
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
 if TYPE_CHECKING:

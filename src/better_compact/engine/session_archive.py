@@ -13,7 +13,8 @@ from better_compact.core.plan import Plan
 from better_compact.core.refs import ref_of
 from better_compact.core.text import to_bytes
 from better_compact.errors import StoreError
-from better_compact.formats import Conversation, Format, apply_patches
+from better_compact.formats import Format, apply_patches
+from better_compact.formats.conversation import Conversation
 from better_compact.store import SessionRecord, Store, descent, key_of
 from better_compact.store.descent import receipt
 from better_compact.store.lineage import claim, text_within

@@ -14,7 +14,7 @@ from better_compact.engine.handover import why_never
 from better_compact.engine.planning import Planning
 from better_compact.engine.prompt_cache import PromptCache
 from better_compact.engine.report import Report
-from better_compact.formats.models import is_assumed, known_window
+from better_compact.formats.model_table import is_assumed, known_window
 from better_compact.store import SessionRecord
 
 

@@ -11,7 +11,7 @@ from better_compact.core.policy import Policy
 from better_compact.core.text import to_bytes
 from better_compact.core.tokens import estimate_tokens
 from better_compact.engine.session_archive import SessionArchive
-from better_compact.formats.models import known_window
+from better_compact.formats.model_table import known_window
 from better_compact.store import Store
 from better_compact.summaries import relevance
 from better_compact.summaries.exchange import Cancellation

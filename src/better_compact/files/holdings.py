@@ -9,7 +9,8 @@ from better_compact.engine.earlier_cuts import StoredPlans
 from better_compact.engine.session import Session
 from better_compact.errors import BetterCompactError
 from better_compact.files.reading import SessionFile, read_session, reading_errors
-from better_compact.formats import Conversation, Message
+from better_compact.formats import Message
+from better_compact.formats.conversation import Conversation
 from better_compact.store import EVERYWHERE, SessionRecord, Store, key_of
 from better_compact.store.folder import FolderStore
 from better_compact.store.lineage import reach, refs_in_file, refs_shown_in

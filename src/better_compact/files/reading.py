@@ -16,8 +16,11 @@ from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.outcome import Outcome
 from better_compact.errors import BetterCompactError, InvalidInput
 from better_compact.files.source import Source, encode
-from better_compact.formats import Conversation, Format, Message, apply_patches, format_of
-from better_compact.formats.models import known_window, usual_cache_ttl
+from better_compact.formats import Format, Message, apply_patches
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.detection import format_of
+from better_compact.formats.model_table import known_window
+from better_compact.formats.models import usual_cache_ttl
 from better_compact.registry import hosts_offering, part_of
 
 MAX_NESTING = 200

@@ -9,7 +9,7 @@ from better_compact.core.markup import NOTICE_OPENING, NOTICE_TOPIC
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import Earlier, SessionFile, read_session, reading_errors
 from better_compact.files.writing import one_at_a_time, write_back
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.store.backups import Backup, Backups, State, state_of
 from better_compact.store.folder import FolderStore
 from better_compact.store.lineage import refs_shown_in

@@ -25,7 +25,7 @@ from better_compact.engine.session import Session
 from better_compact.errors import DoesNotFit, Warnings
 from better_compact.formats import Format, Message, Patches
 from better_compact.formats.caching import Counted
-from better_compact.formats.models import UNKNOWN_WINDOW, window_of
+from better_compact.formats.model_table import UNKNOWN_WINDOW, window_of
 from better_compact.formats.refusals import TooLong, refusal_quoted_in, rule_shown_by
 from better_compact.store.ids import branch_id, random_id, stored_id
 from better_compact.summaries.exchange import Cancellation, SummaryError, SummaryReply

@@ -10,7 +10,7 @@ from pathlib import Path
 from better_compact.errors import BetterCompactError, DoesNotFit
 from better_compact.files.reading import read_session, reading_errors
 from better_compact.files.rewriting import FileOptions
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts import Host, session_folders
 from better_compact.store import LastRequest, SessionRecord
 from better_compact.store.folder import FolderStore

@@ -9,7 +9,7 @@ from better_compact.core.policy import Reason
 from better_compact.engine.breakdown import Share
 from better_compact.engine.report import Report
 from better_compact.engine.status import Status
-from better_compact.formats.models import UNKNOWN_WINDOW
+from better_compact.formats.model_table import UNKNOWN_WINDOW
 from better_compact.settings import Loaded
 
 WRITING_THE_NOTE = "Better Compact: the agent is writing its hand-over note"

@@ -21,7 +21,8 @@ from better_compact.engine.session import Session
 from better_compact.engine.session_cache import SessionCache
 from better_compact.engine.workspace import Folder, folder_at
 from better_compact.errors import InvalidInput, Warnings
-from better_compact.formats import Format, read_message
+from better_compact.formats import Format
+from better_compact.formats.conversation import read_message
 from better_compact.formats.http import Splicer, parse
 from better_compact.store import Store
 from better_compact.store.ids import branch_id, random_id, stored_id

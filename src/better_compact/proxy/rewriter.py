@@ -20,10 +20,12 @@ from better_compact.core.rules import Payload, Rule
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.planning import trigger_of
 from better_compact.engine.report import Report
-from better_compact.formats import Format, caching, format_named, repeats
+from better_compact.formats import Format, caching, repeats
 from better_compact.formats.answers import UsageReader
+from better_compact.formats.detection import format_named
 from better_compact.formats.http import Api, RequestBody, Splicer, parse
-from better_compact.formats.models import UNKNOWN_WINDOW, family_of, is_assumed, known_window, usual_cache_ttl
+from better_compact.formats.model_table import UNKNOWN_WINDOW, is_assumed, known_window
+from better_compact.formats.models import family_of, usual_cache_ttl
 from better_compact.formats.refusals import Refusal, StaleThinking, TooLong, TooManyBytes, rule_shown_by
 from better_compact.hosts import ProxyClient, all_hosts
 from better_compact.proxy.codings import Unpacker

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import uvicorn
 
 from better_compact.errors import InvalidInput
-from better_compact.formats.models import load_table
+from better_compact.formats.model_table import load_table
 from better_compact.hosts.retention import tidy_in_background
 from better_compact.proxy.console import Console
 from better_compact.proxy.exchange import Proxy

@@ -10,7 +10,7 @@ from better_compact.core.history import Kind
 from better_compact.core.markup import NOTICE_OPENING
 from better_compact.core.refs import ref_of
 from better_compact.files.reading import read_session
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.claude_code import record, shelter
 from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.own_lines import carried

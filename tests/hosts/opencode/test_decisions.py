@@ -7,7 +7,7 @@ import json
 import pytest
 
 from better_compact import InvalidInput
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.bridge.child import Mirrors
 from better_compact.hosts.bridge.peer import Peer
 from better_compact.hosts.bridge.protocol import Request

@@ -9,7 +9,7 @@ import zlib
 import pytest
 
 from better_compact.files.reading import read_session
-from better_compact.formats import Conversation
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.opencode.database import sessions_in
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.hosts.opencode.host import RECALL_TOOL

@@ -14,7 +14,7 @@ from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostStat
 from better_compact.core.options import Options
 from better_compact.engine.session import Session
 from better_compact.files.source import Source
-from better_compact.formats.models import known_window
+from better_compact.formats.model_table import known_window
 from better_compact.hosts.claude_code.events import BeforeStep, Command, Compact, Event
 from better_compact.hosts.claude_code.files import ClaudeCodeFile
 from better_compact.hosts.claude_code.format import FORMAT

@@ -8,7 +8,8 @@ from better_compact.engine.outcome import Outcome
 from better_compact.errors import InvalidInput, SessionInUse
 from better_compact.files.reading import Earlier, LinesFile
 from better_compact.files.source import Source, entry_of
-from better_compact.formats import Conversation, Message
+from better_compact.formats import Message
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.claude_code.compacting import behind_boundary, checkpoints_for, in_place
 from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.grafting import copied_block, lines_before, our_blocks, renamed, stand_ins

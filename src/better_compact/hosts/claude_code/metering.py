@@ -6,7 +6,8 @@ from itertools import islice
 from better_compact.core.calibration import Calibration, Metered
 from better_compact.core.history import Kind
 from better_compact.core.prices import LONG_TTL, SHORT_TTL
-from better_compact.formats import Conversation, Message, without
+from better_compact.formats import Message, without
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.claude_code.format import FORMAT
 from better_compact.hosts.claude_code.own_lines import MARK, mark_of, marked
 from better_compact.hosts.claude_code.usage import last_round

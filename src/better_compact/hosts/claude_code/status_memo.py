@@ -125,7 +125,7 @@ def _afresh(session: str, prices: dict[str, list[Prices]]) -> Memo:
 
 
 def _listed_prices(reply: Reply) -> list[Prices]:
-    from better_compact.formats.models import list_prices
+    from better_compact.formats.model_table import list_prices
 
     short, long = (list_prices(reply.model, ttl, reply.speed) for ttl in (SHORT_TTL, LONG_TTL))
     return [short, long] if short and long else []

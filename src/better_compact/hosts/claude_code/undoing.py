@@ -13,7 +13,8 @@ from better_compact.core.refs import WHOLE_REF
 from better_compact.errors import InvalidInput
 from better_compact.files.restoring import restore_file
 from better_compact.files.source import Source
-from better_compact.formats import Conversation, Message
+from better_compact.formats import Message
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.events import Rewind, Verdict
 from better_compact.hosts.claude_code.files import ClaudeCodeFile

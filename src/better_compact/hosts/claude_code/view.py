@@ -9,7 +9,8 @@ from pathlib import Path
 from better_compact.core.calibration import Calibration
 from better_compact.core.text import to_bytes
 from better_compact.files.source import Source
-from better_compact.formats import Conversation, Message
+from better_compact.formats import Message
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.claude_code.attachments import attachment_type
 from better_compact.hosts.claude_code.call import HookCall
 from better_compact.hosts.claude_code.files import ClaudeCodeFile

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import click
 
-from better_compact.cli import printable
-from better_compact.cli.closed_sessions import max_tokens, reopen, show, with_settings
+from better_compact.cli.closed_sessions import max_tokens, reopen, with_settings
+from better_compact.cli.compaction_text import show
+from better_compact.cli.terminal import printable
 from better_compact.core.options import PRESETS
 from better_compact.files.rewriting import FileOptions, compact_file
 from better_compact.hosts.codex.host import HOST

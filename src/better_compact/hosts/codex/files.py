@@ -14,7 +14,8 @@ from better_compact.engine.outcome import Outcome
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import Earlier, SessionFile
 from better_compact.files.source import Source
-from better_compact.formats import Conversation, Message, apply_patches
+from better_compact.formats import Message, apply_patches
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.codex.forks import inherited_entries
 from better_compact.hosts.codex.format import FORMAT, ITEM_LINE, RECALL_HINT
 from better_compact.hosts.codex.locks import ensure_not_open, writer_lock

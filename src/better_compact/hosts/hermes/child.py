@@ -14,8 +14,9 @@ from better_compact.core.tokens import overhead_tokens
 from better_compact.engine.session import Session
 from better_compact.engine.session_cache import SessionCache
 from better_compact.errors import InvalidInput
-from better_compact.formats import Conversation, Patches, caching
-from better_compact.formats.models import UNKNOWN_WINDOW, known_window
+from better_compact.formats import Patches, caching
+from better_compact.formats.conversation import Conversation
+from better_compact.formats.model_table import UNKNOWN_WINDOW, known_window
 from better_compact.hosts.bridge.child import SESSIONS_HELD, Mirrors, repeat, serve
 from better_compact.hosts.bridge.protocol import Event, Method, Request
 from better_compact.hosts.commands import Commands

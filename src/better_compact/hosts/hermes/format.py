@@ -9,7 +9,8 @@ from better_compact.core.actions import Action
 from better_compact.core.history import Kind, Part
 from better_compact.core.layout import Note
 from better_compact.core.text import lazy
-from better_compact.formats import Format, Message, authorship, format_named, without
+from better_compact.formats import Format, Message, authorship, without
+from better_compact.formats.detection import format_named
 
 _DECODER = json.JSONDecoder()
 

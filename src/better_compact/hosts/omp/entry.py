@@ -10,7 +10,8 @@ from typing import Any
 from better_compact.core import markup
 from better_compact.core.history import Kind, Part
 from better_compact.engine.outcome import Outcome
-from better_compact.formats import Conversation, Message, apply_patches
+from better_compact.formats import Message, apply_patches
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.pi.format import FORMAT, OURS
 
 _ENTRY_VERSION = 1

@@ -21,7 +21,7 @@ from better_compact.engine.report import Report
 from better_compact.engine.session import Session
 from better_compact.errors import InvalidInput
 from better_compact.formats import apply_patches
-from better_compact.formats.models import UNKNOWN_WINDOW
+from better_compact.formats.model_table import UNKNOWN_WINDOW
 from better_compact.hosts import settings_dialog, status_text
 from better_compact.hosts.bridge.child import AboutSession, Mirrors, Place, serve
 from better_compact.hosts.bridge.protocol import Method, Request

@@ -8,7 +8,8 @@ from better_compact.engine.outcome import Outcome
 from better_compact.errors import InvalidInput
 from better_compact.files.reading import DocumentFile
 from better_compact.files.source import Source
-from better_compact.formats import Conversation, Message
+from better_compact.formats import Message
+from better_compact.formats.conversation import Conversation
 from better_compact.hosts.opencode.database import exported
 from better_compact.hosts.opencode.format import FORMAT
 from better_compact.hosts.opencode.replies import replies_newest_first

@@ -13,7 +13,8 @@ from better_compact.core.calibration import Calibration, Metered, tokens_before
 from better_compact.core.host_state import SHELL_RECALL_HINT, CacheUse, HostState
 from better_compact.core.options import Options
 from better_compact.formats import caching
-from better_compact.formats.models import UNKNOWN_WINDOW, known_window, usual_cache_ttl
+from better_compact.formats.model_table import UNKNOWN_WINDOW, known_window
+from better_compact.formats.models import usual_cache_ttl
 from better_compact.formats.refusals import limit_named_in, rules_shown_in
 from better_compact.hosts.bridge.child import Mirror
 from better_compact.hosts.opencode.events import Facts, Limit, ModelFacts

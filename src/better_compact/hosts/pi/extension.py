@@ -13,7 +13,7 @@ from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
 from better_compact.engine.outcome import Outcome
 from better_compact.formats import Message, caching, seconds_of
-from better_compact.formats.models import UNKNOWN_WINDOW, load_table
+from better_compact.formats.model_table import UNKNOWN_WINDOW, load_table
 from better_compact.formats.refusals import limit_named_in, rules_shown_in
 from better_compact.hosts import settings_dialog, status_text
 from better_compact.hosts.bridge.child import Mirror, Mirrors
