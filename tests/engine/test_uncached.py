@@ -80,3 +80,19 @@ def test_usage_tells_of_a_one_hour_cache(written, reason):
     compactor.prepare(history, "s", now=1_000)
 
     assert compactor.prepare(history, "s", now=2_000, usage=usage).report.reason == reason
+
+
+def shares_cached(step):
+    """A gateway that reports no writes shows a miss as it would show no cache."""
+    return 0 if step == 9 else 0.9
+
+
+def test_one_miss_does_not_make_the_library_take_a_session_for_uncached():
+    compactor, talk, usage = Compactor(CLAUDE), Talk(AnthropicDialect), None
+    for step in range(12):
+        history = talk.work(1, lines=300).history
+        report = compactor.prepare(history, "s", now=1_000 + step, usage=usage, handover=lambda _: "Note.").report
+        details = {"cached_tokens": round(report.tokens_after * shares_cached(step))}
+        usage = {"prompt_tokens": report.tokens_after, "prompt_tokens_details": details}
+
+        assert not report.compacted

@@ -12,7 +12,7 @@ from better_compact.formats.repeats import why_not_repeatable
 from better_compact.summaries.exchange import reply_from
 from better_compact.summaries.transports import answer_in
 from support.dialects import AnthropicDialect, BindingDialect, ChatDialect, ResponsesDialect
-from support.model_server import NOTE, Fault, Hang, Reply, ToolCall, in_order
+from support.model_server import NOTE, Fault, Hang, Reply, ToolCall, Usage, in_order
 from support.proxy import Talk
 from support.repeats import FAILURES, assert_handed_over
 from support.sandbox import wait_until
@@ -211,3 +211,16 @@ def test_claude_without_markers_pays_in_full_and_so_is_cut_sooner(start, server,
         talk.work(1, lines=300).send(proxy)
 
     assert ("(it pays), with no hand-over note" in proxy.output) == ("compacted" in proxy.output) == is_cut
+
+
+def test_one_miss_behind_a_gateway_that_sets_the_markers_brings_no_cut(start, server):
+    def script(request):
+        cached = 0 if len(server.requests) == 9 else request.tokens - 100
+        return Reply("Done.", usage=Usage(request.tokens, cache_read=cached))
+
+    server.script = script
+    proxy, talk = start(window=200_000), Talk(AnthropicDialect, model="claude-sonnet-4-5")
+    for _ in range(10):
+        talk.work(1, lines=300).send(proxy)
+
+    assert "compacted" not in proxy.output

@@ -314,7 +314,6 @@ class Compactor:
             now=time.time() if now is None else now,
             overhead=overhead_tokens(*overhead),
             usage=usage if isinstance(usage, int) else counted and counted.input_tokens,
-            has_cache=caching.has_cache(self._model, [counted] if counted else []),
             cache_ttl=counted.lifetime if counted and self._options.cache_ttl is None else None,
             why_no_note="" if models.own else "the program gave no `handover` function",
             recall_hint=SERVICE_RECALL_HINT,
@@ -322,6 +321,8 @@ class Compactor:
         held = self._session(self._stored_id(session), format_named(format))
         with held.lock:
             held.conversation.update(messages)
+            held.counts.add(counted)
+            host = replace(host, has_cache=caching.has_cache(self._model, held.counts.newest_first))
             outcome = held.prepare(
                 host, reason, own_model=models.own, wait=models.wait, cancellation=models.cancellation
             ).checked()

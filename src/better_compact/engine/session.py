@@ -31,6 +31,7 @@ from better_compact.engine.status import Status
 from better_compact.engine.workspace import Folder, folder_at
 from better_compact.errors import BetterCompactError, InvalidInput, StoreError, Warnings
 from better_compact.formats import Format
+from better_compact.formats.caching import RecentCounts
 from better_compact.formats.conversation import Conversation
 from better_compact.store import LastRequest, SessionRecord, Store, key_of
 
@@ -75,6 +76,7 @@ class Session:
         self.conversation.reuses_patches = reuses_patches
         self.warnings = warnings or Warnings(store.log)
         self.lock = threading.Lock()
+        self.counts = RecentCounts()
         self.side_work = SideWork(self.warnings, summarizer)
         self._store, self._options, self._on_report = store, options, on_report
         self._workspace = workspace if isinstance(workspace, Folder) else folder_at(workspace)

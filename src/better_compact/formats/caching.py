@@ -50,6 +50,21 @@ class Counted(NamedTuple):
         return 2 * self.cached_tokens >= self.input_tokens > 0
 
 
+class RecentCounts:
+    """Of one session, for a driver whose history holds none. Where writes are not reported, one miss proves nothing."""
+
+    def __init__(self) -> None:
+        self.newest_first: tuple[Counted, ...] = ()
+
+    def add(self, counted: Counted | None) -> None:
+        if counted and counted.input_tokens:
+            self.newest_first = (counted, *self.newest_first)[:REPLIES_JUDGED]
+
+    @property
+    def show_a_cache(self) -> bool:
+        return any(each.was_cached for each in self.newest_first)
+
+
 def lifetime_in(writes: Mapping[str, Any]) -> float | None:
     return LONG_TTL if writes.get("ephemeral_1h_input_tokens") else None
 

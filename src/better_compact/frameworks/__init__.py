@@ -94,7 +94,7 @@ class Integration(Compactor):
                     self._follow_pins(session, call.identity.trunk)
                 state = replace(self._state_of(call), overflow=overflow, why_no_note=self._why_no_note(session, call))
                 # A gateway can ask for a cache where the program does not.
-                state = replace(state, has_cache=call.has_cache or self._were_cached.get(session, False))
+                state = replace(state, has_cache=call.has_cache or session.counts.show_a_cache)
                 self._latest_state, reason = state, Reason.OVERFLOW if overflow else None
                 outcome = session.prepare(state, reason, own_model=models.own, cancellation=models.cancellation)
                 patches = outcome.patches
@@ -136,7 +136,7 @@ class Integration(Compactor):
     def _observe(self, call: ModelCall, counted: Counted) -> None:
         if call.identity.session:
             session = self._session(call.identity.session, call.format, call.identity.trunk)
-            self._were_cached[session] = counted.was_cached
+            session.counts.add(counted)
             session.observe(counted.input_tokens)
 
     def _answer(
@@ -219,11 +219,6 @@ class Integration(Compactor):
     def _learned_rules(self) -> dict[str | None, Rule]:
         """What each model's refusals have shown."""
         return {}
-
-    @cached_property
-    def _were_cached(self) -> WeakKeyDictionary[Session, bool]:
-        """What the provider said of each session's last request."""
-        return WeakKeyDictionary()
 
     @cached_property
     def _warnings(self) -> Warnings:

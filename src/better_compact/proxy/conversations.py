@@ -136,8 +136,6 @@ class Tracked(Session):
         self.fields: dict[str, Raw] = {}
         """All of its last request but the history."""
         self.requests = 0
-        self.was_cached = False
-        """Whether the provider says so of its last request. A gateway can set markers that the client did not."""
         self.memory = 0
         """The bytes of its last request."""
 

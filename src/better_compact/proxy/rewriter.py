@@ -151,7 +151,7 @@ class Rewriter:
         """A figure counts only while its request is the conversation's latest."""
         if turn.tracked and turn.report and turn.tracked.requests == turn.number:
             shadow, counted = self._flags.shadow, usage.counted or caching.Counted()
-            turn.tracked.was_cached = counted.was_cached
+            turn.tracked.counts.add(counted)
             # In shadow the provider counted the raw history.
             share = turn.report.tokens_after / max(turn.report.raw_tokens, 1) if shadow else 1
             turn.tracked.observe(round(counted.input_tokens * share), overflowed=usage.too_long and not shadow)
@@ -198,7 +198,8 @@ class Rewriter:
     def _with_its_cache(self, state: HostState, session: Tracked, body: RequestBody, last: RequestBody) -> HostState:
         """`last` is the request that would be repeated for a note."""
         why_no_note = _why_not_repeatable(*(bytes(last.fields.get(name, b"null")) for name in repeats.FIELDS))
-        if self._is_deepseek or session.was_cached:
+        # A gateway can set markers that the client did not.
+        if self._is_deepseek or session.counts.show_a_cache:
             return replace(state, why_no_note=why_no_note)
         # A name that does not tell its maker may be Claude's. That is reason enough to spare a note, but not to cut.
         is_claude = caching.caches_only_on_request(body.model)

@@ -85,8 +85,6 @@ class Service:
         self._store, self._held = mirrors.store, SessionCache[Session](SESSIONS_HELD)
         self._states = WeakKeyDictionary[Session, HostState]()
         """Each is as of its session's latest request."""
-        self._counts = WeakKeyDictionary[Session, list[caching.Counted]]()
-        """Of each session's latest requests, newest first."""
         self._repeat = partial(repeat, mirrors.peer)
         self._settings_in = cache(settings_in)
 
@@ -112,7 +110,7 @@ class Service:
                 model=event.model,
                 now=time.time(),
                 overhead=overhead_tokens(body.get("system"), body.get("instructions"), body.get("tools")),
-                has_cache=caching.has_cache(event.model, self._counts.get(session, ())),
+                has_cache=caching.has_cache(event.model, session.counts.newest_first),
                 cache_ttl=3_600 if '"ttl": "1h"' in json.dumps(body[key][-1:]) else None,
                 subscription=event.oauth,
                 chatgpt_plan=event.provider == "openai-codex",
@@ -131,9 +129,7 @@ class Service:
         event = request.read(Observe)
         session = self._session(event)
         session.observe(event.usage, overflowed=event.overflowed)
-        if event.usage:
-            counts = [caching.Counted(event.usage, event.cached), *self._counts.get(session, ())]
-            self._counts[session] = counts[: caching.REPLIES_JUDGED]
+        session.counts.add(caching.Counted(event.usage or 0, event.cached))
 
     def archive(self, request: Request) -> None:
         """What Hermes is about to summarize, which it holds in the format of chat completions."""
@@ -165,7 +161,7 @@ class Service:
     def _why_no_note(self, session: Session, event: Prepare) -> str:
         if not event.repeats:
             return "Hermes cannot repeat its last request here"
-        return caching.why_no_note(self._counts.get(session, ()))
+        return caching.why_no_note(session.counts.newest_first)
 
     def _source(self, facts: Facts) -> SettingsSource:
         return self._settings_in(Path(facts.home))
