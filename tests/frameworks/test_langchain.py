@@ -260,3 +260,28 @@ def test_a_thread_is_searched_and_erased_by_exactly_its_name(agent_on, name):
     assert Compactor().search("job 2 wrote", session=name) and not Compactor().search("job 2 wrote", session="ann")
     Compactor().erase(name)
     assert not Compactor().search("job 2 wrote")
+
+
+class RateLimited(Exception):
+    status_code = 429
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RateLimited("Tokens per minute limit exceeded - too many tokens processed."),
+        ValueError("Failed to parse the structured output: 'The context window is 200k.'"),
+    ],
+)
+def test_error_that_only_reads_like_an_overflow_brings_no_cut(server, error):
+    class Failing(AgentMiddleware):
+        def wrap_model_call(self, request, handler):
+            raise error
+
+    reports, model = [], MODELS["anthropic"](server.url, api_key="dummy")
+    middleware = BetterCompactMiddleware(window=100_000, preset="light", on_report=reports.append)
+
+    with pytest.raises(type(error)):
+        create_agent(model, [], middleware=[middleware, Failing()]).invoke(worked(14))
+
+    assert [report.compacted for report in reports] == [False]

@@ -15,6 +15,8 @@ _LEAST_WINDOW = 1_000
 _FEW_PICTURES = 20
 """Above this many, Anthropic accepts only small ones."""
 
+REFUSAL_STATUSES = (400, 413, 422)
+
 
 def _any_of(*wordings: str) -> re.Pattern[str]:
     """`#` stands for the number that is wanted."""

@@ -26,7 +26,7 @@ from better_compact.errors import DoesNotFit, Warnings
 from better_compact.formats import Format, Message, Patches
 from better_compact.formats.caching import Counted
 from better_compact.formats.model_table import UNKNOWN_WINDOW, window_of
-from better_compact.formats.refusals import TooLong, refusal_quoted_in, rule_shown_by
+from better_compact.formats.refusals import REFUSAL_STATUSES, TooLong, refusal_quoted_in, rule_shown_by
 from better_compact.store.ids import branch_id, random_id, stored_id
 from better_compact.summaries.exchange import Cancellation, SummaryError, SummaryReply
 
@@ -117,7 +117,9 @@ class Integration(Compactor):
     ) -> Patches | None:
         """None where a retry would send the same. `is_too_long` is the framework's own reading of the `error`."""
         refusal = refusal_quoted_in(str(error))
-        if is_too_long or isinstance(refusal, TooLong):
+        # A rate limit, or an error that quotes the model's answer, can have the same words.
+        is_refused = getattr(error, "status_code", None) in REFUSAL_STATUSES
+        if is_too_long or (is_refused and isinstance(refusal, TooLong)):
             patches = self._patches(call, refusal.overflow if isinstance(refusal, TooLong) else Overflow())
         elif rule := rule_shown_by(refusal):
             self._learned_rules[call.model] = rule | self._learned_rules.get(call.model, Rule.NONE)

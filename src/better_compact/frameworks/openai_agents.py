@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from itertools import takewhile
 from typing import Any
 from uuid import uuid4
@@ -18,6 +19,7 @@ from better_compact.errors import InvalidInput, how_to_install
 from better_compact.formats import Message, Patches, authorship, caching, repeats, without
 from better_compact.formats.openai_chat import parse_arguments
 from better_compact.formats.openai_responses import OpenAIResponsesFormat
+from better_compact.formats.refusals import TooLong, refusal_quoted_in
 from better_compact.frameworks import Answered, Identity, Integration, ModelCall, answer_of
 from better_compact.summaries.exchange import SummaryReply, reply_from
 from better_compact.summaries.transports import answer_in
@@ -215,7 +217,7 @@ class _Run:
     async def retry(self, context: agents.RetryPolicyContext) -> bool | RetryDecision:
         request, runner = _REQUEST.get(), self._runner
         if not request.was_mended:
-            refused = request.call, request.patches, context.error
+            refused = request.call, request.patches, context.error, _is_too_long(context.error)
             if (mended := await runner._off_the_loop(runner._patches_for_a_retry, *refused)) is not None:
                 request.data.input, request.was_mended = request.history.patched(mended), True
                 return RetryDecision(retry=True, delay=0, reason="The context was compacted.")
@@ -251,6 +253,12 @@ class _StopAtTheAnswer(agents.RunHooks[Any]):
         counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         cached = {"cached_tokens": usage.input_tokens_details.cached_tokens}
         raise Answered(reply_from(answer_in([body]) | counts | cached))
+
+
+def _is_too_long(error: Exception) -> bool:
+    """The SDK has no error for that, and a refusal inside a stream has no status."""
+    is_rate_limit = getattr(error, "status_code", None) == HTTPStatus.TOO_MANY_REQUESTS
+    return not is_rate_limit and isinstance(refusal_quoted_in(str(error)), TooLong)
 
 
 def _with_our_hooks(theirs: Any) -> Any:

@@ -13,7 +13,7 @@ import httpx2
 from better_compact.errors import InvalidInput
 from better_compact.formats.answers import UsageReader
 from better_compact.formats.http import api_at
-from better_compact.formats.refusals import Refusal, refusal_in
+from better_compact.formats.refusals import REFUSAL_STATUSES, Refusal, refusal_in
 from better_compact.proxy.codings import Unpacker, with_readable_codings
 from better_compact.proxy.console import Console
 from better_compact.proxy.conversations import session_named_in
@@ -26,7 +26,6 @@ Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 
 _THREADS = 256
-_REFUSALS = (400, 413, 422)
 _LONGEST_REFUSAL = 64_000
 
 _OWN_HOST = re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::\d{1,5})?", re.IGNORECASE)
@@ -77,7 +76,7 @@ class Proxy:
                 raise
             async with aclosing(response):
                 chunks, opening = response.aiter_raw(), b""
-                if turn and may_retry and response.status_code in _REFUSALS:
+                if turn and may_retry and response.status_code in REFUSAL_STATUSES:
                     opening = await _opening(chunks)
                     if await self._plans_again(turn, _refusal(response, opening)):
                         continue
