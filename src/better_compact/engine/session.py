@@ -255,6 +255,9 @@ class Session:
         with self._surviving(sending):
             # A caller that stores what we return has the plan in its history, and has not lost it.
             plan_was_lost = self._plans.refresh(history, policy.host.window) and not history.notice
+            if options.offers:
+                # The request for a note repeats the last one, with its offers, and the plan may have been read anew.
+                self._offers.place(self.conversation, self._plan, self._plans.record, room=0)
         instructions = instructions_in(history, policy)
         stale = cache.why_reasoning_is_stale(policy, instructions, self._plan, plan_was_lost=plan_was_lost)
         is_stale = stale is not None or asked is Reason.HISTORY_CHANGE

@@ -275,3 +275,18 @@ def test_a_line_about_the_archive_follows_a_native_summary_that_has_none(plugin,
     assert not plugin.call("prepare", summarized("Call better_compact_recall for more."), session="older")["patches"]
     plugin.settings(enabled=False)
     assert not plugin.call("prepare", messages, session="off")["patches"]
+
+
+def test_the_line_after_a_native_summary_leaves_a_plans_offers_in_place(plugin, monkeypatch):
+    plugin.settings(compaction={"offerRecall": True})
+    found = reply(tool("bash", f"{filler(99, 100)}\nsee parse_ledger_row here\n{filler(98, 100)}", command="run 99"))
+    messages = [*native_compaction("## Objective"), user("Go"), found, *history(20)[1:]]
+    assert plugin.call("prepare", messages)["notice"]
+    messages += [user("What did parse_ledger_row do?")]
+    at, repeated = len(messages) - 1, []
+    offer = plugin.call("prepare", messages)["patches"][at]
+    monkeypatch.setattr(Shim, "call", lambda _, method, params, *rest: repeated.append(params) or {"text": "A note."})
+
+    plugin.call("prepare", [*messages, *history(12)[1:]])
+
+    assert repeated[0]["patches"].get(at) == offer
