@@ -74,6 +74,8 @@ def test_too_long_is_known_with_the_limit_that_it_states(words, window):
         ("tools.0.name: string too long", None),
         ("max_tokens: 200000 > 64000, which is the maximum allowed number of output tokens", None),
         ("ThrottlingException: Too many tokens, please wait before trying again.", None),
+        ("Daily token limit exceeded. Limit: 100000", None),
+        ("Your quota is spent: token limit reached, limit: 500000", None),
     ],
 )
 def test_other_refusals_say_what_to_change(words, refusal):

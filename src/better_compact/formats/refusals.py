@@ -34,7 +34,10 @@ _TOO_LONG = _any_of(
     r"max_prompt_tokens_exceeded|maximum model length|`inputs` tokens \+",
     r"request too large for .{0,200}tokens per minute",
 )
-_NOT_ITS_SIZE = _any_of(r"rate.?limit (?:reached|exceeded)|throttl|too many requests|please wait")
+_NOT_ITS_SIZE = _any_of(
+    r"rate.?limit (?:reached|exceeded)|throttl|too many requests|please wait",
+    r"quota|\b(?:hourly|daily|weekly|monthly|per (?:hour|day|week|month))\b",
+)
 _STATED_WINDOW = _any_of(
     r"tokens > # maximum",
     r"context limit: \d+ \+ \d+ > #",
