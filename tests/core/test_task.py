@@ -69,6 +69,7 @@ def test_the_task_stays_however_it_was_named_and_fetched(tmp_path, prompt, call)
         ("Fix #41.", shell("gh issue view 410", RULES)),
         ("Do ENG-7.", fetch("mcp__linear__get_issue", id="ENG-77")),
         ("Do ENG-7.", fetch("Grep", pattern="ENG-7")),
+        ("Is the readme up to date?", shell("rg -n rows README.md rows.py", RULES)),
         ("Make 10 rows.", fetch("mcp__db__list_rows", limit=10)),
         ("Make test_rows.py pass.", shell("pytest test_rows.py", RULES)),
         ("See https://example.invalid/a", fetch("WebFetch", url="https://example.invalid/b")),
@@ -98,6 +99,11 @@ def test_looks_at_the_task_do_not_take_the_place_of_its_pages(tmp_path):
     pages = [shell(f"bat -r {page}01:{page}99 spec.html", f"Page {page}\n{RULES}") for page in range(7)]
     text = view_after(tmp_path, Prompt("Implement spec.html."), *looks, *pages)
     assert all(page.output in text for page in pages)
+
+
+def test_a_search_of_the_task_leaves_once_its_file_is_edited(tmp_path):
+    events = Prompt("Do SPEC.md."), shell("rg -n Rule SPEC.md", RULES), edit("/p/SPEC.md", "Rule C:", "Done C:")
+    assert "Rule C:" not in view_after(tmp_path, *events)
 
 
 def test_code_that_an_unknown_program_printed_leaves_once_it_is_edited(tmp_path):

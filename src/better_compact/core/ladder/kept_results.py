@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from better_compact.core import markup
-from better_compact.core.actions import Action, Read
+from better_compact.core.actions import Action, Read, Verb
 from better_compact.core.history import History, Item, Kind
 from better_compact.core.ladder.goal import Goal
 from better_compact.core.ladder.task import Fetch, Task, is_code
@@ -39,7 +39,7 @@ class KeptResults:
     def keep_task(self, room: float) -> float:
         """Each of these three returns the tokens that it took."""
         named = self._task.fetches(list(self._actions))
-        fetches = self._newest_copies([fetch.item for fetch in named if not self._is_of_older_code(fetch)])
+        fetches = self._newest_copies([fetch.item for fetch in named if not self._is_of_an_older_text(fetch)])
         taken = self._keep(fetches, room)
         self.room_for_files = int(room - taken)
         self.archived_task = {at for at in fetches if at not in self.kept and not self._is_outdated(at)}
@@ -114,9 +114,10 @@ class KeptResults:
                 return True
         return self._differs_from_the_disk(index)
 
-    def _is_of_older_code(self, fetch: Fetch) -> bool:
-        """For a call that is not known to have read the file. A document stays, since nothing else would show it."""
-        if not is_code(fetch.name) or self._actions[fetch.item].reads:
+    def _is_of_an_older_text(self, fetch: Fetch) -> bool:
+        """For a call that is not known to have read the file. A whole document stays: nothing else would show it."""
+        action = self._actions[fetch.item]
+        if action.reads or not (is_code(fetch.name) or action.verb is Verb.SEARCH):
             return False
         return any(at > fetch.item for at in self._last_changes.get(fetch.name.lower(), {}).values())
 

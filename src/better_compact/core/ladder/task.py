@@ -229,9 +229,10 @@ def _names_in(call: Item) -> Iterator[tuple[str, _Sort]]:
     text = _plain(asked)
     is_on_files = action.verb is Verb.SEARCH and (action.command or "__" not in call.part.name)
     if is_on_files or action.verb is Verb.TEST:
-        # Patterns are full of names, and only a long answer may be a part of the file.
+        # Patterns are full of names, and only a long answer may be a part of the file. One that spans code too is work.
         files = _files_in(text) if is_on_files and call.body.tokens >= _BRIEF_TOKENS else ()
-        yield from ((name, _Sort.FILE) for name in files if _holds_prose_or_data(name))
+        if not any(map(is_code, files)):
+            yield from ((name, _Sort.FILE) for name in files if _holds_prose_or_data(name))
         return
     yield from ((url.rstrip("/.,;"), _Sort.TEXT) for url in _URL.findall(text))
     yield from ((name, _Sort.FILE) for name in _files_in(text))
