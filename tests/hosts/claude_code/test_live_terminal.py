@@ -179,7 +179,8 @@ def test_the_hosts_own_idle_compaction_prunes_and_ours_does_not_follow_it(claude
 
     def wake(minutes):
         clock.write_text(f"+{minutes * 60}")
-        time.sleep(1.5)
+        # libfaketime counts its cache's age in whole seconds, so it can take two to read the file again.
+        time.sleep(2.5)
         terminal.press("x", "BSpace")
 
     # The host passes over a timer that is late.
