@@ -113,8 +113,6 @@ class Planning:
     conversation: Conversation
     policy: Policy
     refetches: Refetches
-    stated_window: int = 0
-    """The host's word, which a refusal may have shown to be too large."""
     workspace: Folder | None = None
     """The folder that the agent works in, where we run beside its files."""
     summarizer: "Summarizer | None" = None
@@ -299,11 +297,12 @@ class Planning:
         """Of a rewrite, for its host to judge."""
         return Outcome(self.conversation, plan, self.report(None, plan, reason), Decision(reason))
 
-    def as_last_request(self, plan: Plan | None, staying: int) -> LastRequest:
+    def as_last_request(self, plan: Plan | None, staying: int, stated_window: int) -> LastRequest:
+        """`stated_window` is the host's word, which a refusal may have shown to be too large."""
         policy, host, (sent, thoughts) = self.policy, self.policy.host, self.size(plan)
         request = LastRequest(host.now, host.model or "", sent, policy.calibration, thoughts, staying)
         instructions = summed_up(instructions_in(self.conversation.history, policy))
-        return request._replace(instructions=instructions, windows=(self.stated_window, host.window))
+        return request._replace(instructions=instructions, windows=(stated_window, host.window))
 
     def _with_side_work(self, report: Report, jobs: "SummaryJobs") -> Report:
         transport = self.summarizer and self.summarizer.transport

@@ -202,7 +202,7 @@ class Session:
             except Exception as error:
                 failure = error
                 raise
-        too_large = [] if rewrite else self._replay(planning, attempt, models, failure, sending)
+        too_large = [] if rewrite else self._replay(planning, cache, attempt, models, failure, sending)
 
         warnings = self.warnings.take() if attempt.is_archived or not rewrite else ()
         report = attempt.told_in(planning.report(previous, attempt.plan, attempt.reason, *warnings, *too_large))
@@ -264,7 +264,13 @@ class Session:
         return replace(planning, record=self._plans.record, reasoning_is_stale=is_stale), cache, asked or stale
 
     def _replay(
-        self, planning: Planning, attempt: Attempt, models: ModelUse, failure: Exception | None, sending: bool
+        self,
+        planning: Planning,
+        cache: PromptCache,
+        attempt: Attempt,
+        models: ModelUse,
+        failure: Exception | None,
+        sending: bool,
     ) -> list[str]:
         """Does what goes with a plan that is laid over its history, and warns of a request that is too large."""
         plan, policy = attempt.plan, planning.policy
@@ -280,7 +286,8 @@ class Session:
                     planning.start_summaries(plan)
         if sending:
             with self._surviving(sending):
-                self._store.sessions.put_last_request(self.id, planning.as_last_request(plan, attempt.staying))
+                request = planning.as_last_request(plan, attempt.staying, cache.host.window)
+                self._store.sessions.put_last_request(self.id, request)
         return too_large
 
     def _undo(self, planning: Planning, cache: PromptCache, previous: Plan | None) -> Outcome:
@@ -332,7 +339,6 @@ class Session:
             record=record,
             conversation=self.conversation,
             policy=policy_for(options, host, last),
-            stated_window=host.window,
             refetches=self._books.refetches,
             workspace=self._workspace,
             summarizer=self.side_work.summarizer,
