@@ -232,7 +232,8 @@ def test_a_summary_that_ends_after_the_erasure_is_not_kept(place):
     # Another worker, which cannot cancel the first one's calls.
     Compactor(**options).erase("main")
     erased.set()
-    for thread in set(threading.enumerate()) - others:
+    # A thread that is still starting cannot be joined. The job that starts it waits for it, and is joined here.
+    for thread in filter(threading.Thread.is_alive, set(threading.enumerate()) - others):
         thread.join(5)
     assert answered.is_set() and "walrus" not in everything()
 
