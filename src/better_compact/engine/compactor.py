@@ -5,13 +5,11 @@ import logging
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from better_compact.core.host_state import SERVICE_RECALL_HINT, HostState
 from better_compact.core.options import (
@@ -27,29 +25,27 @@ from better_compact.core.policy import Reason
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
 from better_compact.engine.cutting import ModelUse
+from better_compact.engine.own_model import OwnModel, as_transport, off_the_loop
 from better_compact.engine.report import Report
 from better_compact.engine.session import Session
 from better_compact.engine.session_cache import SessionCache
 from better_compact.engine.workspace import folder_at
 from better_compact.errors import InvalidInput, StoreError
-from better_compact.formats import Format, Patches, apply_patches, caching
+from better_compact.formats import Format, apply_patches, caching
 from better_compact.formats.detection import format_named
 from better_compact.formats.model_table import window_of
 from better_compact.store import EVERYWHERE, Hits, open_store
 from better_compact.store.erasing import conversations_of, erase
 from better_compact.store.ids import could_be_a_folders, folder_id, given_id, stored_id
 from better_compact.store.lineage import take_over_old_default
-from better_compact.summaries.exchange import Cancellation, SummaryReply, SummaryRequest, Transport
+from better_compact.summaries.exchange import Cancellation, Transport
 from better_compact.summaries.jobs import check_wait
 from better_compact.summaries.relevance import checked_threshold, is_threshold
-from better_compact.summaries.summarizer import Summarizer, as_summarizer, awaited
+from better_compact.summaries.summarizer import Summarizer, as_summarizer
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-T = TypeVar("T")
-OwnAnswer = SummaryReply | str | Awaitable[SummaryReply | str]
-OwnModel = Callable[[list[Any]], OwnAnswer]
 
 _log = logging.getLogger("better_compact")
 
@@ -358,36 +354,12 @@ class Compactor:
         return self._sessions.get((id, format.name), make)
 
 
-async def off_the_loop(work: Callable[[], T], cancellation: Cancellation) -> T:
-    """On a thread of its own. A cut can wait a minute for a model, whose client may need the loop's few threads."""
-    import asyncio
-
-    thread = ThreadPoolExecutor(1, "better-compact")
-    try:
-        return await asyncio.wrap_future(thread.submit(copy_context().run, work))
-    finally:
-        cancellation.cancel()
-        thread.shutdown(wait=False)
-
-
 def _repeating(
     own_model: OwnModel | None, messages: Sequence[Any], loop: "AbstractEventLoop | None" = None
 ) -> Transport | None:
     if own_model is None:
         return None
     return as_transport(lambda patches: own_model(apply_patches(messages, patches)), loop)
-
-
-def as_transport(repeat: Callable[[Patches], OwnAnswer], loop: "AbstractEventLoop | None") -> Transport:
-    """It runs in the caller's context. An async function runs on the caller's `loop`, to which its client is bound."""
-    context = copy_context()
-
-    def ask(request: SummaryRequest) -> SummaryReply | str:
-        _log.info("The model is writing its hand-over note.")
-        answer = repeat(dict(request.patches or {}))
-        return awaited(answer, request.cancellation, loop) if isinstance(answer, Awaitable) else answer
-
-    return lambda request: context.run(ask, request)
 
 
 def _counted_in(usage: Any) -> caching.Counted | None:

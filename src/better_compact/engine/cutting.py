@@ -9,6 +9,7 @@ from better_compact.core.ladder import Proposal
 from better_compact.core.plan import Plan, Stage
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Decision, Moment, Situation, decide
+from better_compact.engine import limits
 from better_compact.engine.description import ONLY_REASONING, describe
 from better_compact.engine.handover import Answer, Handover, why_not_now
 from better_compact.engine.outcome import Rewrite
@@ -75,7 +76,7 @@ def attempt_cut(
 
     proposal, after = planning.propose(reason, previous), None
     if rewrite is None:
-        planning.ensure_it_fits(proposal.plan if proposal else previous, warnings)
+        limits.ensure_it_fits(planning, proposal.plan if proposal else previous, warnings)
     elif proposal and rewrite.size_after:
         after = rewrite.size_after(planning.outcome(proposal.plan, reason))
     decision, staying = _decide_on(situation, proposal, planning, after)
@@ -85,7 +86,7 @@ def attempt_cut(
         return Attempt(proposal.plan, decision, reason)
 
     if rewrite and Stage.CONVERSATION in dict(proposal.plan.stages):
-        planning.warn_of_the_limit(proposal.plan, warnings)
+        limits.warn_of_the_limit(planning, proposal.plan, warnings)
     try:
         plan, answer = _make_cut(planning, cache, proposal, reason, previous, models, warnings)
     except Unanswered:

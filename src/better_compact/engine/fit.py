@@ -17,9 +17,11 @@ from better_compact.core.ladder import Proposal
 from better_compact.core.options import Options, Preset
 from better_compact.core.plan import Plan, Stage, allot, room_for
 from better_compact.core.policy import Reason
+from better_compact.engine import limits
 from better_compact.engine.earlier_cuts import StoredPlans
 from better_compact.engine.fit_config import FitConfig
-from better_compact.engine.planning import Planning, policy_for
+from better_compact.engine.learned_policy import policy_for
+from better_compact.engine.planning import Planning
 from better_compact.engine.refetches import Refetches
 from better_compact.engine.report import Report
 from better_compact.engine.session_archive import with_parts
@@ -215,7 +217,7 @@ def _compact(search: _Search, wait: float, warnings: Warnings) -> Plan:
     proposal, size = search.mildest(room)
     room = min(room, search.limit - size)
     if Stage.CONVERSATION in dict(proposal.plan.stages):
-        planning.warn_of_the_limit(proposal.plan, warnings)
+        limits.warn_of_the_limit(planning, proposal.plan, warnings)
     plan = planning.archive(proposal, room, wait)
     planning.abandon_summaries(wait, warnings)
     # The room is an estimate. With none at all, the plan is the one that was measured.

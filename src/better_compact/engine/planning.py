@@ -1,34 +1,25 @@
 """Makes the plan of a cut, and archives what it removes. Live sessions and closed files both come here."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from better_compact.core import markup
-from better_compact.core.calibration import Calibration
 from better_compact.core.handover import Note, note_in
 from better_compact.core.history import History, Item, Kind
-from better_compact.core.host_state import HostState
 from better_compact.core.ladder import Proposal, make_plan
 from better_compact.core.ladder.goal import Goal, Surroundings
-from better_compact.core.ladder.ranking import is_conversation
-from better_compact.core.options import Options
 from better_compact.core.plan import (
     LABEL_TOKENS,
     Plan,
     Size,
-    Stage,
     room_for,
     size_under,
-    sizes_under,
     without_summaries,
 )
 from better_compact.core.policy import Policy, Reason
 from better_compact.core.refetches import Way
-from better_compact.core.rules import Rule
 from better_compact.core.timing import Decision, Moment, Situation
 from better_compact.core.tokens import estimate_tokens
 from better_compact.engine.earlier_cuts import StoredPlans
@@ -40,10 +31,8 @@ from better_compact.engine.refetches import Refetches
 from better_compact.engine.report import Report, shares_of
 from better_compact.engine.session_archive import Originals
 from better_compact.engine.workspace import Folder
-from better_compact.errors import BetterCompactError, DoesNotFit, InvalidInput, Warnings
+from better_compact.errors import Warnings
 from better_compact.formats.conversation import Conversation
-from better_compact.formats.model_table import UNKNOWN_WINDOW, input_limit, is_assumed, known_window
-from better_compact.formats.models import binds_reasoning
 from better_compact.store import LastRequest, SessionRecord, Store
 from better_compact.summaries.relay import Relay
 
@@ -57,50 +46,12 @@ if TYPE_CHECKING:
 _LEAST_GAIN = 100
 _MOST_QUIET_TURNS = 2
 """The turn after an undo, and the command itself, which a host may store as a prompt."""
-_NEAR_THE_LIMIT = 0.9
-_OLD_STEPS = "old calls and their stubs"
-_USUAL_REPLY = 32_000
-
-
-def policy_for(options: Options, host: HostState, last: LastRequest | None) -> Policy:
-    """With the window and the calibration that the model's earlier requests have led to."""
-    if last and last.model != (host.model or ""):
-        last = None
-    if (window := min(input_limit(host.model, host.window), _learned_window(host, last))) < host.window:
-        host = replace(host, window=window)
-    if last is None:
-        calibration = host.calibration or Calibration()
-    else:
-        calibration = last.calibration.observe(last.sent, host.usage, last.thoughts) if host.usage else last.calibration
-    binds = binds_reasoning(host.model) or Rule.REASONING_BINDS_PREFIX in host.learned_rules
-    return Policy(options, host, calibration, binds)
 
 
 def turns_in(history: History, *, with_a_message: bool = False) -> int:
     """Prompts with no reply between them open one turn. A host may store each of its own commands as a prompt."""
     is_prompt = [item.step is None for item in history.items if item.kind is Kind.PROMPT or item.step is not None]
     return sum(opens for opens, _ in groupby([*is_prompt, with_a_message]))
-
-
-def trigger_of(options: Options, host: HostState) -> int:
-    """No smaller first request is cut."""
-    return policy_for(options, host, None).trigger
-
-
-def _learned_window(host: HostState, last: LastRequest | None) -> int:
-    """What a refusal has shown holds for as long as the host states the same window for the same model."""
-    stated, learned = last.windows if last else (0, 0)
-    window, overflow = learned if stated == host.window else host.window, host.overflow
-    if overflow and overflow.window:
-        reply = min(overflow.window // 4, _USUAL_REPLY) if overflow.reply_tokens is None else overflow.reply_tokens
-        return min(window, max(overflow.window - reply, overflow.window // 4))
-    if overflow and last and _is_guessed(host):
-        return min(window, last.calibration.real(last.sent, last.thoughts))
-    return window
-
-
-def _is_guessed(host: HostState) -> bool:
-    return host.window == UNKNOWN_WINDOW or (is_assumed(host.model) and host.window == known_window(host.model))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,55 +260,6 @@ class Planning:
         spending = transport.spending if isinstance(transport, Relay) else jobs.spent.spending
         return replace(report, summaries_pending=jobs.pending, summary_spending=spending)
 
-    def ensure_it_fits(self, plan: Plan | None, warnings: Warnings) -> None:
-        if self.tokens(plan) > self.policy.host.window:
-            raise self.does_not_fit(plan, self.policy.host.window)
-        self.warn_of_the_limit(plan, warnings)
-
-    def ensure_an_undo_fits(self, tokens: int) -> None:
-        if tokens > (room := self.policy.room_for_an_undo):
-            raise InvalidInput(
-                f"Without the last cut the context would take {tokens:,} tokens, and only {room:,} fit. "
-                "Nothing was changed. To bring one thing back, pin it."
-            )
-
-    def warn_of_the_limit(self, plan: Plan | None, warnings: Warnings) -> None:
-        tokens, limit = self.tokens(plan), self.policy.options.target_tokens or self.policy.limit
-        if plan and Stage.CONVERSATION in dict(plan.stages):
-            outgrown = f"The conversation itself has outgrown the limit of {limit:,} tokens"
-            warnings.add(f"{outgrown}, so its oldest and longest parts were archived, with refs.", "gave way")
-        elif tokens > limit * _NEAR_THE_LIMIT:
-            staying = f"What stays after a cut takes {tokens:,} of {limit:,} tokens"
-            warnings.add(f"{staying}. Past that, the oldest of the conversation is archived.", "near the limit")
-
-    def too_large(self, plan: Plan | None, failure: Exception | None) -> list[str]:
-        """Said of every request that goes out so after a failure, since the provider will refuse it."""
-        tokens, window = self.tokens(plan), self.policy.host.window
-        if tokens <= window:
-            return []
-        text = f"This request takes {tokens:,} tokens, over the window of {window:,}, and was not compacted."
-        if self.policy.options.strict:
-            raise failure if isinstance(failure, BetterCompactError) else DoesNotFit(text) from failure
-        return [text] if failure else []
-
-    def why_over_the_limit(self, plan: Plan | None) -> DoesNotFit | None:
-        limit = self.policy.options.target_tokens or self.policy.host.window
-        return self.does_not_fit(plan, limit) if self.tokens(plan) > limit else None
-
-    def does_not_fit(self, plan: Plan | None, limit: int) -> DoesNotFit:
-        parts = _remaining(self.conversation.history, plan)
-        parts["system prompt and tool definitions"] += self.policy.host.overhead - self.policy.calibration.estimate(0)
-        named = ", ".join(
-            f"{name} {round(size * self.policy.calibration.scale):,}" for name, size in parts.most_common() if size
-        )
-        remedy = "Shorten the largest of these, or use a model with a larger window."
-        if not self.policy.options.may_fold and parts[_OLD_STEPS]:
-            remedy = "--aggressive also folds old steps, with their stubs."
-        return DoesNotFit(
-            f"What cannot be removed takes {self.tokens(plan):,} tokens, and the limit is {limit:,}: {named}. "
-            f"Nothing was lost. {remedy}"
-        )
-
     @cached_property
     def _pins(self) -> Pins:
         return Pins(self.store, self.plans, self.conversation, self.workspace, self.record.pins)
@@ -389,15 +291,3 @@ class Planning:
             recalled=self._pins.recalled(),
             workspace=self.workspace,
         )
-
-
-def _remaining(history: History, plan: Plan | None) -> "Counter[str]":
-    parts = Counter({"archive records": plan.note_tokens if plan else 0})
-    names = {Kind.SYSTEM: "system prompt and tool definitions", Kind.PROMPT: "typed text", Kind.REMINDER: "reminders"}
-    # With no new plan, the stubs are those of an earlier compaction.
-    stubs = (index + 1 for index, item in enumerate(history.items) if markup.starts_with_stub(item.body.text))
-    tail = plan.tail if plan else max(stubs, default=0)
-    for index, (item, size) in enumerate(zip(history.items, sizes_under(history, plan), strict=True)):
-        other = _OLD_STEPS if index < tail else "the latest steps"
-        parts[names.get(item.kind, "replies" if is_conversation(history, item) else other)] += size
-    return parts

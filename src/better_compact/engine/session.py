@@ -14,15 +14,17 @@ from better_compact.core.options import Options
 from better_compact.core.plan import Plan
 from better_compact.core.policy import Reason
 from better_compact.core.timing import Moment
+from better_compact.engine import limits
 from better_compact.engine.bookkeeping import Bookkeeper
 from better_compact.engine.controls import Controls
 from better_compact.engine.cutting import Attempt, ModelUse, amend, attempt_cut
 from better_compact.engine.description import ONLY_REASONING
 from better_compact.engine.earlier_cuts import StoredPlans
 from better_compact.engine.handover import Answer
+from better_compact.engine.learned_policy import policy_for
 from better_compact.engine.offers import Offers
 from better_compact.engine.outcome import Outcome, Rewrite
-from better_compact.engine.planning import Planning, policy_for
+from better_compact.engine.planning import Planning
 from better_compact.engine.prompt_cache import PromptCache, instructions_in, rules_of_the_signer
 from better_compact.engine.refetch_rate import tell_the_project
 from better_compact.engine.report import Report
@@ -214,7 +216,7 @@ class Session:
                 self._books.note_rewrite(report, planning.policy)
             if is_committed:
                 tell_the_project(self._store, planning.record)
-        error_of_size = planning.why_over_the_limit(attempt.plan) if rewrite else None
+        error_of_size = limits.why_over_the_limit(planning, attempt.plan) if rewrite else None
         return Outcome(self.conversation, attempt.plan, report, attempt.decision, error_of_size)
 
     def _commit(self, planning: Planning, attempt: Attempt, rewrite: Rewrite | None) -> bool:
@@ -277,7 +279,7 @@ class Session:
         with self._surviving(sending):
             room = policy.host.window - planning.tokens(plan) if sending and policy.options.offers else 0
             self._offers.place(self.conversation, plan, self._plans.record, room)
-        too_large = planning.too_large(plan, failure) if sending else []
+        too_large = limits.too_large(planning, plan, failure) if sending else []
         # Summaries start once for each plan, so that one which failed is not tried again on every request.
         if self._summarizing[0] is not plan or self._summarizing[1] is not planning.summarizer:
             self._summarizing = plan, planning.summarizer
@@ -294,7 +296,7 @@ class Session:
         if previous is None or previous.description == ONLY_REASONING:
             raise InvalidInput("This session has no cut to take back.")
         plan = self._plans.before_the_last_cut(self.conversation.history)
-        planning.ensure_an_undo_fits(planning.tokens(plan))
+        limits.ensure_an_undo_fits(planning, planning.tokens(plan))
         # The reasoning since the cut is bound to the prefix that the cut made.
         is_stale = planning.policy.binds_reasoning and planning.size(plan).thoughts > 0
         proposal = replace(planning, reasoning_is_stale=True).propose(Reason.UNDO, plan) if is_stale else None
@@ -311,7 +313,7 @@ class Session:
         """The host's own count tells the size with the cut."""
         outcome = planning.outcome(None, None)
         after = rewrite.size_after(outcome) if rewrite.size_after else outcome.report.tokens_after
-        planning.ensure_an_undo_fits(after)
+        limits.ensure_an_undo_fits(planning, after)
         before = planning.policy.host.tokens or 0
         report = replace(outcome.report, tokens_before=before, tokens_after=after, reason=Reason.UNDO.value)
         if not rewrite.dry_run:

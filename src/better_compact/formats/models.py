@@ -2,14 +2,10 @@
 
 import re
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from better_compact.core.patterns import regex
 from better_compact.core.rules import Rule
-
-if TYPE_CHECKING:
-    pass
-
 
 LONG_CONTEXT_SUFFIX = "[1m]"
 _FIRST_BINDING_CLAUDE = (5, 1)

@@ -17,9 +17,10 @@ from better_compact.core.rules import Rule
 from better_compact.core.timing import Moment
 from better_compact.core.tokens import overhead_tokens
 from better_compact.engine import recall
-from better_compact.engine.compactor import Compactor, OwnAnswer, as_transport, off_the_loop
+from better_compact.engine.compactor import Compactor
 from better_compact.engine.continuity import Continuity, stems_of
 from better_compact.engine.cutting import ModelUse
+from better_compact.engine.own_model import OwnAnswer, as_transport, off_the_loop
 from better_compact.engine.report import Report
 from better_compact.engine.session import Session
 from better_compact.errors import DoesNotFit, Warnings

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from better_compact.engine import recall
-from better_compact.engine.compactor import OwnAnswer
+from better_compact.engine.own_model import OwnAnswer
 from better_compact.errors import how_to_install
 from better_compact.formats import Message, Patches, caching, repeats
 from better_compact.formats.blocks import Block

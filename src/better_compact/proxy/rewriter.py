@@ -18,7 +18,7 @@ from better_compact.core.policy import Reason
 from better_compact.core.prices import SHORT_TTL
 from better_compact.core.rules import Payload, Rule
 from better_compact.core.tokens import overhead_tokens
-from better_compact.engine.planning import trigger_of
+from better_compact.engine.learned_policy import trigger_of
 from better_compact.engine.report import Report
 from better_compact.formats import Format, caching, repeats
 from better_compact.formats.answers import UsageReader

@@ -15,13 +15,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from better_compact.core.text import to_bytes
 from better_compact.errors import BetterCompactError
-
-if TYPE_CHECKING:
-    pass
 
 
 class Cancelled(Exception):

@@ -3,16 +3,12 @@
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 from better_compact.core.text import one_line
 from better_compact.errors import InvalidInput, StoreError, Warnings
 from better_compact.summaries.exchange import Cancellation, Cancelled, Rejected, SummaryError
 from better_compact.summaries.relay import Unanswered
 from better_compact.summaries.summarizer import SpendingTotal, start_thread
-
-if TYPE_CHECKING:
-    pass
 
 Job = Callable[[Cancellation], None]
 

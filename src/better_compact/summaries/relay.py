@@ -11,13 +11,10 @@ A request that the host fails on is answered with `{"error": ...}`, and is not a
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from better_compact.summaries.exchange import SummaryError, SummaryReply, SummaryRequest, reply_from
 from better_compact.summaries.spending import Spending, spending_on
-
-if TYPE_CHECKING:
-    pass
 
 
 class Unanswered(Exception):

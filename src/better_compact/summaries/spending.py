@@ -1,13 +1,10 @@
 """What calls of a model have cost."""
 
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from better_compact.core.tokens import estimate_tokens
 from better_compact.summaries.exchange import SummaryReply, SummaryRequest
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)

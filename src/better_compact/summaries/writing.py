@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from better_compact.core.tokens import estimate_tokens
 from better_compact.summaries import prompts
@@ -11,9 +10,6 @@ from better_compact.summaries.grounding import grounded
 from better_compact.summaries.limits import ends_of, limits_for, packed
 from better_compact.summaries.summarizer import LEAST_WINDOW, Asker, run_each
 from better_compact.summaries.summary import Summary
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
